@@ -1,0 +1,66 @@
+"""Explore the performance of Huawei Ascend NPU operators. Names load on first use, and torch with them."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from perfkit import ops
+    from perfkit.ascend.msprof import profile_kernel
+    from perfkit.bench.floor import copy_floor
+    from perfkit.bench.grid import grid
+    from perfkit.bench.rounds import Effort
+    from perfkit.bench.sweep import sweep
+    from perfkit.bench.verdicts import compare
+    from perfkit.bench.workloads import read_cases
+    from perfkit.devices.capture import profile
+    from perfkit.errors import CaptureError, ContractError
+    from perfkit.kernels import Variant, knob, register
+    from perfkit.profiles.example import write_example
+    from perfkit.profiles.profile import Profile
+    from perfkit.profiles.read import read_profile
+    from perfkit.show import findings, plot
+    from perfkit.specs import Case, Indexer, Pipeline, Polar, SparseAttention
+    from perfkit.specs.accuracy import Mismatch
+    from perfkit.specs.quant import dequantise, pack_kv, quantise, unpack_kv
+    from perfkit.studies import quantisation_loss
+
+__all__ = [
+    "CaptureError", "Case", "ContractError", "Effort", "Indexer", "Mismatch", "Pipeline", "Polar", "Profile",
+    "SparseAttention", "Variant", "compare", "copy_floor", "dequantise", "findings", "grid", "knob", "ops",
+    "pack_kv", "plot", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases",
+    "read_profile", "register", "sweep", "unpack_kv", "write_example",
+]  # fmt: skip
+
+_MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
+_NAMES = {
+    "ascend.msprof": ("profile_kernel",),
+    "bench.floor": ("copy_floor",),
+    "bench.grid": ("grid",),
+    "bench.rounds": ("Effort",),
+    "bench.sweep": ("sweep",),
+    "bench.verdicts": ("compare",),
+    "bench.workloads": ("read_cases",),
+    "devices.capture": ("profile",),
+    "errors": ("CaptureError", "ContractError"),
+    "kernels": ("Variant", "knob", "register"),
+    "profiles.example": ("write_example",),
+    "profiles.profile": ("Profile",),
+    "profiles.read": ("read_profile",),
+    "specs": ("Case", "Indexer", "Pipeline", "Polar", "SparseAttention"),
+    "specs.accuracy": ("Mismatch",),
+    "specs.quant": ("dequantise", "pack_kv", "quantise", "unpack_kv"),
+    "studies": ("quantisation_loss",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"perfkit.{_MODULES[name]}")
+    for module, names in _NAMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"perfkit.{module}"), name)
+    raise AttributeError(f"module 'perfkit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Ascend's own tools, run as child processes."""

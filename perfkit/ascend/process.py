@@ -1,0 +1,68 @@
+"""Running msprof, and finding in its log why a run failed."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from perfkit.errors import CaptureError
+
+_APP_FAILED = "An exception has occurred in process"
+
+
+def run_msprof(options: Sequence[str], app: Sequence[str], folder: Path, timeout_s: float) -> str:
+    """Run it to its end, and return its log. Exit status 0 proves nothing, so the caller checks the files."""
+    if not (msprof := shutil.which("msprof")):
+        raise CaptureError("msprof is not on PATH: source CANN's set_env.sh before starting Python")
+    log_file, status_file = folder / "msprof.log", folder / "app.status"
+    with log_file.open("wb") as sink:
+        command = [msprof, *options, *_wrapped(app, folder / "app.sh", status_file)]
+        # Its own session, so that stopping it also stops the program that holds the device.
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True, umask=0o027
+        )
+        try:
+            status = process.wait(timeout_s)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+    log = log_file.read_text(errors="replace")
+    if status is None:
+        raise CaptureError(f"msprof was stopped at the timeout of {timeout_s:g} s. {cause(log)}")
+    if status:
+        raise CaptureError(f"msprof exited with status {status}. {cause(log)}")
+    if _APP_FAILED in log or (status_file.exists() and status_file.read_text().strip() != "0"):
+        raise CaptureError(f"the program failed under msprof. {cause(log)}")
+    return log
+
+
+def cause(log: str) -> str:
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    telling = [
+        line
+        for line in lines
+        if re.search(r"error|warn|fail|exception|not found|no such", line, re.IGNORECASE)
+    ]
+    return "Its log says:\n" + "\n".join((telling or lines)[-8:]) if lines else "It printed nothing."
+
+
+def _wrapped(app: Sequence[str], script: Path, status_file: Path) -> Sequence[str]:
+    """The program inside a script that records its exit status, which msprof hides.
+
+    msprof joins the arguments and splits them again, so if any needs quotes they all go in the script.
+    """
+    are_plain = all(shlex.quote(argument) == argument for argument in app)
+    command = '"$@"' if are_plain else shlex.join(app)
+    script.write_text(
+        f"#!/bin/sh\n{command}\nstatus=$?\necho $status > {shlex.quote(str(status_file))}\nexit $status\n"
+    )
+    script.chmod(0o700)
+    return [str(script), *app] if are_plain else [str(script)]

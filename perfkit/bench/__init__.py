@@ -1,0 +1,1 @@
+"""Measuring: sweeps, workers and verdicts. Nothing here names an operator."""

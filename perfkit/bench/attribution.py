@@ -1,0 +1,80 @@
+"""Which kernels belong to which call, when many calls share one capture.
+
+A marker kernel runs just before and just after each call. A marker is known by its input, an int32 vector
+of a reserved length, so no name or row position is trusted. Cache flushes fall outside the markers.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from perfkit.devices import Device
+from perfkit.errors import CaptureError
+from perfkit.profiles.columns import counter_names
+from perfkit.profiles.summary import launches
+
+# Primes, so that no reshaping or broadcasting of another tensor arrives at them.
+OPENING, CLOSING = 7907, 7919
+
+
+class Markers:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._tensors = {
+            size: torch.zeros(size, dtype=torch.int32, device=device.name) for size in (OPENING, CLOSING)
+        }
+
+    def around(self, call: Callable[[], Any], before: Callable[[], Any]) -> None:
+        """Run `before`, then `call` between markers. The pair is launched even if either raises."""
+        try:
+            before()
+        except BaseException:
+            self.around(lambda: None, lambda: None)
+            raise
+        self._mark(OPENING)
+        try:
+            call()
+        finally:
+            self._mark(CLOSING)
+
+    def _mark(self, size: int) -> None:
+        # Waiting on both sides orders the marker against kernels on every stream.
+        self._device.synchronise()
+        self._tensors[size].neg_()
+        self._device.synchronise()
+
+
+def split_by_call(kernels: pd.DataFrame, calls: int) -> list[pd.DataFrame]:
+    kernels = launches(kernels).sort_values("start_ns", kind="stable", ignore_index=True)
+    marker_of = {f"{size} int32": size for size in (OPENING, CLOSING)}
+    marks = (kernels["input_shapes"] + " " + kernels["input_dtypes"]).map(marker_of).dropna()
+    # One marker may be several kernels, such as the operator and a copy. Those next to the call bound it.
+    marks = marks[marks != marks.shift(-1).where(marks == OPENING, marks.shift())]
+    if marks.tolist() != [OPENING, CLOSING] * calls:
+        found = ", ".join(
+            f"{(marks == size).sum()} {what}" for size, what in ((OPENING, "opening"), (CLOSING, "closing"))
+        )
+        raise CaptureError(
+            f"expected marker kernels around each of {calls} calls, found {found}: the capture is incomplete"
+        )
+    return [
+        kernels.iloc[start + 1 : stop]
+        for start, stop in zip(marks.index[::2], marks.index[1::2], strict=True)
+    ]
+
+
+def kernel_columns(calls: Sequence[pd.DataFrame], main_name: str | None = None) -> dict[str, Any]:
+    """What a results row says of its calls' kernels: their names, and the main one's time and counters."""
+    kernels = pd.concat(calls, keys=range(len(calls)), names=["call", "row"])
+    if kernels.empty:
+        return {"kernels": ()}
+    totals_us = kernels.groupby("name")["duration_us"].sum()
+    main = kernels[kernels["name"] == (main_name if main_name in totals_us else totals_us.idxmax())]
+    return {
+        "kernels": tuple(max(calls, key=len)["name"]),
+        "main_kernel": main["name"].iloc[0],
+        "main_kernel_us": main.groupby("call")["duration_us"].sum().median(),
+        **main[counter_names(main)].median().dropna().to_dict(),
+    }

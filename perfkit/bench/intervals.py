@@ -1,0 +1,26 @@
+"""The median and its confidence interval, from order statistics, which assume no distribution."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import binom
+
+CONFIDENCE = 0.95
+
+
+class Estimate(NamedTuple):
+    median: float
+    lo: float
+    hi: float
+
+    @property
+    def relative_half_width(self) -> float:
+        return (self.hi - self.lo) / 2 / self.median if self.median else 0.0
+
+
+def estimate(samples: Sequence[float] | np.ndarray) -> Estimate:
+    """Under 6 samples no interval reaches the confidence level, and this is their range."""
+    ordered = np.sort(samples)
+    outside = max(0, int(binom.ppf((1 - CONFIDENCE) / 2, len(ordered), 0.5)) - 1)
+    return Estimate(float(np.median(ordered)), float(ordered[outside]), float(ordered[-1 - outside]))

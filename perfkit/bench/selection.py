@@ -1,0 +1,53 @@
+"""What a sweep is asked to measure, checked before anything runs."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from perfkit.errors import ContractError, require_among
+from perfkit.kernels import Variant, kernels_of
+from perfkit.kernels.variant import as_variant, require_fields
+from perfkit.specs import Case
+
+
+def _listed(items: Any) -> list[Any]:
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def checked_cases(cases: Case | Iterable[Case]) -> list[Case]:
+    listed = _listed(cases)
+    for case in listed:
+        if not isinstance(case, Case):
+            raise ContractError(
+                "sweep", "cases", case, "expected cases, such as pk.grid or pk.read_cases returns"
+            )
+    return list(dict.fromkeys(listed))
+
+
+def checked_variants(variants: Any, cases: Sequence[Case]) -> list[Variant]:
+    """A mistyped name or field would spoil every row, so it raises before any is measured."""
+    listed = [as_variant(variant, "sweep") for variant in _listed(variants)]
+    if not listed:
+        raise ContractError("sweep", "variants", listed, "expected at least one variant, or None for all")
+    labels = [variant.label for variant in listed]
+    kernels = [kernel for case_type in dict.fromkeys(map(type, cases)) for kernel in kernels_of(case_type)]
+    for variant in listed if cases else ():
+        if labels.count(variant.label) > 1:
+            reason = "expected each label once; Variant(..., label=...) tells two apart"
+            raise ContractError("sweep", "variants", variant.label, reason)
+        require_among(cases[0].op, "variant", variant.name, dict.fromkeys(kernel.name for kernel in kernels))
+        require_fields(
+            [kernel.tiling for kernel in kernels if kernel.name == variant.name], variant, cases[0].op
+        )
+    return listed
+
+
+def interleaved_groups(cases: Sequence[Case], interleave: bool | str | Sequence[str]) -> list[list[Case]]:
+    if isinstance(interleave, bool):
+        return [list(cases)] if interleave else [[case] for case in cases]
+    varying, groups = _listed(interleave), dict[object, list[Case]]()
+    for name in varying if cases else ():
+        require_among("sweep", "interleave", name, {field: None for case in cases for field in case.fields()})
+    for case in cases:
+        fixed = (value for name, value in case.fields().items() if name not in varying)
+        groups.setdefault((type(case), *fixed), []).append(case)
+    return list(groups.values())

@@ -1,0 +1,62 @@
+"""The host processor."""
+
+import gc
+import platform
+import re
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from perfkit.devices.base import Device
+
+ASSUMED_CACHE_BYTES = 64 * 2**20
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+class Cpu(Device):
+    kind = name = "cpu"
+    timers = ("wall",)
+
+    @cached_property
+    def chip(self) -> str:
+        model = re.search(r"^model name\s*: (.+)$", _text(Path("/proc/cpuinfo")), re.MULTILINE)
+        return model[1] if model else platform.machine()
+
+    @cached_property
+    def cache_bytes(self) -> int:
+        caches = Path("/sys/devices/system/cpu").glob("cpu[0-9]*/cache/index3")
+        # A server has a last-level cache for each group of cores, and a flush has to fill them all.
+        sizes = {_text(cache / "shared_cpu_list"): _text(cache / "size") for cache in caches}
+        return (
+            sum(1024 * int(size.removesuffix("K")) for size in sizes.values() if size) or ASSUMED_CACHE_BYTES
+        )
+
+    def free_bytes(self) -> int:
+        free = int(psutil.virtual_memory().available)
+        # In a container the host's figure is not what this process may use.
+        for limit_file in ("memory.max", "memory/memory.limit_in_bytes"):
+            if (limit := _text(_CGROUP / limit_file)).isdigit():
+                free = min(free, int(limit) - psutil.Process().memory_info().rss)
+        return free
+
+    def synchronise(self) -> None:
+        """Calls on the CPU have finished when they return."""
+
+    def time_us(self, call: Callable[[], Any]) -> float:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            start_ns = time.perf_counter_ns()
+            _result = call()
+            return (time.perf_counter_ns() - start_ns) / 1e3
+        finally:
+            if was_collecting:
+                gc.enable()
+
+
+def _text(path: Path) -> str:
+    return path.read_text().strip() if path.exists() else ""

@@ -1,0 +1,64 @@
+"""perfkit's errors, and the argument checks that all layers share."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+
+class ContractError(ValueError):
+    """An argument breaks a rule. It carries the operator, the public argument name, its value and why."""
+
+    def __init__(self, op: str, argument: str, value: Any, reason: str) -> None:
+        super().__init__(op, argument, value, reason)
+        self.op, self.argument, self.value, self.reason = op, argument, value, reason
+
+    def __str__(self) -> str:
+        return f"{self.op}: invalid {self.argument} ({self.value!r}): {self.reason}"
+
+
+class CaptureError(RuntimeError):
+    """A profiler did not give the capture that was asked for. The message has the cause."""
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_real(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def is_among(value: Any, choices: Collection[Any]) -> bool:
+    """Membership that does not take True or 1.0 for 1."""
+    if is_integer(value):
+        return int(value) in choices and any(map(is_integer, choices))
+    if isinstance(choices, range):
+        return False
+    alike = (choice for choice in choices if isinstance(value, type(choice)) and not is_integer(choice))
+    return any(value == choice for choice in alike)
+
+
+def spell(choices: Collection[Any]) -> str:
+    """Choices as a message shows them: `1 to 64`, or `8, 16 or 32`."""
+    if isinstance(choices, range) and len(choices) > 2:
+        span = f"{choices[0]} to {choices[-1]}"
+        return span if choices.step == 1 else f"{span} in steps of {choices.step}"
+    *most, last = map(repr, choices)
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def require_among(op: str, argument: str, value: Any, choices: Collection[Any]) -> None:
+    if not is_among(value, choices):
+        raise ContractError(op, argument, value, f"expected {spell(choices)}, got {value!r}")
+
+
+def require_integer(op: str, argument: str, value: Any, least: int) -> int:
+    if not is_integer(value) or value < least:
+        raise ContractError(op, argument, value, f"expected an integer of at least {least}, got {value!r}")
+    return int(value)
+
+
+def require_real(op: str, argument: str, value: Any, least: float) -> float:
+    if not (is_real(value) and value >= least):
+        raise ContractError(op, argument, value, f"expected a number of at least {least}, got {value!r}")
+    return float(value)

@@ -1,0 +1,1 @@
+"""perfkit's own kernels for the CPU: Numba, and PyTorch's matrix products."""

@@ -1,0 +1,46 @@
+"""Running Numba and PyTorch on a chosen number of cores."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import numba
+import torch
+
+from perfkit.profiles.traces import OWN_PREFIX
+
+CORE_COUNTS = range(1, numba.config.NUMBA_NUM_THREADS + 1)
+
+# Numba's fallback thread pool aborts the process if two threads enter it together.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def default_cores() -> int:
+    return min(torch.get_num_threads(), CORE_COUNTS[-1])
+
+
+@contextmanager
+def using_cores(cores: int) -> Iterator[None]:
+    """Limit both libraries, and give the caller's settings back afterwards."""
+    with _ONE_AT_A_TIME:
+        # Torch's is read first: starting Numba's pool changes it when they share an OpenMP runtime.
+        before = torch.get_num_threads(), numba.get_num_threads()
+        _set_threads(cores, cores)
+        try:
+            yield
+        finally:
+            _set_threads(*before)
+
+
+def traced(name: str) -> AbstractContextManager[object]:
+    """Show a Numba kernel in a capture, since torch's profiler sees only torch's own operators."""
+    is_profiling = torch.autograd._profiler_enabled()
+    return torch.profiler.record_function(OWN_PREFIX + name) if is_profiling else nullcontext()
+
+
+def _set_threads(for_torch: int, for_numba: int) -> None:
+    if numba.get_num_threads() != for_numba:
+        numba.set_num_threads(for_numba)
+    # Setting torch's count drops its cached oneDNN primitives, even when it is unchanged.
+    if torch.get_num_threads() != for_torch:
+        torch.set_num_threads(for_torch)

@@ -1,0 +1,72 @@
+"""Reading the SQLite database of msprof or of torch_npu's profiler."""
+
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pandas as pd
+
+from perfkit.headers import plain_name
+from perfkit.profiles import unreadable
+from perfkit.profiles.columns import COMMUNICATION, MISSING, TEXT_COLUMNS, canonical, from_ascend
+
+_NO_ID = 2**32 - 1
+_TASKS = """SELECT startNs, endNs, deviceId, streamId, taskId, info.*
+    FROM COMPUTE_TASK_INFO info JOIN TASK USING (globalTaskId)"""
+_COLLECTIVES = "SELECT opName, opType, startNs, endNs FROM COMMUNICATION_OP"
+
+
+def read_database(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The kernels, and the collectives, which a database keeps outside its kernel table."""
+    # Even a read-only connection leaves files beside a database in WAL mode, unless it is called immutable.
+    has_log = path.with_name(f"{path.name}-wal").exists()
+    try:
+        with closing(
+            sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro&immutable={int(not has_log)}", uri=True)
+        ) as db:
+            return _read(db, path)
+    except (sqlite3.DatabaseError, pd.errors.DatabaseError) as error:
+        reason = f"the database is truncated or damaged ({error.__cause__ or error}). Copy or export it again"
+        raise unreadable(path, reason) from error
+
+
+def _read(db: sqlite3.Connection, path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
+    if "STRING_IDS" not in tables:
+        reason = "expected msprof_*.db or ascend_pytorch_profiler*.db, got an empty or other database"
+        raise unreadable(path, reason)
+    strings = {
+        key: text for key, text in db.execute("SELECT id, value FROM STRING_IDS") if text not in MISSING
+    }
+    kernels = collectives = pd.DataFrame()
+    if {"COMPUTE_TASK_INFO", "TASK"} <= tables:
+        kernels = _tasks(db, _TASKS, strings)
+        kernels[["stream", "task"]] = kernels[["stream", "task"]].replace(_NO_ID, pd.NA)
+        if "TASK_PMU_INFO" in tables:
+            kernels = kernels.join(_counters(db, strings), on="global_task_id")
+        kernels = kernels.drop(columns=["global_task_id", "attr_info"], errors="ignore")
+    if "COMMUNICATION_OP" in tables:
+        collectives = _tasks(db, _COLLECTIVES, strings).assign(core=COMMUNICATION)
+        if "device" in kernels and kernels["device"].nunique() == 1:
+            collectives["device"] = kernels["device"].iloc[0]
+    return from_ascend(kernels), from_ascend(collectives)
+
+
+def _tasks(db: sqlite3.Connection, query: str, strings: dict[int, str]) -> pd.DataFrame:
+    rows = pd.read_sql(f"{query} ORDER BY startNs", db, dtype_backend="numpy_nullable")
+    rows.columns = [canonical(plain_name(re.sub(r"(?=[A-Z])", "_", name))) for name in rows]
+    for name in TEXT_COLUMNS.intersection(rows):
+        rows[name] = rows[name].map(strings)
+    rows["duration_us"] = (rows.pop("end_ns") - rows["start_ns"]).astype(float) / 1e3
+    return rows
+
+
+def _counters(db: sqlite3.Connection, strings: dict[int, str]) -> pd.DataFrame:
+    rows = pd.read_sql("SELECT globalTaskId, name, value FROM TASK_PMU_INFO", db)
+    counters = rows.groupby(["globalTaskId", "name"])["value"].mean().unstack().rename(columns=strings)
+    for name in [name for name in counters if name.endswith("_time")]:
+        counters[f"{name.replace('_total', '')}_us"] = counters.pop(name) / 1e3
+    # A vector core has neither pipe. The database lists them as zeros, and the CSV files do not.
+    counters = counters.loc[:, ~counters.columns.str.match("aiv_(mac|mte1)_")]
+    return counters.rename(columns=lambda name: canonical(plain_name(name)))

@@ -1,0 +1,71 @@
+"""A profile: the tables of one or more captures, and the questions to ask of them."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from perfkit.errors import ContractError
+from perfkit.profiles.columns import COMMUNICATION, kernel_table
+from perfkit.profiles.diagnosis import diagnose
+from perfkit.profiles.summary import compare_summaries, summarise
+
+if TYPE_CHECKING:
+    from perfkit.profiles.cases import GivenLengths
+    from perfkit.specs import Case
+
+
+def _no_kernels() -> pd.DataFrame:
+    return kernel_table(pd.DataFrame())
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile:
+    """`kernels` has a row for each launch, `cores` for each core of an `msprof op` launch, and `instructions`
+    and `source_lines` for each address and line of a simulation.
+    """
+
+    kernels: pd.DataFrame = field(default_factory=_no_kernels)
+    database_collectives: pd.DataFrame = field(default_factory=_no_kernels)
+    cores: pd.DataFrame = field(default_factory=pd.DataFrame)
+    instructions: pd.DataFrame = field(default_factory=pd.DataFrame)
+    source_lines: pd.DataFrame = field(default_factory=pd.DataFrame)
+
+    @property
+    def tasks(self) -> pd.DataFrame:
+        """The kernels, and the collectives that a database keeps apart from them."""
+        if self.database_collectives.empty:
+            return self.kernels
+        return pd.concat([self.kernels, self.database_collectives], ignore_index=True).copy()
+
+    @property
+    def collectives(self) -> pd.DataFrame:
+        return self.tasks.loc[lambda tasks: tasks["core"].isin([COMMUNICATION])]
+
+    def summary(self) -> pd.DataFrame:
+        """Calls, times and counters by capture, operator and shape, the costliest first."""
+        return summarise(self.kernels)
+
+    def diagnose(self) -> pd.DataFrame:
+        """What limits each kernel and what else wastes time, with the evidence and what to try."""
+        return diagnose(self.tasks, self.cores, self.instructions)
+
+    def compare(self, baseline: "Profile", min_effect: float = 0.05) -> pd.DataFrame:
+        """Each operator and shape as `changed`, `same`, `new` or `gone`, by how much time it moved."""
+        if not isinstance(baseline, Profile):
+            reason = "expected a Profile, such as pk.read_profile returns or a capture's .profile"
+            raise ContractError("Profile.compare", "baseline", type(baseline), reason)
+        return compare_summaries(self.tasks, baseline.tasks, min_effect)
+
+    def cases(self, kv_len: "GivenLengths" = None, q_len: "GivenLengths" = None) -> "list[Case]":
+        """The launches of perfkit's operators as cases. Lengths not given are assumed, and marked."""
+        from perfkit.profiles.cases import cases_of  # Only this question needs torch.
+
+        return cases_of(self.kernels, kv_len, q_len)
+
+    def __repr__(self) -> str:
+        tables = {name: table for name, table in vars(self).items() if len(table)}
+        origins = sorted({origin for table in tables.values() for origin in table["origin"].unique()})
+        captures = {capture for table in tables.values() for capture in table["capture"].unique()}
+        sizes = [f"{name}={len(table):,}" for name, table in tables.items()]
+        return f"Profile({', '.join([f'captures={len(captures)}', *sizes, f'origin={origins}'])})"

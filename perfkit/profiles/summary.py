@@ -1,0 +1,69 @@
+"""Kernel launches grouped by operator and shape, alone or against another profile."""
+
+import numpy as np
+import pandas as pd
+
+from perfkit.errors import ContractError, require_real
+from perfkit.profiles.columns import COMMUNICATION, PLACEHOLDER, counter_names, operators
+
+SHAPE_KEYS = ["op", "input_shapes", "input_dtypes"]
+KEYS = ["capture", "device", *SHAPE_KEYS, "core", "origin"]
+
+
+def launches(kernels: pd.DataFrame) -> pd.DataFrame:
+    """The rows that are work, with the column `op` to group them by."""
+    return kernels.assign(op=operators(kernels))[~kernels["core"].isin([PLACEHOLDER])]
+
+
+def summarise(kernels: pd.DataFrame) -> pd.DataFrame:
+    """Counters are medians over the calls. `share` is of the compute time on that device, so a collective,
+    which overlaps compute, has none.
+    """
+    groups = launches(kernels).groupby(KEYS, dropna=False, sort=False)
+    durations = groups["duration_us"]
+    table = durations.agg(calls="size", median_us="median", min_us="min", max_us="max")
+    table.insert(1, "total_us", durations.sum(min_count=1))
+    medians = ["block_dim", *counter_names(kernels), *kernels.filter(like="clock_mhz")]
+    table = pd.concat([table, groups[medians].median()], axis=1).copy().reset_index()
+    compute_us = table["total_us"].mask(table["core"].isin([COMMUNICATION]))
+    table.insert(
+        len(KEYS) + 2,
+        "share",
+        compute_us / compute_us.groupby([table["capture"], table["device"]]).transform("sum"),
+    )
+    return table.sort_values("total_us", ascending=False, kind="stable", ignore_index=True)
+
+
+def compare_summaries(kernels: pd.DataFrame, baseline: pd.DataFrame, min_effect: float) -> pd.DataFrame:
+    margin = 1 + require_real("Profile.compare", "min_effect", min_effect, 0)
+    own, other = (
+        {device.partition(":")[0] for device in table["device"].unique()} for table in (kernels, baseline)
+    )
+    if own and other and own != other:
+        reason = f"expected a profile of {', '.join(own)}, since times of different devices do not compare"
+        raise ContractError("Profile.compare", "baseline", ", ".join(other), reason)
+    # A capture at the lowest level has no types or shapes, and then only names can be matched.
+    if kernels["type"].isna().all() != baseline["type"].isna().all():
+        kernels, baseline = (
+            table.assign(
+                **{name: table[name].where(table[name].isna()) for name in ("type", *SHAPE_KEYS[1:])}
+            )
+            for table in (kernels, baseline)
+        )
+    table = _totals(baseline, "baseline_").merge(_totals(kernels, ""), "outer", on=SHAPE_KEYS)
+    is_new, is_gone = table["baseline_calls"].isna(), table["calls"].isna()
+    table["ratio"] = table["median_us"] / table["baseline_median_us"]
+    table["change_us"] = table["total_us"].mask(is_gone, 0) - table["baseline_total_us"].mask(is_new, 0)
+    ratios = pd.concat([table["ratio"], table["total_us"] / table["baseline_total_us"]], axis=1)
+    moved = ((ratios > margin) | (ratios < 1 / margin)).any(axis=1)
+    states = {"new": is_new, "gone": is_gone, "unknown": table["change_us"].isna(), "changed": moved}
+    table.insert(len(SHAPE_KEYS), "status", np.select(list(states.values()), list(states), "same"))
+    table[["calls", "baseline_calls"]] = table[["calls", "baseline_calls"]].fillna(0).astype(int)
+    table["origin"] = ", ".join(sorted({*kernels["origin"].unique(), *baseline["origin"].unique()}))
+    return table.sort_values("change_us", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def _totals(kernels: pd.DataFrame, prefix: str) -> pd.DataFrame:
+    durations = launches(kernels).groupby(SHAPE_KEYS, dropna=False)["duration_us"]
+    totals = durations.agg(calls="size", median_us="median").assign(total_us=durations.sum(min_count=1))
+    return totals.add_prefix(prefix).reset_index()

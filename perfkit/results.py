@@ -1,0 +1,56 @@
+"""The results table: one row for each case and variant."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+from itertools import takewhile
+from typing import Any
+
+import pandas as pd
+
+from perfkit.errors import ContractError
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    REJECTED = "rejected"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+LEADING_COLUMNS = ("case", "op", "variant", "status", "time_us", "time_lo_us", "time_hi_us")
+TRAILING_COLUMNS = (
+    *("tiling", "tflops", "gb_per_s", "max_error", "flops", "bytes", "reason", "samples_us"),
+    *("device", "chip", "origin", "timer", "cache", "run"),
+)
+_MEASURES = ("time_us", "time_lo_us", "time_hi_us", "tflops", "gb_per_s", "max_error", "flops", "bytes")
+
+
+def results_table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    """Rows as a table. What is missing is NaN.
+
+    A row's other keys are its case's fields if they come before `status`, and a capture's columns if after.
+    """
+    rows, fixed = list(rows), (*LEADING_COLUMNS, *TRAILING_COLUMNS)
+    fields = {name: None for row in rows for name in takewhile("status".__ne__, row) if name not in fixed}
+    captured = {name: None for row in rows for name in row if name not in fixed and name not in fields}
+    table = pd.DataFrame(rows, columns=[*LEADING_COLUMNS, *fields, *TRAILING_COLUMNS, *captured])
+    return table.astype(dict.fromkeys(_MEASURES, float))
+
+
+def require_columns(op: str, results: pd.DataFrame, names: Sequence[str]) -> None:
+    if not isinstance(results, pd.DataFrame):
+        raise ContractError(op, "results", type(results), "expected a DataFrame such as pk.sweep returns")
+    for name in names:
+        if name not in results:
+            reason = f"expected a column {name!r}, got {', '.join(map(str, results.columns))}"
+            raise ContractError(op, "results", name, reason)
+
+
+def provenance(results: pd.DataFrame) -> str:
+    """Where the numbers came from, such as `measured on cpu (AMD EPYC), cold cache`."""
+    sources = results.reindex(columns=["origin", "device", "chip", "cache"], fill_value="").drop_duplicates()
+    return "; ".join(
+        f"{origin} on {device}" + (chip and f" ({chip})") + (cache and f", {cache} cache")
+        for origin, device, chip, cache in sources.itertuples(index=False)
+    )

@@ -1,0 +1,1 @@
+"""Figures and sentences computed from results. Nothing here names an operator."""

@@ -1,0 +1,173 @@
+"""Figures of results and profiles. Each takes `ax=`, returns it, and says where its numbers came from."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Iterable
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from perfkit.errors import is_real
+from perfkit.results import provenance
+from perfkit.show.profile_plots import core_balance, pipes, timeline
+from perfkit.show.series import Columns, points, require_numbers, rows_of, text, title
+from perfkit.show.style import PALETTE, finish, new_axes, plain
+
+__all__ = ["bars", "core_balance", "panels", "pipes", "scaling", "speedup_map", "timeline"]
+
+_OWN_COLOURS = {
+    **dict.fromkeys(("simd", "tiled"), PALETTE[0]),
+    **dict.fromkeys(("simt", "dense"), PALETTE[-1]),
+    "vendor": "#000000",
+    "reference": "#888888",
+}
+_MARKERS = "osD^vP"
+_MARKS = {"faster": "", "slower": "", "same": " =", "unclear": " ?"}
+
+
+def panels(columns: int, rows: int = 1) -> list[Axes]:
+    """Axes side by side, to pass as `ax=`."""
+    _, axes = plt.subplots(
+        rows, columns, figsize=(4.8 * columns, 3.8 * rows), layout="constrained", squeeze=False
+    )
+    return list(axes.flat)
+
+
+def scaling(
+    results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "variant", ax: Axes | None = None
+) -> Axes:
+    """A curve of `y` against `x` for each series, with its interval. `x` may be a tiling field."""
+    rows = points("plot.scaling", results, y, x, by=by)
+    require_numbers("plot.scaling", rows, x)
+    ax = ax or new_axes(7, 4)
+    colours = _colours(rows["series"])
+    for (label, own), marker in zip(rows.groupby("series", sort=False), itertools.cycle(_MARKERS)):
+        own = own.sort_values(x)
+        ax.plot(own[x], own[y], marker=marker, markersize=4, color=colours[label], label=plain(label))
+        ax.fill_between(own[x], *_interval(own, y), color=colours[label], alpha=0.2, linewidth=0)
+    if len(rows):
+        if _spans(rows[x], 8):
+            ax.set_xscale("log", base=2)
+        ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _short(value)))
+        if rows[x].nunique() <= 9:
+            ax.set_xticks(rows[x].unique())
+        _scale_values(ax, "y", rows[y], log_from=4 if ax.get_xscale() == "log" else 15)
+        _legend(ax, ax.lines)
+    ax.grid(alpha=0.25)
+    return _finish(ax, rows, title(x), title(y))
+
+
+def bars(
+    results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "variant", ax: Axes | None = None
+) -> Axes:
+    """A group of bars of `y` for each value of `x`, with intervals."""
+    rows = points("plot.bars", results, y, x, by=by)
+    places = {value: place for place, value in enumerate(rows[x].unique())}
+    colours = _colours(rows["series"])
+    ax, height, drawn = ax or new_axes(8, 1.6 + 0.2 * len(rows)), 0.8 / max(1, len(colours)), []
+    for number, (label, own) in enumerate(rows.groupby("series", sort=False)):
+        errors = [abs(end - own[y]) for end in _interval(own, y)]
+        centres = [places[value] - 0.4 + height * (number + 0.5) for value in own[x]]
+        style: dict[str, Any] = {"color": colours[label], "error_kw": {"linewidth": 0.8, "ecolor": "#444444"}}
+        drawn.append(ax.barh(centres, own[y], height, xerr=errors, label=plain(label), **style))
+    ax.set_yticks(list(places.values()), [plain(text(value)) for value in places])
+    ax.invert_yaxis()
+    if len(rows):
+        # A bar's length means nothing on a logarithmic axis.
+        _scale_values(ax, "x", rows[y], log_from=math.inf)
+        _legend(ax, drawn, loc="upper left", bbox_to_anchor=(1, 1))
+    ax.grid(axis="x", alpha=0.25)
+    return _finish(ax, rows, title(y), "")
+
+
+def speedup_map(comparison: pd.DataFrame, variant: str, x: str, y: str, ax: Axes | None = None) -> Axes:
+    """Where `variant` beats its baseline, from `pk.compare`. Only a cell with a winner has a colour."""
+    rows = points("plot.speedup_map", rows_of("plot.speedup_map", comparison, variant), "speedup", x, y)
+    across, down = (
+        sorted(rows[x].unique(), key=lambda value: value if is_real(value) else 0),
+        list(rows[y].unique()),
+    )
+    ax = ax or new_axes(3.5 + 0.9 * len(across), 1.8 + 0.4 * len(down))
+    if len(rows):
+        reach = max(2, rows["speedup"].max(), 1 / rows["speedup"].min())
+        shades = np.full((len(down), len(across)), np.nan)
+        for row in rows.to_dict("records"):
+            line, column = down.index(row[y]), across.index(row[x])
+            shade = shades[line, column] = 1 if _MARKS[row["verdict"]] else row["speedup"]
+            ink = "white" if abs(np.log(shade)) > 0.6 * np.log(reach) else "black"
+            ax.text(
+                column,
+                line,
+                f"{row['speedup']:.2f}×{_MARKS[row['verdict']]}",
+                ha="center",
+                va="center",
+                color=ink,
+            )
+        image = ax.imshow(shades, cmap="RdBu", norm=LogNorm(1 / reach, reach), aspect="auto")
+        bar = ax.figure.colorbar(image, ticks=[1 / reach, 1, reach], format="%.2g×")
+        bar.minorticks_off()
+        bar.set_label(plain(f"{rows['variant'].iloc[0]} over {', '.join(rows['baseline'].unique())}"))
+    ax.set_xticks(range(len(across)), [plain(_short(value)) for value in across])
+    ax.set_yticks(range(len(down)), [plain(_short(value)) for value in down])
+    return _finish(ax, rows, f"{title(x)}      (= same, ? unclear)", title(y))
+
+
+def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str) -> Axes:
+    if rows.empty:
+        return finish(ax, "nothing was timed", xlabel, ylabel)
+    return finish(
+        ax, f"{', '.join(rows['op'].unique())}\n{textwrap.fill(provenance(rows), 60)}", xlabel, ylabel
+    )
+
+
+def _legend(ax: Axes, handles: Iterable[Any], **placing: Any) -> None:
+    # Labels are passed outright, or matplotlib would hide those that start with an underscore.
+    handles = list(handles)
+    ax.legend(handles, [handle.get_label() for handle in handles], frameon=False, fontsize=9, **placing)
+
+
+def _interval(rows: pd.DataFrame, y: str) -> tuple[pd.Series, pd.Series]:
+    """The time's interval, carried over to a column that is proportional to time or to its inverse."""
+    if y == "speedup":
+        return rows["speedup_lo"], rows["speedup_hi"]
+    power = {"time_us": 1, "floor_ratio": 1, "tflops": -1, "gb_per_s": -1}.get(y)
+    if power is None:
+        return rows[y], rows[y]
+    lo, hi = (rows[y] * (rows[end] / rows["time_us"]) ** power for end in ("time_lo_us", "time_hi_us"))
+    return lo, hi
+
+
+def _scale_values(ax: Axes, which: str, values: pd.Series, log_from: float) -> None:
+    axis = getattr(ax, f"{which}axis")
+    if _spans(values, log_from):
+        ax.set(**{f"{which}scale": "log"})
+        axis.set_major_locator(LogLocator(subs=(1,) if _spans(values, 200) else (1, 2, 5)))
+        axis.set_minor_formatter(NullFormatter())
+    else:
+        ax.set(**{f"{which}lim": (0, 1.08 * ax.dataLim.max["xy".index(which)] or None)})
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: text(value)))
+
+
+def _spans(values: pd.Series, ratio: float) -> bool:
+    return bool(values.min() > 0 and values.max() >= ratio * values.min())
+
+
+def _colours(labels: pd.Series) -> dict[str, str]:
+    taken = {_OWN_COLOURS.get(label) for label in labels}
+    spare = itertools.cycle(colour for colour in PALETTE if colour not in taken)
+    return {label: _OWN_COLOURS.get(label) or next(spare) for label in labels.unique()}
+
+
+def _short(value: Any) -> str:
+    """Sizes as engineers say them: 32K for 32768."""
+    for unit, size in (("M", 2**20), ("K", 2**10)):
+        if is_real(value) and value and value % size == 0:
+            return f"{text(value // size)}{unit}"
+    return text(value)

@@ -1,0 +1,141 @@
+"""Figures of a profile: pipe utilisation, balance between cores, and the timeline."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from perfkit.errors import require_among, require_integer
+from perfkit.profiles.columns import PIPE_RATIOS, TEXT
+from perfkit.profiles.diagnosis import kernel_rows
+from perfkit.profiles.limits import working_ratios
+from perfkit.profiles.profile import Profile
+from perfkit.profiles.summary import launches
+from perfkit.show.style import PALETTE, finish, new_axes, plain
+
+_ORIGINS = {"profile": "read from a profile of", "synthetic": "SYNTHETIC example, not measured on"}
+_OTHER = "#BBBBBB"
+
+
+def pipes(profile: Profile, top: int = 10, ax: Axes | None = None) -> Axes:
+    """How busy each pipe is in the costliest kernels. Pipes overlap, so a row does not add up to 1."""
+    rows = kernel_rows(profile.kernels, profile.cores)
+    # The scalar pipe of a kind of core that finished early looks saturated, so such cores stay blank.
+    busy = pd.DataFrame([working_ratios(row.dropna()) for _, row in rows.iterrows()], rows.index)
+    busy = busy.dropna(how="all").head(require_integer("plot.pipes", "top", top, 1)).dropna(axis=1, how="all")
+    rows, names = rows.loc[busy.index], [name for name in PIPE_RATIOS if name in busy]
+    ax = ax or new_axes(9.5, 1.8 + 0.42 * len(rows))
+    if rows.empty:
+        return _nothing(ax, "no pipe counters in this profile")
+    ratios = busy[names].to_numpy(float)
+    ax.imshow(ratios, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    for (line, column), ratio in np.ndenumerate(ratios):
+        label = "" if np.isnan(ratio) else f"{ratio:.2f}"
+        ax.text(
+            column,
+            line,
+            label,
+            ha="center",
+            va="center",
+            fontsize=9,
+            color="white" if ratio > 0.6 else "black",
+        )
+    ax.set_xticks(range(len(names)), [name.removesuffix("_ratio").replace("_", "\n") for name in names])
+    ax.set_yticks(range(len(rows)), [_kernel_label(row) for row in rows.to_dict("records")], fontsize=9)
+    return finish(
+        ax,
+        _heading(rows),
+        "share of the core's time that a pipe is busy (aic: cube core, aiv: vector core)",
+        "",
+    )
+
+
+def core_balance(profile: Profile, launch: str | None = None, ax: Axes | None = None) -> Axes:
+    """Each core's time in one `msprof op` launch: the slowest, or the slowest with this `launch` label."""
+    cores, ax = profile.cores, ax or new_axes(9, 3.4 if len(profile.cores) else 1)
+    if cores.empty:
+        return _nothing(ax, "no per-core rows in this profile: they come from msprof op")
+    if launch is not None:
+        require_among("plot.core_balance", "launch", launch, list(cores["launch"].unique()))
+        cores = cores[cores["launch"] == launch]
+    slowest = cores.loc[cores["time_us"].fillna(0).idxmax()]
+    cores = cores[(cores["capture"] == slowest["capture"]) & (cores["launch"] == slowest["launch"])]
+    width = 0.8 / cores["core"].nunique()
+    for number, (core, own) in enumerate(cores.groupby("core")):
+        centres = own["block"].to_numpy(float) - 0.4 + width * (number + 0.5)
+        ax.bar(centres, own["time_us"], width, color=PALETTE[number % len(PALETTE)], label=plain(core))
+    ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
+    ax.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    name = cores["name"].fillna("unnamed kernel").iloc[0]
+    return finish(ax, f"{_cut(name, 70)}\n{_heading(cores)}", "block", "time (µs)")
+
+
+def timeline(
+    profile: Profile,
+    capture: str | None = None,
+    window_us: tuple[float, float] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Kernels over time, a lane for each stream, in the named capture or else the first."""
+    tasks = launches(profile.tasks).dropna(subset=["start_ns", "duration_us"])
+    if tasks.empty:
+        return _nothing(ax or new_axes(9, 1), "no kernel in this profile has a start time")
+    capture = tasks["capture"].iloc[0] if capture is None else capture
+    require_among("plot.timeline", "capture", capture, list(tasks["capture"].unique()))
+    # Longer kernels are drawn last, so that they win a pixel that several share.
+    tasks = tasks[tasks["capture"] == capture].sort_values("duration_us")
+    streams = (
+        ("stream " + tasks["stream"].astype(TEXT))
+        .fillna(tasks["core"].str.lower().replace("cpu", pd.NA))
+        .fillna("kernels")
+    )
+    lanes = tasks.assign(start_us=(tasks["start_ns"] - tasks["start_ns"].min()).astype(float) / 1e3).groupby(
+        tasks["device"] + " " + streams
+    )
+    colours = dict(
+        zip(tasks.groupby("op")["duration_us"].sum().nlargest(len(PALETTE)).index, PALETTE, strict=False)
+    )
+    ax = ax or new_axes(10, 2.4 + 0.4 * lanes.ngroups)
+    for number, (_, own) in enumerate(lanes):
+        shades = own["op"].map(colours).fillna(_OTHER).tolist()
+        spans = own[["start_us", "duration_us"]].to_numpy()
+        # The outline keeps a kernel that is narrower than a pixel from vanishing.
+        ax.broken_barh(
+            spans, (number - 0.4, 0.8), facecolors=shades, edgecolors=shades, linewidth=0.3, snap=False
+        )
+    ax.set_xlim(window_us)
+    ax.set_yticks(range(lanes.ngroups), [plain(lane) for lane in lanes.groups])
+    legend = colours | ({"other": _OTHER} if tasks["op"].nunique() > len(colours) else {})
+    labels = [plain(_cut(op, 34)) for op in legend]
+    ax.legend(
+        [Patch(color=colour) for colour in legend.values()],
+        labels,
+        frameon=False,
+        fontsize=9,
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+    )
+    return finish(ax, f"{_cut(capture, 70)}\n{_heading(tasks)}", "time since the first kernel (µs)", "")
+
+
+def _heading(rows: pd.DataFrame) -> str:
+    return "; ".join(
+        f"{_ORIGINS[origin]} {', '.join(own['device'].unique())}" for origin, own in rows.groupby("origin")
+    )
+
+
+def _kernel_label(row: dict[str, object]) -> str:
+    total_us, shapes = row.get("total_us"), row.get("input_shapes")
+    cost = "" if pd.isna(total_us) else f"  {total_us:,.0f} µs"
+    return plain(
+        f"{_cut(str(row['op']), 32)}{cost}" + ("" if pd.isna(shapes) else f"\n{_cut(str(shapes), 36)}")
+    )
+
+
+def _cut(label: str, most: int) -> str:
+    return label if len(label) <= most else f"{label[: most - 1]}…"
+
+
+def _nothing(ax: Axes, why: str) -> Axes:
+    ax.set_axis_off()
+    return finish(ax, why, "", "")

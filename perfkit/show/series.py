@@ -1,0 +1,93 @@
+"""Picking the rows and columns that a figure or a sentence is about."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from perfkit.errors import ContractError, is_real, require_among
+from perfkit.results import require_columns
+
+Columns = str | Sequence[str]
+
+TITLES = {
+    "time_us": "time (µs)",
+    "gb_per_s": "GB/s",
+    "tflops": "TFLOPS",
+    "floor_ratio": "time ÷ copy of the same bytes",
+    "kv_len": "context",
+    "q_len": "query tokens",
+    "topk": "top-k",
+}
+
+
+def title(column: str) -> str:
+    return TITLES.get(column, column.replace("_", " "))
+
+
+def text(value: Any) -> str:
+    """A value for a label: whole numbers in full, others to three digits."""
+    if not is_real(value):
+        return str(value)
+    number = float(value)
+    return f"{number:,.0f}" if number.is_integer() or abs(number) >= 100 else f"{number:.3g}"
+
+
+def mention(column: str, value: Any) -> str:
+    """A value that can stand alone: a number gets its column's title."""
+    return value if isinstance(value, str) else f"{title(column)} {text(value)}"
+
+
+def rows_of(op: str, comparison: pd.DataFrame, variant: object) -> pd.DataFrame:
+    require_columns(op, comparison, ["variant"])
+    if "verdict" not in comparison:
+        raise ContractError(
+            op, "comparison", "no column 'verdict'", "expected the table of pk.compare(results)"
+        )
+    label = getattr(variant, "label", variant)
+    require_among(op, "variant", label, list(comparison["variant"].unique()))
+    return comparison[comparison["variant"] == label]
+
+
+def require_numbers(op: str, rows: pd.DataFrame, x: str) -> None:
+    for value in rows[x]:
+        if not is_real(value):
+            raise ContractError(
+                op, "x", x, f"expected a column of numbers, got {value!r}; plot.bars takes any"
+            )
+
+
+def points(op: str, results: pd.DataFrame, y: str, *keys: str, by: Columns = ()) -> pd.DataFrame:
+    """The rows that have a `y`, with a label in `series`. A key is a column or a tiling field.
+
+    Rows that would fall on one point raise an error, since averaging them would invent a number.
+    """
+    by = [by] if isinstance(by, str) else list(by)
+    require_columns(op, results, [y])
+    rows = results.dropna(subset=y).reset_index(drop=True)
+    if rows.empty:
+        return rows.reindex(columns=list(dict.fromkeys([*rows, *keys, "series"])))
+    if "tiling" in rows:
+        fields = pd.DataFrame(list(rows["tiling"]))
+        rows = rows.join(fields[[name for name in fields if name in (*keys, *by) and name not in rows]])
+    require_columns(op, rows, [*keys, *by])
+    # A missing number is some other case's or variant's field. A missing word is a setting, like quant=None.
+    for key in keys:
+        is_word = not rows[key].dropna().map(is_real).any()
+        rows = (
+            rows.assign(**{key: rows[key].astype(object).fillna("none")})
+            if is_word
+            else rows.dropna(subset=key)
+        )
+    rows["series"] = [_label(row, by) for row in rows.to_dict("records")]
+    clashing = rows[rows.duplicated([*keys, "series"], keep=False)]
+    if len(clashing):
+        names = [*keys, *by]
+        reason = f"expected one row for each {' and '.join(names)}; filter the table, or name more columns"
+        raise ContractError(op, "results", clashing[names].iloc[0].to_dict(), reason)
+    return rows
+
+
+def _label(row: dict[str, Any], by: Sequence[str]) -> str:
+    known = [name for name in by if pd.isna(row[name]) is not True and row[name] != ""]
+    return ", ".join(mention(name, row[name]) for name in known) or (f"no {', '.join(by)}" if by else "")

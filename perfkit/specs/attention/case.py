@@ -1,0 +1,186 @@
+"""The sparse attention case, and the check of its result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perfkit.specs.accuracy import Checker, Mismatch, scaled_error
+from perfkit.specs.attention.contract import ABSORBED_MLA, ATTENTION, QUANT_ATTENTION, QUANT_ATTRIBUTES
+from perfkit.specs.attention.reference import NAMES, Attended, AttentionCall
+from perfkit.specs.batch_case import CHECKED_ROWS, BatchCase
+from perfkit.specs.layout import Batch, Request
+from perfkit.specs.quant import LATENT_DIM, PACKED_BYTES, ROPE_DIM, pack_kv
+from perfkit.specs.rules import Arguments
+
+KEY_DIM = LATENT_DIM + ROPE_DIM
+FLOPS_PER_HEAD_AND_KEY = 2 * (KEY_DIM + LATENT_DIM)
+# DeepSeek-V3.2's, before its YaRN correction. The value has no effect on speed.
+SCALE = 192**-0.5
+STATISTICS_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class SparseAttention(BatchCase):
+    """SparseFlashAttention, or its quantised form.
+
+    `selection` sets the locality of the indices: `random`, the most `recent` keys, or one random choice
+    `shared` by a request's queries. Each of the `topk` entries stands for `block_size` keys.
+    """
+
+    operators = (ATTENTION, QUANT_ATTENTION)
+
+    heads: int = 128
+    selection: str = "random"
+    block_size: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._among("selection", ("random", "recent", "shared"))
+        self._integer("block_size", 1)
+
+    @classmethod
+    def describing(cls, arguments: Arguments) -> Self:
+        return cls(
+            **cls._fields_of(arguments, NAMES),
+            topk=arguments["sparse_indices"].shape[-1],
+            dtype=arguments["query"].dtype,
+            block_size=arguments["sparse_block_size"],
+        )
+
+    def columns(self) -> dict[str, Any]:
+        return super().columns() | ({"selection": "given"} if self.given else {})
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return PACKED_BYTES if self.quant else 2 * KEY_DIM
+
+    @property
+    def flops(self) -> int:
+        """Both products, over the selected keys."""
+        return (
+            self.heads * FLOPS_PER_HEAD_AND_KEY * sum(pairs * count for pairs, _, count in self._selected())
+        )
+
+    @property
+    def bytes(self) -> int:
+        """A key counts once for each query that selects it, but never more than its request's whole cache."""
+        keys = sum(min(pairs, kv_len) * count for pairs, kv_len, count in self._selected())
+        per_query = 2 * self.heads * (KEY_DIM + LATENT_DIM) + 4 * self.topk
+        return self.query_tokens * per_query + keys * self.cache_bytes_per_token
+
+    @property
+    def memory_bytes(self) -> int:
+        rows, slots = math.prod(self._query_dims), math.prod(self._key_dims)
+        cache = slots * (2 * KEY_DIM + (2 * PACKED_BYTES if self.quant else 0))
+        selected = min(self.topk * self.block_size, self.longest_kv_len)
+        reference = (
+            16 * selected * (KEY_DIM + self.heads) + 4 * min(rows, CHECKED_ROWS[-1]) * self.heads * KEY_DIM
+        )
+        return cache + rows * (8 * self.heads * KEY_DIM + 4 * self.topk) + reference
+
+    def _selected(self) -> list[tuple[int, int, int]]:
+        """For each kind of request: its selected (query, key) pairs, its key length, and its count."""
+        if self.given:
+            call = AttentionCall(self.given.arguments)
+            return [
+                (sum(len(call.selected(request, row)) for row in request.seeing_rows), request.kv_len, 1)
+                for request in call.batch.requests
+            ]
+        most = self.topk * self.block_size
+        return [
+            (self._seen(*lengths, most), lengths[1], count) for lengths, count in self.length_pairs.items()
+        ]
+
+    def _generate(self, generator: torch.Generator) -> dict[str, Any]:
+        query, query_rope, key, key_rope = (
+            self._random(generator, *dims, width)
+            for dims in ((*self._query_dims, self.heads), (*self._key_dims, 1))
+            for width in (LATENT_DIM, ROPE_DIM)
+        )
+        arguments: dict[str, Any]
+        if self.quant:
+            key = pack_kv(key, key_rope, self.quant)
+            arguments = {"query": torch.cat([query, query_rope], -1), **QUANT_ATTRIBUTES}
+        else:
+            arguments = {"query": query, "query_rope": query_rope, "key_rope": key_rope}
+        if self.quant == "hifloat8":
+            arguments |= {"key_dtype": "hifloat8", "value_dtype": "hifloat8"}
+        arguments |= {"key": key, "value": key, "scale_value": SCALE, "attention_mode": ABSORBED_MLA}
+        arguments |= {"sparse_block_size": self.block_size, **self._layout_arguments(NAMES, generator)}
+        rng = np.random.default_rng(generator.initial_seed())
+        return arguments | {"sparse_indices": self._indices(Batch(arguments, NAMES), rng)}
+
+    def _indices(self, batch: Batch, rng: np.random.Generator) -> Tensor:
+        indices = np.full((batch.row_count, self.topk), -1, np.int32)
+        for request in batch.requests:
+            favourites = rng.permutation(-(-request.kv_len // self.block_size) * (self.selection == "shared"))
+            for row in request.seeing_rows:
+                blocks = -(-request.visible(row) // self.block_size)
+                count = min(self.topk, blocks)
+                if self.selection == "random":
+                    indices[row, :count] = rng.choice(blocks, count, replace=False)
+                elif self.selection == "recent":
+                    indices[row, :count] = np.arange(blocks - count, blocks)
+                else:
+                    indices[row, :count] = favourites[favourites < blocks][:count]
+        return torch.from_numpy(indices).view(*batch.query_dims, 1, self.topk)
+
+    def checker(self, inputs: Arguments) -> Checker:
+        call = AttentionCall(inputs)
+        return _AttentionChecker(call, self._rows_to_check(call.batch))
+
+
+class _AttentionChecker(Checker):
+    """Compares sampled rows. The error is a fraction of the largest magnitude in that head's output."""
+
+    def __init__(self, call: AttentionCall, rows: Sequence[tuple[Request, int]]) -> None:
+        self.outputs, self._call = call.outputs, call
+        self._expected = {row: call.attend(request, row) for request, row in rows}
+        self._request_of = {row: request for request, row in call.batch.seeing_rows()}
+
+    def compare(self, tensors: Sequence[Tensor]) -> float:
+        out = self._call.batch.by_row(tensors[0].cpu())
+        asked_for = tensors[1:] if self._call.returns_statistics else ()
+        statistics = [tensor.cpu().reshape(out.shape[:2]) for tensor in asked_for]
+        self._check_rows_without_keys([out, *statistics])
+
+        # A row that is all zero or not finite was probably never written, so it joins the sample.
+        peaks = out.flatten(1).abs().amax(1)
+        suspects = [
+            row
+            for row in (~peaks.isfinite() | (peaks == 0)).nonzero().flatten().tolist()
+            if row in self._request_of
+        ]
+        extra = {row: self._call.attend(self._request_of[row], row) for row in suspects[: CHECKED_ROWS[0]]}
+        errors = [
+            self._check_row(row, expected, out, statistics)
+            for row, expected in (self._expected | extra).items()
+        ]
+        return max(errors, default=0.0)
+
+    def _check_rows_without_keys(self, tensors: Sequence[Tensor]) -> None:
+        batch = self._call.batch
+        # Nothing defines the TND rows after the last prefix sum.
+        defined = batch.requests[-1].rows.stop if batch.layout_query == "TND" else batch.row_count
+        rows = [row for row in range(defined) if row not in self._request_of]
+        for tensor, output in zip(tensors, self.outputs, strict=False):
+            for (place,) in (tensor[rows] != 0).flatten(1).any(1).nonzero()[:1].tolist():
+                raise Mismatch(f"{output.name}[row {rows[place]}]: expected 0 in a row that sees no key")
+
+    def _check_row(self, row: int, expected: Attended, out: Tensor, statistics: Sequence[Tensor]) -> float:
+        # A logit's rounding error grows with its size, and passes through exp into the sum.
+        logit_scale = expected.max.abs().clamp(min=1)
+        scales = logit_scale, expected.sum.clamp(min=1) * (logit_scale / 10).clamp(min=1)
+        for actual, wanted, scale, output in zip(
+            statistics, expected[1:], scales, self.outputs[1:], strict=False
+        ):
+            scaled_error(f"{output.name}[row {row}]", actual[row], wanted, scale, STATISTICS_TOLERANCE)
+        limits = torch.finfo(out.dtype)
+        scale = expected.out.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True).clamp(min=limits.tiny)
+        # One step for rounding the output, and one for rounding the probabilities, as the vendor does.
+        return scaled_error(f"attention_out[row {row}]", out[row], expected.out, scale, 2 * limits.eps)

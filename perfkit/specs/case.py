@@ -1,0 +1,135 @@
+"""A case says what is computed. It makes inputs, checks a result, and counts the work."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import torch
+
+from perfkit.errors import ContractError, require_among, require_integer
+from perfkit.specs.accuracy import Checker
+from perfkit.specs.rules import Arguments, Operator
+from perfkit.specs.tensors import checksum, copied
+
+CASE_TYPES: dict[str, type["Case"]] = {}
+"""The case class of each operator name."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """A host copy of a user's own arguments. Two are equal when their checksums are."""
+
+    checksum: int
+    arguments: Arguments = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Case(ABC):
+    operators: ClassVar[tuple[Operator, ...]] = ()
+    derived: ClassVar[tuple[str, ...]] = ()
+    """Properties that a results table shows beside the fields."""
+
+    name: str = ""
+    given: Given | None = None
+
+    def __init_subclass__(cls) -> None:
+        CASE_TYPES.update({operator.name: cls for operator in vars(cls).get("operators", ())})
+
+    @staticmethod
+    def from_inputs(op: str | Callable[..., Any], *, name: str = "", **arguments: Any) -> "Case":
+        """A case that runs on a copy of these arguments. `op` is a `pk.ops` function or its name."""
+        op = str(getattr(op, "__name__", op)).removeprefix("npu_")
+        require_among("Case.from_inputs", "op", op, CASE_TYPES)
+        operator = next(operator for operator in CASE_TYPES[op].operators if operator.name == op)
+        own = copied(operator.check(arguments), "cpu")
+        return dataclasses.replace(CASE_TYPES[op].describing(own), name=name, given=Given(checksum(own), own))
+
+    @classmethod
+    @abstractmethod
+    def describing(cls, arguments: Arguments) -> Self:
+        """The case with the sizes and settings of these checked arguments."""
+
+    @property
+    def operator(self) -> Operator:
+        return self.operators[0]
+
+    @property
+    def op(self) -> str:
+        return self.operator.name
+
+    @property
+    @abstractmethod
+    def flops(self) -> int:
+        """The floating-point operations that the result needs."""
+
+    @property
+    @abstractmethod
+    def bytes(self) -> int:
+        """The bytes that one call has to read and write."""
+
+    @property
+    @abstractmethod
+    def memory_bytes(self) -> int:
+        """Roughly the memory that making the inputs, holding a result and checking it take."""
+
+    def inputs(self, device: str | torch.device = "cpu", seed: int = 0) -> dict[str, Any]:
+        """Keyword arguments for the matching `pk.ops` function. A seed gives the same values everywhere."""
+        seed = require_integer(self.op, "seed", seed, 0)
+        if self.given:
+            for name, value in self.describing(self.given.arguments).fields().items():
+                if name != "name" and getattr(self, name) != value:
+                    reason = f"expected {value!r}, as in the tensors it was made from; given=None drops them"
+                    raise ContractError(self.op, name, getattr(self, name), reason)
+            return copied(self.given.arguments, device)
+        arguments = self._generate(torch.Generator().manual_seed(seed))
+        return arguments if str(device) == "cpu" else copied(arguments, device)
+
+    @abstractmethod
+    def _generate(self, generator: torch.Generator) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def checker(self, inputs: Arguments) -> Checker:
+        """What judges results for these inputs, which are on the CPU."""
+
+    def check(self, inputs: Arguments, result: Any) -> float:
+        """The largest scaled error in `result`. Raises `Mismatch` if the result is wrong."""
+        return self.checker(copied(self.operator.check(inputs), "cpu"))(result)
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            spec.name: getattr(self, spec.name) for spec in dataclasses.fields(self) if spec.name != "given"
+        }
+
+    def columns(self) -> dict[str, Any]:
+        """What the case adds to a results table."""
+        return self.fields() | {name: getattr(self, name) for name in self.derived}
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise ContractError(type(self).__name__, "name", self.name, "expected text")
+
+    def __repr__(self) -> str:
+        defaults = {spec.name: spec.default for spec in dataclasses.fields(self)}
+        shown = [f"{name}={value!r}" for name, value in self.fields().items() if value != defaults[name]]
+        if self.given:
+            shown.append(f"inputs=<{self.given.checksum:08x}>")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+    def _among(self, name: str, choices: tuple[Any, ...]) -> None:
+        require_among(type(self).__name__, name, getattr(self, name), choices)
+
+    def _integers(self, name: str, least: int) -> None:
+        """Normalise a field that is an integer or a sequence of them, so that equal cases hash equally."""
+        value, owner = getattr(self, name), type(self).__name__
+        if isinstance(value, tuple | list):
+            self._set(name, tuple(require_integer(owner, name, item, least) for item in value))
+        else:
+            self._set(name, require_integer(owner, name, value, least))
+
+    def _integer(self, name: str, least: int) -> None:
+        self._set(name, require_integer(type(self).__name__, name, getattr(self, name), least))
