@@ -1,0 +1,141 @@
+"""The CPU kernels beside their yardsticks. Every ratio is from paired samples of one run."""
+
+import multiprocessing
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+import psutil
+import torch
+
+import perfkit as pk
+from perfkit.bench.floor import copy_call
+from perfkit.bench.intervals import estimate
+from perfkit.bench.rounds import time_calls
+from perfkit.devices import find_device
+from perfkit.kernels.cpu.trig import rotate
+from perfkit.kernels.products import dot_rows
+
+CPU = find_device("cpu")
+EFFORT = pk.Effort(budget_s=8, min_rounds=20)
+SIDE = 2048
+
+
+def checked_call(case: pk.Case, variant: str) -> Callable[[], Any]:
+    """The public operator on the case's inputs, contract check included, once its result has passed."""
+    inputs = case.inputs()
+    call = partial(getattr(pk.ops, case.op), **inputs, variant=variant)
+    case.check(inputs, call())
+    return call
+
+
+def report(
+    what: str, ratios: np.ndarray, at_most: float | None = None, at_least: float | None = None
+) -> None:
+    median, lo, hi = estimate(ratios)
+    target = ""
+    if at_most is not None:
+        target = f"target at most {at_most}: {'met' if median <= at_most else 'MISSED'}"
+    if at_least is not None:
+        target = f"target at least {at_least}: {'met' if median >= at_least else 'MISSED'}"
+    print(f"  {what:<44}{median:6.2f}  ({lo:.2f} to {hi:.2f})  {target}")
+
+
+def paired_us(calls: dict[str, Callable[[], Any]]) -> dict[str, np.ndarray]:
+    samples = time_calls(calls, CPU, "cold", EFFORT)
+    pairs = min(map(len, samples.values()))
+    print("  " + ", ".join(f"{name} {np.median(own) / 1e3:.1f} ms" for name, own in samples.items()))
+    return {name: np.array(own[:pairs]) for name, own in samples.items()}
+
+
+def polar() -> None:
+    print("simd polar, 2^24 elements, out= given")
+    case = pk.Polar((2**24,), (2**24,), preallocate=True)
+    variants = {"simd": "simd", "torch.polar": "vendor", "torch cos and sin": "reference"}
+    us = paired_us(
+        {name: checked_call(case, variant) for name, variant in variants.items()}
+        | {"copy": copy_call(case.bytes, CPU)}
+    )
+    report("time / copy of the same bytes", us["simd"] / us["copy"], at_most=2)
+    report("speed-up over torch.polar", us["torch.polar"] / us["simd"])
+    report("speed-up over torch cos and sin", us["torch cos and sin"] / us["simd"])
+
+    # Code loaded from Numba's cache has no assembly, so compile it afresh.
+    fresh = numba.njit(rotate.py_func)
+    fresh(*(np.zeros(2 * size, np.float32) for size in (1, 1, 2)))
+    assembly = fresh.inspect_asm(fresh.signatures[0])
+    registers = re.findall(r"vfn?m(?:add|sub)\d+ps\b.*%([xyz]mm)|fml[as]\s+v\d+\.(4s)", assembly)
+    counts = {name: sum(name in found for found in registers) for name in ("zmm", "ymm", "xmm", "4s")}
+    print(f"  vector multiply-adds in the assembly, by register: {counts}")
+
+
+def against_products(title: str, cases: list[Any], rate_at_least: float, quantised_at_most: float) -> None:
+    print(title)
+    plain, *quantised = cases
+    left, right = torch.randn(2, SIDE, SIDE)
+    products = {
+        "torch.mm": partial(torch.mm, left, right, out=torch.empty_like(left)),
+        "oneDNN": partial(dot_rows, left, right),
+    }
+    us = paired_us({case.quant or case.dtype: checked_call(case, "tiled") for case in cases} | products)
+    work = plain.flops / (2 * SIDE**3)
+    report("FLOP rate / torch.mm's", work * us["torch.mm"] / us[plain.dtype], at_least=rate_at_least)
+    report("FLOP rate / oneDNN's", work * us["oneDNN"] / us[plain.dtype])
+    for case in quantised:
+        has_target = case.quant == "int8" or isinstance(case, pk.SparseAttention)
+        report(
+            f"{case.quant} time / {plain.dtype} time",
+            us[case.quant] / us[plain.dtype],
+            quantised_at_most if has_target else None,
+        )
+
+
+def extra_bytes(case: pk.Case) -> int:
+    """The most that resident memory rises during one call, less its outputs."""
+    checked_call(type(case)(kv_len=4096), "tiled")  # type: ignore[call-arg]
+    inputs, process, done = case.inputs(), psutil.Process(), threading.Event()
+    resident = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.001):
+            resident.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    result = getattr(pk.ops, case.op)(**inputs, variant="tiled")
+    done.set()
+    watcher.join()
+    case.check(inputs, result)
+    return max(resident) - resident[0] - sum(tensor.nbytes for tensor in result)
+
+
+def memory() -> None:
+    print("memory beyond inputs and outputs, 1024 queries on 131072 keys")
+    for case in (pk.Indexer(q_len=1024, kv_len=131072), pk.SparseAttention(q_len=1024, kv_len=131072)):
+        # A new process, so that memory freed by earlier work cannot hide the rise.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            extra = pool.submit(extra_bytes, case).result()
+        print(
+            f"  {case.op:<44}{extra / 1e6:6.0f} MB  target under 1000: {'met' if extra < 1e9 else 'MISSED'}"
+        )
+
+
+def main() -> None:
+    versions = f"torch {torch.__version__}, numba {numba.__version__}"
+    print(f"Measured on cpu ({CPU.chip}, {torch.get_num_threads()} threads), {versions}")
+    polar()
+    quants = [None, "int8", "fp8"]
+    indexers = pk.grid(pk.Indexer, q_len=64, kv_len=32768, quant=quants)
+    against_products("tiled indexer, 64 queries, 32768 keys, 64 heads", indexers, 0.75, 1.0)
+    attentions = pk.grid(pk.SparseAttention, q_len=32, kv_len=32768, quant=quants)
+    against_products("tiled attention, 32 queries, 32768 keys, top-k 2048, 128 heads", attentions, 0.70, 1.3)
+    memory()
+
+
+if __name__ == "__main__":
+    main()

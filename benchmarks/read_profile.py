@@ -1,0 +1,85 @@
+"""`pk.read_profile` beside a plain `pandas.read_csv` of the same made-up op_summary, in alternating runs."""
+
+import multiprocessing
+import resource
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import perfkit as pk
+from perfkit.profiles.columns import PIPE_RATIOS
+
+RUNS = 9
+DISTINCT_ROWS = 50_000
+
+
+def write_op_summary(path: Path, rows: int) -> None:
+    """The 45 columns of a Level1 capture on A2, with 200 operator types and a few thousand shapes."""
+    rng = np.random.default_rng(0)
+    counters = [
+        "aicore_time(us)",
+        "aic_total_cycles",
+        "aic_icache_miss_rate",
+        "aiv_time(us)",
+        "aiv_total_cycles",
+    ]
+    counters += ["aiv_icache_miss_rate", "cube_utilization(%)"]
+    counters += [
+        name
+        for ratio in PIPE_RATIOS
+        if ratio != "aic_mte3_ratio"
+        for name in (ratio.replace("ratio", "time(us)"), ratio)
+    ]
+    bodies = [
+        f'{rng.uniform(1, 900):.3f},{rng.uniform(0, 9):.3f},24,48,NO,"""{size},7168;7168,1536""",'
+        f'DT_BF16;DT_BF16,ND;ND,"""{size},1536""",DT_BF16,ND,N/A,'
+        + ",".join(f"{value:.3f}" for value in rng.uniform(0, 99, len(counters)))
+        for size in rng.integers(1, 4096, DISTINCT_ROWS)
+    ]
+    with path.open("w") as file:
+        file.write(
+            "Device_id,Model ID,Task ID,Stream ID,Op Name,OP Type,OP State,Task Type,Task Start Time(us),"
+            "Task Duration(us),Task Wait Time(us),Block Dim,Mix Block Dim,HF32 Eligible,Input Shapes,"
+            "Input Data Types,Input Formats,Output Shapes,Output Data Types,Output Formats,Context ID,"
+            f"{','.join(counters)}\n"
+        )
+        for row in range(rows):
+            kernel = f"aclnnOp{row % 200}_Op{row % 200}AiCore_Op{row % 200},Op{row % 200},dynamic,"
+            kernel += "MIX_AIC" if row % 200 else "HCCL"
+            start = f"{1780295077845342 + 1000 * row}.{row % 1000:03}\t"
+            file.write(f"0,4294967295,{row % 65536},2,{kernel},{start},{bodies[row % DISTINCT_ROWS]}\n")
+
+
+def read_once(path: Path, with_perfkit: bool) -> tuple[float, float]:
+    """Seconds, and the peak memory of the whole process in GB."""
+    read = pk.read_profile if with_perfkit else pd.read_csv
+    start_s = time.perf_counter()
+    _table = read(path)
+    return time.perf_counter() - start_s, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def main() -> None:
+    print("read_profile beside pandas.read_csv; targets at 1,000,000 rows: at most 2x, under 2 GB")
+    fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
+    with tempfile.TemporaryDirectory() as folder, fresh:
+        path = Path(folder, "op_summary_20000101000000.csv")
+        for rows in (250_000, 500_000, 1_000_000):
+            write_op_summary(path, rows)
+            pairs = [
+                [fresh.submit(read_once, path, own).result() for own in (True, False)] for _ in range(RUNS)
+            ]
+            ratio = statistics.median(own[0] / plain[0] for own, plain in pairs)
+            own_s, peak_gb = statistics.median(own[0] for own, _ in pairs), max(own[1] for own, _ in pairs)
+            print(
+                f"  {rows:>9,} rows, {path.stat().st_size / 1e6:.0f} MB: "
+                f"{own_s:.2f} s, {ratio:.2f}x read_csv, peak {peak_gb:.2f} GB"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+from pathlib import Path
+
+import pytest
+
+import perfkit as pk
+
+WORKLOADS = Path(__file__).parents[2] / "data/workloads"
+CLEAN = """name,op,kv_len,quant,causal,layout_kv,abs,angle
+A,Indexer,8192,int8,false,TND,,
+B,Polar,,,,,8x64,scalar
+"""
+CASES = [
+    pk.Indexer(name="A", kv_len=8192, quant="int8", causal=False, layout_kv="TND"),
+    pk.Polar((8, 64), (), name="B"),
+]
+
+
+def read(tmp_path, text, encoding="utf-8"):
+    path = tmp_path / "cases.csv"
+    path.write_bytes(text.encode(encoding))
+    return pk.read_cases(path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", ";").replace("8192", "8192,0"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.upper(),
+        CLEAN.replace("8192", "8.192E+03"),
+        CLEAN.replace("kv_len", "KV Len").replace("TND", "tnd").replace("false", "0"),
+        "Decode shapes, second draft\n\n" + CLEAN.replace("\n", "\n,,,,,,,\n\n"),
+        CLEAN.replace("8x64", '"(8, 64)"').replace("scalar", "()") + "# the end, at last\n",
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text):
+    assert read(tmp_path, text) == CASES
+
+
+def test_ragged_lengths(tmp_path):
+    cases = read(tmp_path, 'op,q_len,kv_len,notes\nsparse_attention,2,"[300, 40]",any text\n')
+    assert cases == [pk.SparseAttention(q_len=2, kv_len=(300, 40))]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (CLEAN.replace("8192", '"8,192"'), "thousands mark.*line 2"),
+        (CLEAN.replace("8192", "8.000"), "thousands mark"),
+        (CLEAN.replace("8192", "8.19E+03"), "whole number"),
+        (CLEAN.replace("8x64", '"(4,096, 64)"'), "thousands mark"),
+        (CLEAN.replace("8x64", '"(4,512, 64)"'), "thousands mark"),
+        (CLEAN.replace("8192", "(32 768)"), "thousands mark"),
+        (CLEAN.replace("A,", "#A,"), "comment or a case"),
+        (CLEAN.replace("8192", ""), "kv_len.*no default"),
+        (CLEAN.replace("int8", "int4"), "quant.*int4.*line 2"),
+        (CLEAN.replace("Polar", "Polr"), "'Polar'.*line 3"),
+        (CLEAN.replace("quant", "qant"), "qant.*no such field"),
+        (CLEAN.replace("abs", "kv_len"), "twice"),
+        (CLEAN.replace("8x64", "(8, 64)"), "line 3 has more cells"),
+        (CLEAN.replace(",op,", ",operator,"), "column 'op'"),
+        (CLEAN.splitlines()[0], "at least one row"),
+        ("op,kv_len,quant\nIndexer,81", "line 2 has 2 cells"),
+        ('op,kv_len,name\nIndexer,8,"first\nIndexer,9,second\n', "line 3"),
+        ("", "column 'op'"),
+    ],
+)
+def test_what_cannot_be_read_says_why(tmp_path, text, words):
+    with pytest.raises(pk.ContractError, match=words):
+        read(tmp_path, text)
+
+
+def test_another_encoding_says_how_to_save(tmp_path):
+    with pytest.raises(pk.ContractError, match="UTF-8"):
+        read(tmp_path, CLEAN, "utf-16")
+
+
+@pytest.mark.parametrize(("name", "index_heads", "heads"), [("deepseek_v32", 64, 128), ("glm5", 32, 64)])
+def test_model_workloads_have_the_models_sizes(name, index_heads, heads):
+    cases = pk.read_cases(WORKLOADS / f"{name}.csv")
+    assert {case.heads for case in cases if isinstance(case, pk.Indexer)} == {index_heads}
+    assert {case.heads for case in cases if isinstance(case, pk.SparseAttention)} == {
+        heads,
+        heads // 8,
+        heads // 16,
+    }
+    assert {(case.topk, case.q_len) for case in cases} == {(2048, q_len) for q_len in (1, 2, 4, 4096)}

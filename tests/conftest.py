@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from perfkit.kernels.registry import KERNELS
+
+# The first example of a property may wait for Numba, hence no deadline.
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of upstream data beside the checkout. CI must have it."""
+    if not SHARED.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no folder `shared` beside the checkout")
+    return SHARED
+
+
+@pytest.fixture(autouse=True)
+def forget_registered_variants():
+    before = list(KERNELS)
+    yield
+    KERNELS[:] = before

@@ -1,0 +1,59 @@
+"""The package, the docs and the committed notebooks."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import papermill
+import pytest
+
+import perfkit as pk
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python" in page.read_text()]
+
+
+def test_importing_perfkit_does_not_import_torch():
+    code = "import sys, perfkit; perfkit.ContractError; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).strip() == "False"
+
+
+def test_every_public_name_loads():
+    assert all(getattr(pk, name) for name in pk.__all__)
+    assert not hasattr(pk, "no_such_name")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(example, names)
+    assert "results" not in names or set(names["results"]["status"]) == {"ok"}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebooks_are_committed_executed_and_small(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert not [
+        output for cell in cells for output in cell.outputs if output.output_type in ("error", "stream")
+    ]
+    assert cells[0].metadata.tags == ["parameters"]
+    assert path.stat().st_size < 1e6
+
+
+@pytest.mark.parametrize("folder", ["torch-910b-cann83-llm", "op-910b-mix-gemv", "dsa-910c-rows", "."])
+def test_the_profile_notebook_runs_on_real_captures(shared, folder, tmp_path):
+    parameters = {
+        "path": str(shared / "profiles" / folder),
+        "baseline": str(shared / "profiles/torch-910b-level1-cnn"),
+    }
+    executed = papermill.execute_notebook(
+        ROOT / "notebooks/03_read_a_profile.ipynb", tmp_path / "out.ipynb", parameters, progress_bar=False
+    )
+    answer = executed.cells[-1].outputs[0].data["text/html"]
+    assert "Evidence" in answer
+    assert "synthetic" not in answer
