@@ -16,6 +16,10 @@ class ContractError(ValueError):
         return f"{self.op}: invalid {self.argument} ({self.value!r}): {self.reason}"
 
 
+class Unavailable(ContractError):
+    """A valid request that this device, chip or install cannot serve. A sweep skips it."""
+
+
 class CaptureError(RuntimeError):
     """A profiler did not give the capture that was asked for. The message has the cause."""
 

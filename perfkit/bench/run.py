@@ -63,7 +63,7 @@ class Run:
             "timer": settings.timer,
             "cache": settings.cache,
         }
-        shared |= {"origin": "measured", "run": uuid.uuid4().hex[:12]}
+        shared |= {"origin": "measured", "run": uuid.uuid4().hex[:12], **device.software()}
         for job, outcome in outcomes.items():
             samples_us = timed[job].samples_us if job in timed else []
             yield job[0], _row(*job, outcome, samples_us) | shared | captured.get(job, {})

@@ -12,7 +12,7 @@ import torch
 from perfkit.bench.attribution import Markers, split_by_call
 from perfkit.bench.rounds import Sample, prepare_cache, take_sample, warm_up
 from perfkit.devices import Device
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, Unavailable
 from perfkit.kernels import Variant, find_kernel
 from perfkit.kernels.registry import Launch
 from perfkit.results import Status
@@ -21,6 +21,8 @@ from perfkit.specs.accuracy import Mismatch
 from perfkit.specs.tensors import checksum, copied
 
 Job = tuple[Case, Variant]
+
+_STATUS_OF = {Mismatch: Status.WRONG, Unavailable: Status.SKIPPED, ContractError: Status.REJECTED}
 
 
 @dataclass(frozen=True)
@@ -133,10 +135,9 @@ def _or_failure(take: Callable[[], Sample]) -> Sample:
 
 
 def outcome_of(error: BaseException, tiling: dict[str, Any] | None = None) -> Outcome:
-    if isinstance(error, Mismatch | ContractError):
-        return Outcome(
-            Status.WRONG if isinstance(error, Mismatch) else Status.REJECTED, str(error), tiling or {}
-        )
+    for kind, status in _STATUS_OF.items():
+        if isinstance(error, kind):
+            return Outcome(status, str(error), tiling or {})
     return Outcome(Status.FAILED, f"{type(error).__name__}: {error}", tiling or {})
 
 

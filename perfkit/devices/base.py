@@ -43,6 +43,10 @@ class Device(ABC):
     def cache_bytes(self) -> int:
         """The size of the last-level cache."""
 
+    def software(self) -> dict[str, str]:
+        """What this process's times depend on besides the chip, as columns of a results table."""
+        return {"torch_version": str(torch.__version__)}
+
     @abstractmethod
     def free_bytes(self) -> int: ...
 

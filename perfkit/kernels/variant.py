@@ -1,25 +1,46 @@
 """A variant says how a case is computed: an implementation's name and its tiling overrides."""
 
 import dataclasses
-from collections.abc import Collection, Hashable, Iterable
+import os
+import zlib
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from perfkit.errors import ContractError, is_integer, require_among
 
+BUILDS = ("simd", "simt")
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Variant:
-    """`Variant("simd", tile=4096)`. A tiling field that is left out, or None, is chosen for the shape."""
+    """`Variant("simd", tile=4096)`. A tiling field that is left out, or None, is chosen for the shape.
+
+    `build` says which of upstream's builds a `vendor` variant is. `env` holds the environment variables of
+    the process that runs it.
+    """
 
     name: str
     label: str
+    build: str | None
+    _env: tuple[tuple[str, str], ...]
     _overrides: tuple[tuple[str, Any], ...]
 
-    def __init__(self, name: str, *, label: str | None = None, **tiling: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        label: str | None = None,
+        build: str | None = None,
+        env: Mapping[str, str | os.PathLike[str]] | None = None,
+        **tiling: Any,
+    ) -> None:
         for argument, text in (("name", name), ("label", name if label is None else label)):
             if not (isinstance(text, str) and text):
                 raise ContractError("Variant", argument, text, f"expected text, got {text!r}")
+        require_among("Variant", "build", build, (None, *BUILDS))
+        if build and name != "vendor":
+            raise ContractError("Variant", "build", build, f"expected None, since {name!r} is not 'vendor'")
         for field, value in tiling.items():
             if not isinstance(value, Hashable):
                 raise ContractError("Variant", field, value, "expected one value; pk.grid expands lists")
@@ -28,20 +49,44 @@ class Variant:
             for field, value in sorted(tiling.items())
             if value is not None
         )
-        settings = ", ".join(f"{field}={value!r}" for field, value in overrides)
-        object.__setattr__(self, "name", name)
-        object.__setattr__(self, "label", label or (f"{name}({settings})" if settings else name))
+        for field, value in {"name": name, "build": build, "_env": _checked_env(env)}.items():
+            object.__setattr__(self, field, value)
         object.__setattr__(self, "_overrides", overrides)
+        object.__setattr__(self, "label", label or self._default_label())
 
     @property
     def tiling(self) -> dict[str, Any]:
         return dict(self._overrides)
 
+    @property
+    def env(self) -> dict[str, str]:
+        return dict(self._env)
+
     def __repr__(self) -> str:
-        shown = [repr(self.name), *(f"{field}={value!r}" for field, value in self._overrides)]
-        if self.label != Variant(self.name, **self.tiling).label:
-            shown.append(f"label={self.label!r}")
+        shown = [repr(self.name), *self._settings()]
+        shown += [f"env={self.env!r}"] if self._env else []
+        shown += [f"label={self.label!r}"] if self.label != self._default_label() else []
         return f"Variant({', '.join(shown)})"
+
+    def _settings(self) -> list[str]:
+        build = [("build", self.build)] if self.build else []
+        return [f"{field}={value!r}" for field, value in (*build, *self._overrides)]
+
+    def _default_label(self) -> str:
+        # A label travels into stores and reports, where a variable's value could give away a path or a token.
+        env = [f"env=<{zlib.crc32(repr(self._env).encode()):08x}>"] if self._env else []
+        settings = ", ".join([*self._settings(), *env])
+        return f"{self.name}({settings})" if settings else self.name
+
+
+def _checked_env(env: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(env, Mapping | None):
+        raise ContractError("Variant", "env", type(env), "expected a dict of environment variables")
+    for name, value in (env or {}).items():
+        if not (isinstance(name, str) and name and "=" not in name and isinstance(value, str | os.PathLike)):
+            reason = f"expected a variable's name with text or a path, got it with {type(value).__name__}"
+            raise ContractError("Variant", "env", name, reason)
+    return tuple(sorted((name, os.fspath(value)) for name, value in (env or {}).items()))
 
 
 def as_variant(variant: "str | Variant", op: str) -> Variant:
