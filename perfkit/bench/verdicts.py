@@ -59,10 +59,12 @@ def compare(
                 reason = "expected each variant label once at this point"
                 raise ContractError("compare", "results", rows[shared].iloc[0].to_dict(), reason)
             against = label or _default_baseline(list(samples_us), list(alike["variant"]))
-            for number, own_us in rows["samples_us"].items():
+            for number, row in rows.iterrows():
                 added[number]["baseline"] = against
-                if against in samples_us:
-                    added[number] |= _judge(samples_us[against], own_us, margin)
+                if against in samples_us and row.get("origin") == "predicted":
+                    added[number] |= _judge_predicted(rows[rows["variant"] == against].iloc[0], row, margin)
+                elif against in samples_us:
+                    added[number] |= _judge(samples_us[against], row["samples_us"], margin)
     columns = pd.DataFrame(added, columns=["baseline", *_NO_VERDICT])
     return results.assign(**{name: values.to_numpy() for name, values in columns.items()})
 
@@ -77,12 +79,22 @@ def _judge(baseline_us: list[float], own_us: list[float], margin: float) -> dict
     # A variant that used up its budget has only the first rounds.
     pairs = min(len(baseline_us), len(own_us))
     speedup, lo, hi = np.exp(estimate(np.log(np.divide(baseline_us[:pairs], own_us[:pairs]))))
-    if pairs < MIN_PAIRS:
-        verdict = "unclear"
-    elif lo > margin:
-        verdict = "faster"
-    elif hi < 1 / margin:
-        verdict = "slower"
-    else:
-        verdict = "same" if lo >= 1 / margin and hi <= margin else "unclear"
+    verdict = "unclear" if pairs < MIN_PAIRS else _verdict(lo, hi, margin)
     return {"speedup": speedup, "speedup_lo": lo, "speedup_hi": hi, "pairs": pairs, "verdict": verdict}
+
+
+def _judge_predicted(baseline: pd.Series, own: pd.Series, margin: float) -> dict[str, Any]:
+    """Predictions have no samples. Overlapping intervals allow either order, so they give `unclear`."""
+    if own["variant"] == baseline["variant"]:
+        return {"speedup": 1.0, "speedup_lo": 1.0, "speedup_hi": 1.0, "verdict": "same"}
+    lo, hi = baseline["time_lo_us"] / own["time_hi_us"], baseline["time_hi_us"] / own["time_lo_us"]
+    speedup = baseline["time_us"] / own["time_us"]
+    return {"speedup": speedup, "speedup_lo": lo, "speedup_hi": hi, "verdict": _verdict(lo, hi, margin)}
+
+
+def _verdict(speedup_lo: float, speedup_hi: float, margin: float) -> str:
+    if speedup_lo > margin:
+        return "faster"
+    if speedup_hi < 1 / margin:
+        return "slower"
+    return "same" if speedup_lo >= 1 / margin and speedup_hi <= margin else "unclear"

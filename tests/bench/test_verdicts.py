@@ -74,3 +74,13 @@ def test_min_effect_and_an_unknown_baseline():
 def test_a_variant_swept_alone_is_not_its_own_baseline():
     row = pk.compare(pd.concat([table("one", vendor=drifting()), table("two", simd=drifting())])).iloc[1]
     assert (row["baseline"], row["verdict"]) == ("vendor", "unclear")
+
+
+def test_predictions_are_judged_by_whether_their_intervals_overlap():
+    times_us = {"vendor": (100, 80, 120), "overlapping": (70, 55, 85), "apart": (50, 40, 60)}
+    rows = pd.DataFrame(times_us.values(), columns=["time_us", "time_lo_us", "time_hi_us"]).assign(
+        case="one", variant=list(times_us), status="ok", origin="predicted", samples_us=[[]] * 3
+    )
+    comparison = pk.compare(rows)
+    assert comparison["verdict"].tolist() == ["same", "unclear", "faster"]
+    assert comparison.iloc[2][["speedup", "speedup_lo", "speedup_hi"]].tolist() == [2, 80 / 60, 3]
