@@ -21,7 +21,9 @@ report: install
 	done
 	$(RUN) nbconvert --to html $(addprefix reports/,$(NOTEBOOKS))
 
+# Another environment's Python may have no wheel of the compiler, and its tests are then skipped.
 test: lint npu-wheel
+	$(if $(PYTHON),-)$(RUN) perfkit toolchain install
 	$(RUN) pytest
 	$(MAKE) report
 
@@ -38,6 +40,7 @@ lab: install
 bench: install
 	$(RUN) benchmarks.cpu_kernels
 	$(RUN) benchmarks.read_profile
+	$(RUN) benchmarks.device_kernels
 
 # Refreshes the outputs that are committed in notebooks/.
 notebooks: install
@@ -62,7 +65,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || $$(command -v python3.11 || echo python3) -m venv .venv
-	$(RUN) pip install --quiet --constraint constraints.txt --editable ".[notebooks,dev]"
+	$(RUN) pip install --quiet --constraint constraints.txt --editable ".[notebooks,dev,interpreter]"
 	touch $@
 
 # The tests bind perfkit's calls against the real torch_npu. It stays outside .venv, where it would need CANN.

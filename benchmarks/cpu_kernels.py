@@ -3,7 +3,6 @@
 import multiprocessing
 import re
 import threading
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
@@ -14,43 +13,14 @@ import psutil
 import torch
 
 import perfkit as pk
+from benchmarks.ratios import checked_call, paired_us, report
 from perfkit.bench.floor import copy_call
-from perfkit.bench.intervals import estimate
-from perfkit.bench.rounds import time_calls
 from perfkit.devices import find_device
 from perfkit.kernels.cpu.trig import rotate
 from perfkit.kernels.products import dot_rows
 
 CPU = find_device("cpu")
-EFFORT = pk.Effort(budget_s=8, min_rounds=20)
 SIDE = 2048
-
-
-def checked_call(case: pk.Case, variant: str) -> Callable[[], Any]:
-    """The public operator on the case's inputs, contract check included, once its result has passed."""
-    inputs = case.inputs()
-    call = partial(getattr(pk.ops, case.op), **inputs, variant=variant)
-    case.check(inputs, call())
-    return call
-
-
-def report(
-    what: str, ratios: np.ndarray, at_most: float | None = None, at_least: float | None = None
-) -> None:
-    median, lo, hi = estimate(ratios)
-    target = ""
-    if at_most is not None:
-        target = f"target at most {at_most}: {'met' if median <= at_most else 'MISSED'}"
-    if at_least is not None:
-        target = f"target at least {at_least}: {'met' if median >= at_least else 'MISSED'}"
-    print(f"  {what:<44}{median:6.2f}  ({lo:.2f} to {hi:.2f})  {target}")
-
-
-def paired_us(calls: dict[str, Callable[[], Any]]) -> dict[str, np.ndarray]:
-    samples = time_calls(calls, CPU, "cold", EFFORT)
-    pairs = min(map(len, samples.values()))
-    print("  " + ", ".join(f"{name} {np.median(own) / 1e3:.1f} ms" for name, own in samples.items()))
-    return {name: np.array(own[:pairs]) for name, own in samples.items()}
 
 
 def polar() -> None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from perfkit import ops
+    from perfkit.ascend.compile_check import compile_check
     from perfkit.ascend.msprof import profile_kernel
     from perfkit.bench.floor import copy_floor
     from perfkit.bench.grid import grid
@@ -12,8 +13,9 @@ if TYPE_CHECKING:
     from perfkit.bench.sweep import sweep
     from perfkit.bench.verdicts import compare
     from perfkit.bench.workloads import read_cases
+    from perfkit.chips import Chip, chip
     from perfkit.devices.capture import profile
-    from perfkit.errors import CaptureError, ContractError
+    from perfkit.errors import CaptureError, ContractError, ToolchainError
     from perfkit.kernels import Variant, knob, register
     from perfkit.profiles.example import write_example
     from perfkit.profiles.profile import Profile
@@ -25,14 +27,16 @@ if TYPE_CHECKING:
     from perfkit.studies import quantisation_loss
 
 __all__ = [
-    "CaptureError", "Case", "ContractError", "Effort", "Indexer", "Mismatch", "Pipeline", "Polar", "Profile",
-    "SparseAttention", "Variant", "compare", "copy_floor", "dequantise", "findings", "grid", "knob", "ops",
-    "pack_kv", "plot", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases",
-    "read_profile", "register", "sweep", "unpack_kv", "write_example",
+    "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch", "Pipeline", "Polar",
+    "Profile", "SparseAttention", "ToolchainError", "Variant", "chip", "compare", "compile_check",
+    "copy_floor", "dequantise", "findings", "grid", "knob", "ops", "pack_kv", "plot", "profile",
+    "profile_kernel", "quantisation_loss", "quantise", "read_cases", "read_profile", "register", "sweep",
+    "unpack_kv", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
 _NAMES = {
+    "ascend.compile_check": ("compile_check",),
     "ascend.msprof": ("profile_kernel",),
     "bench.floor": ("copy_floor",),
     "bench.grid": ("grid",),
@@ -40,8 +44,9 @@ _NAMES = {
     "bench.sweep": ("sweep",),
     "bench.verdicts": ("compare",),
     "bench.workloads": ("read_cases",),
+    "chips": ("Chip", "chip"),
     "devices.capture": ("profile",),
-    "errors": ("CaptureError", "ContractError"),
+    "errors": ("CaptureError", "ContractError", "ToolchainError"),
     "kernels": ("Variant", "knob", "register"),
     "profiles.example": ("write_example",),
     "profiles.profile": ("Profile",),

@@ -24,6 +24,10 @@ class CaptureError(RuntimeError):
     """A profiler did not give the capture that was asked for. The message has the cause."""
 
 
+class ToolchainError(RuntimeError):
+    """Huawei's compiler is missing or could not run, so nothing is known of the kernel."""
+
+
 def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 

@@ -1,12 +1,9 @@
 """Every CPU variant against outputs of upstream's reference code, judged by that data's own rules."""
 
-import json
-
-import numpy as np
 import pytest
-import torch
 
 import perfkit as pk
+from tests.golden import as_tuple, judge_attention, judge_indexer, load, of_kind
 
 INDEXER_VARIANTS = ["reference", "tiled", pk.Variant("tiled", cores=1, query_tile=2, key_tile=48)]
 ATTENTION_VARIANTS = [
@@ -17,67 +14,27 @@ ATTENTION_VARIANTS = [
 ]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def goldens(shared):
-    cases = json.loads((shared / "golden/manifest.json").read_text())["cases"]
-    for case in cases:
-        arrays = np.load(shared / "golden" / case["file"])
-        for group in ("kwargs", "expected", "aux"):
-            for name, value in case.get(group, {}).items():
-                if isinstance(value, dict):
-                    case[group][name] = torch.from_numpy(arrays[value["array"]]).view(
-                        getattr(torch, value["dtype"])
-                    )
-    assert len(cases) >= 21
-    return cases
+    return load(shared)
 
 
 def run(golden, **options):
-    result = getattr(pk.ops, golden["op"].removeprefix("npu_"))(**golden["kwargs"], **options)
-    return result if isinstance(result, tuple) else (result,)
-
-
-def of_kind(goldens, kind, subtests):
-    chosen = [golden for golden in goldens if golden["tolerance"]["kind"] == kind]
-    assert len(chosen) >= 10
-    return [(golden, subtests.test(golden["name"])) for golden in chosen]
+    return as_tuple(getattr(pk.ops, golden["op"])(**golden["kwargs"], **options))
 
 
 @pytest.mark.parametrize("variant", INDEXER_VARIANTS, ids=str)
-def test_indexers(goldens, variant, subtests):
-    for golden, subtest in of_kind(goldens, "topk", subtests):
-        with subtest:
-            indices, *values = run(golden, variant=variant)
-            expected, tolerance = golden["expected"], golden["tolerance"]
-            assert (indices.shape, indices.dtype) == (expected["sparse_indices"].shape, torch.int32)
-            rows = (t.flatten(0, -2) for t in (indices, expected["sparse_indices"], golden["aux"]["scores"]))
-            for row, wanted, scores in zip(*rows, strict=True):
-                count = int((wanted >= 0).sum())
-                assert (row[count:] == -1).all()
-                assert len(set(row[:count].tolist()) - {-1}) == count
-                for position in set(row.tolist()) ^ set(wanted.tolist()):
-                    band = tolerance["band"] * scores[scores.isfinite()].abs().max()
-                    assert abs(scores[position] - scores[wanted[count - 1]]) <= band
-            if "sparse_values" in expected:
-                torch.testing.assert_close(values[0], expected["sparse_values"], **tolerance["sparse_values"])
-            else:
-                assert [tensor.shape for tensor in values] == [(0,)] * ("quant" not in golden["op"])
+def test_indexers(shared, variant, subtests):
+    for golden in of_kind(shared, "topk"):
+        with subtests.test(golden["name"]):
+            judge_indexer(golden, run(golden, variant=variant))
 
 
 @pytest.mark.parametrize("variant", ATTENTION_VARIANTS, ids=str)
-def test_attention(goldens, variant, subtests):
-    for golden, subtest in of_kind(goldens, "allclose", subtests):
-        with subtest:
-            outputs = run(golden, variant=variant)
-            assert len(outputs) == (1 if "quant" in golden["op"] else 3)
-            assert outputs[0].dtype == golden["kwargs"]["query"].dtype
-            for name, actual in zip(("attention_out", "softmax_max", "softmax_sum"), outputs, strict=False):
-                if name in golden["expected"]:
-                    torch.testing.assert_close(
-                        actual.float(), golden["expected"][name].float(), **golden["tolerance"][name]
-                    )
-                else:
-                    assert actual.shape == (0,)
+def test_attention(shared, variant, subtests):
+    for golden in of_kind(shared, "allclose"):
+        with subtests.test(golden["name"]):
+            judge_attention(golden, run(golden, variant=variant))
 
 
 @pytest.mark.parametrize(("family", "soc"), [("A2/A3", "Ascend910B4"), ("950", "Ascend950PR_9589")])
@@ -101,7 +58,7 @@ def test_the_result_check_accepts_upstreams_outputs(goldens):
 
 
 def test_golden_inputs_sweep_as_cases(goldens):
-    cases = [pk.Case.from_inputs(golden["op"], **golden["kwargs"]) for golden in goldens]
+    cases = [pk.Case.from_inputs(f"npu_{golden['op']}", **golden["kwargs"]) for golden in goldens]
     results = pk.sweep(cases, device="cpu", cache="warm", effort=pk.Effort(max_rounds=1), progress=False)
     assert results["case"].nunique() == len(goldens)
     assert set(results["reason"]) == {""}

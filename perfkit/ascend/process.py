@@ -1,4 +1,4 @@
-"""Running msprof, and finding in its log why a run failed."""
+"""Running Ascend's tools, and finding in its log why a run failed."""
 
 import contextlib
 import os
@@ -9,22 +9,21 @@ import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from perfkit.errors import CaptureError
 
 _APP_FAILED = "An exception has occurred in process"
 
 
-def run_msprof(options: Sequence[str], app: Sequence[str], folder: Path, timeout_s: float) -> str:
-    """Run it to its end, and return its log. Exit status 0 proves nothing, so the caller checks the files."""
-    if not (msprof := shutil.which("msprof")):
-        raise CaptureError("msprof is not on PATH: source CANN's set_env.sh before starting Python")
-    log_file, status_file = folder / "msprof.log", folder / "app.status"
+def run_logged(
+    command: Sequence[str], log_file: Path, timeout_s: float, **options: Any
+) -> tuple[int | None, str]:
+    """The exit status, or None after a timeout, and all that the program printed."""
     with log_file.open("wb") as sink:
-        command = [msprof, *options, *_wrapped(app, folder / "app.sh", status_file)]
-        # Its own session, so that stopping it also stops the program that holds the device.
+        # Its own session, so that stopping it also stops its children, such as one that holds the device.
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True, umask=0o027
+            command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True, **options
         )
         try:
             status = process.wait(timeout_s)
@@ -34,7 +33,16 @@ def run_msprof(options: Sequence[str], app: Sequence[str], folder: Path, timeout
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-    log = log_file.read_text(errors="replace")
+    return status, log_file.read_text(errors="replace")
+
+
+def run_msprof(options: Sequence[str], app: Sequence[str], folder: Path, timeout_s: float) -> str:
+    """Run it to its end, and return its log. Exit status 0 proves nothing, so the caller checks the files."""
+    if not (msprof := shutil.which("msprof")):
+        raise CaptureError("msprof is not on PATH: source CANN's set_env.sh before starting Python")
+    status_file = folder / "app.status"
+    command = [msprof, *options, *_wrapped(app, folder / "app.sh", status_file)]
+    status, log = run_logged(command, folder / "msprof.log", timeout_s, umask=0o027)
     if status is None:
         raise CaptureError(f"msprof was stopped at the timeout of {timeout_s:g} s. {cause(log)}")
     if status:

@@ -13,7 +13,7 @@ from perfkit.devices.cpu import Cpu
 from perfkit.devices.npu import Npu
 from perfkit.errors import ContractError
 
-__all__ = ["DEVICE_KINDS", "Device", "find_device"]
+__all__ = ["DEVICE_KINDS", "Device", "find_device", "has_npu"]
 
 DEVICE_KINDS = ("cpu", "cuda", "npu")
 _DEVICE_NODES = Path("/dev")
@@ -44,8 +44,13 @@ def find_device(device: str | torch.device | None = None, op: str = "sweep") -> 
     return _device(kind, index)
 
 
+def has_npu() -> bool:
+    """Whether the driver shows one, usable or not."""
+    return any(_DEVICE_NODES.glob("davinci[0-9]*"))
+
+
 def _best_kind() -> str:
-    if any(_DEVICE_NODES.glob("davinci[0-9]*")):
+    if has_npu():
         return "npu"
     return "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from perfkit.devices.base import Device
-
-# The largest L2 of any Ascend chip, for a torch_npu that does not report its own.
-LARGEST_L2_BYTES = 192 * 2**20
+from perfkit.software import triton_version
 
 
 class Accelerator(Device):
@@ -25,9 +23,10 @@ class Accelerator(Device):
 
     @property
     def cache_bytes(self) -> int:
-        return (
-            getattr(self._backend.get_device_properties(self._index), "L2_cache_size", 0) or LARGEST_L2_BYTES
-        )
+        return int(self._backend.get_device_properties(self._index).L2_cache_size)
+
+    def software(self) -> dict[str, str]:
+        return super().software() | {"triton_version": triton_version()}
 
     def free_bytes(self) -> int:
         self._backend.empty_cache()

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from perfkit.chips import known_chips
 from perfkit.devices.accelerator import Accelerator
 from perfkit.errors import CaptureError, ContractError
 from perfkit.profiles.read import read_profile
+from perfkit.software import cann_version, custom_op_path
 
 
 class Npu(Accelerator):
@@ -21,6 +23,19 @@ class Npu(Accelerator):
     @property
     def soc(self) -> str:
         return self.chip
+
+    @property
+    def cache_bytes(self) -> int:
+        # torch_npu may report 0. For a chip that the table lacks too, the largest L2 flushes any.
+        listed = {known.name: known.l2_bytes for known in known_chips()}
+        return super().cache_bytes or listed.get(self.chip, max(listed.values()))
+
+    def software(self) -> dict[str, str]:
+        return super().software() | {
+            "torch_npu_version": importlib.import_module("torch_npu").__version__,
+            "cann_version": cann_version(),
+            "custom_op_path": custom_op_path(),
+        }
 
     @contextmanager
     def recording(self, folder: Path, group: str | None) -> Iterator[None]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from perfkit.devices import DEVICE_KINDS
 from perfkit.errors import ContractError, spell
 from perfkit.kernels.variant import Variant, build_tiling
+from perfkit.kernels.vendor import require_build
 from perfkit.specs import CASE_TYPES, Case
 from perfkit.specs.rules import Arguments
 
@@ -29,17 +30,25 @@ class Kernel:
     function: Callable[..., Any]
     tiling: type | None = None
     devices: tuple[str, ...] = DEVICE_KINDS
-    flops: Callable[[Any], int] = lambda case: case.flops
     scratch_bytes: Callable[[Any, Any], int] = lambda case, tiling: 0
+    flops: Callable[[Any], int] = lambda case: case.flops
     built_in: bool = True
 
     def launch(self, variant: Variant, op: str, arguments: Arguments) -> Launch:
+        if variant.build:
+            require_build(variant, op, arguments)
         tiling = build_tiling(self.tiling, variant, op)
         if tiling is None:
             return Launch(self.function, {})
         if hasattr(tiling, "resolved"):
             tiling = tiling.resolved(arguments)
-        return Launch(partial(self.function, tiling=tiling), dataclasses.asdict(tiling))
+        # A built-in field that is still unset is one that this device does not have.
+        fields = dataclasses.asdict(tiling).items()
+        used = {name: value for name, value in fields if value is not None or not self.built_in}
+        return Launch(partial(self.function, tiling=tiling), used)
+
+    def at_default_tiling(self, **arguments: Any) -> Any:
+        return self.launch(Variant(self.name), self.name, arguments).function(**arguments)
 
 
 KERNELS: list[Kernel] = []

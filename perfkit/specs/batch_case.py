@@ -1,7 +1,7 @@
 """What the indexer and attention cases share: a batch of requests, and its tensors' layout."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -124,6 +124,28 @@ class BatchCase(Case):
         pages = max(1, sum(-(-kv_len // page) * count for (_, kv_len), count in self.length_pairs.items()))
         return (pages, page) if self.layout_kv == "PA_BSND" else (pages,)
 
+    @property
+    def _table_width(self) -> int:
+        return max(1, -(-self.longest_kv_len // self.page_size))
+
+    def _outline(self) -> dict[str, Any]:
+        """The inputs of the smallest batch, with their leading axes grown to this one's."""
+
+        def grown(name: str, small: Tensor) -> Tensor:
+            if name == "block_table":
+                dims: tuple[int, ...] = self.batch, self._table_width
+            elif "lengths" in name:
+                dims = (self.batch,)
+            else:
+                dims = self._key_dims if name.startswith(("key", "value")) else self._query_dims
+            return small.new_empty((*dims, *small.shape[len(dims) :]), device="meta")
+
+        smallest = replace(self, batch=1, q_len=1, kv_len=1).inputs()
+        return {
+            name: grown(name, value) if isinstance(value, Tensor) else value
+            for name, value in smallest.items()
+        }
+
     def _each(self, lengths: Lengths) -> tuple[int, ...]:
         return (lengths,) * self.batch if isinstance(lengths, int) else lengths
 
@@ -143,8 +165,8 @@ class BatchCase(Case):
             "sparse_mode": CAUSAL if self.causal else UNMASKED,
         }
         if self.layout_kv == "PA_BSND":
-            width = max(1, -(-self.longest_kv_len // self.page_size))
-            used = torch.arange(width) * self.page_size < torch.tensor(self._each(self.kv_len))[:, None]
+            page_starts = torch.arange(self._table_width) * self.page_size
+            used = page_starts < torch.tensor(self._each(self.kv_len))[:, None]
             pages = torch.randperm(self._key_dims[0], generator=generator, dtype=torch.int32)
             arguments["block_table"] = torch.zeros(used.shape, dtype=torch.int32).masked_scatter(used, pages)
         return arguments

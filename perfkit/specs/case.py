@@ -86,6 +86,13 @@ class Case(ABC):
         arguments = self._generate(torch.Generator().manual_seed(seed))
         return arguments if str(device) == "cpu" else copied(arguments, device)
 
+    def outline(self) -> dict[str, Any]:
+        """The inputs as meta tensors, which have shapes and dtypes and take no memory."""
+        return copied(self.given.arguments, "meta") if self.given else self._outline()
+
+    @abstractmethod
+    def _outline(self) -> dict[str, Any]: ...
+
     @abstractmethod
     def _generate(self, generator: torch.Generator) -> dict[str, Any]: ...
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from perfkit.specs.accuracy import Checker
 from perfkit.specs.attention.case import SparseAttention
-from perfkit.specs.attention.contract import ATTENTION, QUANT_ATTENTION
+from perfkit.specs.attention.contract import attention_of
 from perfkit.specs.attention.reference import AttentionCall
 from perfkit.specs.batch_case import BatchCase
 from perfkit.specs.indexer.case import Indexer
-from perfkit.specs.indexer.contract import INDEXER, QUANT_INDEXER
+from perfkit.specs.indexer.contract import indexer_of
 from perfkit.specs.rules import Arguments, Operator, Rules
 
 
@@ -42,9 +42,9 @@ def _contract(rules: Rules) -> None:
         if not isinstance(rules.arguments[name], Mapping):
             rules.fail(name, type(rules.arguments[name]), "expected a dict of that stage's arguments")
     indexer, attention = rules.arguments["indexer"], rules.arguments["attention"]
-    rules.stage(QUANT_INDEXER if "key_quant_mode" in indexer else INDEXER, indexer)
+    rules.stage(indexer_of(indexer), indexer)
     attention = _with_blank_indices(indexer, attention)
-    rules.stage(QUANT_ATTENTION if "key_quant_mode" in attention else ATTENTION, attention)
+    rules.stage(attention_of(attention), attention)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -94,6 +94,11 @@ class Pipeline(BatchCase):
 
     def _stage_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self.fields().items() if name != "index_heads"}
+
+    def _outline(self) -> dict[str, Any]:
+        attention = self.attention._outline()
+        del attention["sparse_indices"]
+        return {"indexer": self.indexer._outline(), "attention": attention}
 
     def _generate(self, generator: torch.Generator) -> dict[str, Any]:
         indexer, attention = self.indexer._generate(generator), self.attention._generate(generator)

@@ -108,6 +108,15 @@ class Polar(Case):
     def memory_bytes(self) -> int:
         return self.bytes + 160 * min(self.elements, CHECKED_ELEMENTS)
 
+    def _outline(self) -> dict[str, Any]:
+        arguments = {
+            name: torch.empty(getattr(self, name), dtype=torch.float32, device="meta")
+            for name in ("abs", "angle")
+        }
+        if self.preallocate:
+            arguments["out"] = torch.empty(self.shape, dtype=torch.complex64, device="meta")
+        return arguments
+
     def _generate(self, generator: torch.Generator) -> dict[str, Any]:
         arguments = {
             "abs": torch.empty(self.abs, dtype=torch.float32).uniform_(0.25, 4, generator=generator),

@@ -150,7 +150,7 @@ class Operator:
         """Raise `ContractError` on the first broken rule. Returns the arguments as kernels take them."""
         require_among(self.name, "check_contents", contents, (True, False))
         complete = self.completed(arguments)
-        soc = _soc_holding(complete[self.required[0]]) if soc is None else soc
+        soc = soc_holding(complete[self.required[0]]) if soc is None else soc
         families = list(Family) if soc is None else [family_of(soc, self.name)]
         self.contract(Rules(self.name, complete, families, contents))
         return in_use(complete)
@@ -165,7 +165,7 @@ def in_use(arguments: Arguments) -> dict[str, Any]:
     }
 
 
-def _soc_holding(tensor: object) -> str | None:
+def soc_holding(tensor: object) -> str | None:
     if isinstance(tensor, Tensor) and tensor.device.type == "npu":
         return str(importlib.import_module("torch_npu").npu.get_device_name(tensor.device))
     return None

@@ -5,11 +5,14 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch_npu
 
 import perfkit as pk
+from perfkit.checkup.doctor import examine
 from perfkit.devices.npu import Npu
+from perfkit.errors import Unavailable
 from perfkit.kernels import find_kernel
 from perfkit.profiles.passes import GROUPS
 from perfkit.specs.quant import HIFLOAT8_NAMES
@@ -34,17 +37,37 @@ for group in (None, *GROUPS.values()):
 for name in ("get_device_name", "get_device_properties", "mem_get_info", "synchronize", "device"):
     inspect.signature(getattr(torch.npu, name)).bind(0)
 
-for case_type in (pk.Indexer, pk.SparseAttention):
-    for case in pk.grid(
-        case_type, q_len=(2, 1), kv_len=200, heads=8, quant=[None, "int8", "fp8", "hifloat8"]
-    ):
-        inputs = case.operator.check(case.inputs())
-        result = find_kernel(case_type, "vendor", "npu", case.op).function(**copied(inputs, "meta"))
-        found = [
-            (tensor.shape, tensor.dtype) for tensor in (result if isinstance(result, tuple) else [result])
-        ]
-        assert found == [(output.shape, output.dtype) for output in case.checker(inputs).outputs], (
-            case,
-            found,
-        )
+
+def call(case, **more):
+    inputs = case.operator.check(case.inputs() | more)
+    result = find_kernel(type(case), "vendor", "npu", case.op).function(**copied(inputs, "meta"))
+    found = [(tensor.shape, tensor.dtype) for tensor in (result if isinstance(result, tuple) else [result])]
+    assert found == [(output.shape, output.dtype) for output in case.checker(inputs).outputs], (case, found)
+
+
+call(pk.Polar((3, 1), (5,)))
+call(pk.Polar((3, 1), (5,), preallocate=True))
+sizes = {"q_len": (2, 1), "kv_len": 200, "heads": 8}
+for case in pk.grid(pk.Pipeline, **sizes, quant=[None, "int8"]):
+    call(case)
+for query, key in [("BSND", "BSND"), ("BSND", "PA_BSND"), ("TND", "TND"), ("TND", "PA_BSND")]:
+    laid_out = sizes | {"layout_query": query, "layout_kv": key}
+    for case_type in (pk.Indexer, pk.SparseAttention):
+        for case in pk.grid(case_type, **laid_out, quant=[None, "int8", "fp8", "hifloat8"]):
+            call(case)
+    call(pk.SparseAttention(**laid_out), sinks=torch.zeros(8))
+    if key != "PA_BSND":
+        call(pk.Indexer(**laid_out), return_value=True)
+        call(pk.SparseAttention(**laid_out), return_softmax_lse=True)
+
+# This release has sinks for plain attention only.
+with pytest.raises(Unavailable, match="torch_npu 2.13.0.* has no argument sinks"):
+    call(pk.SparseAttention(**sizes, quant="int8"), sinks=torch.zeros(8))
+
+states = {check.subject: check.state for check in examine().checks}
+assert {state for subject, state in states.items() if "npu_" in subject or subject == "torch_npu"} == {"ok"}
+assert states["npu"] == "missing"
+assert Npu("npu", 0).software()["torch_npu_version"].startswith("2.13.0")
+properties = dir(torch_npu._C._NPUDeviceProperties)
+assert {"name", "cube_core_num", "vector_core_num", "L2_cache_size"} <= set(properties), properties
 print("bound")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import perfkit as pk
-from perfkit.kernels.cpu.broadcast import axes_of
+from perfkit.kernels.broadcast import axes_of
 from perfkit.kernels.cpu.cores import CORE_COUNTS
 
 VARIANTS = ["reference", "vendor", "simd", "simt", pk.Variant("simd", reuse_trig=True)]

@@ -57,10 +57,6 @@ def tiled(*, tiling: AttentionTiling, **arguments: Any) -> Tensor | tuple[Tensor
         return call.result(result)
 
 
-def default_tiled(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
-    return tiled(tiling=AttentionTiling().resolved(arguments), **arguments)
-
-
 def _attend(
     queries: tuple[Tensor, ...],
     request: Request,

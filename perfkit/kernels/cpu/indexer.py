@@ -58,10 +58,6 @@ def tiled(*, tiling: IndexerTiling, **arguments: Any) -> Tensor | tuple[Tensor, 
         return call.result(indices, values)
 
 
-def default_tiled(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
-    return tiled(tiling=IndexerTiling().resolved(arguments), **arguments)
-
-
 def scratch_bytes(case: Indexer, tiling: IndexerTiling) -> int:
     queries = min(tiling.query_tile or max(1, _HEAD_ROWS // case.heads), case.query_tokens)
     keys = min(tiling.key_tile or 0, case.longest_kv_len)

@@ -6,8 +6,9 @@ import numpy as np
 from numba import int64, njit, prange
 from torch import Tensor
 
-from perfkit.kernels.cpu.broadcast import axes_of, cores_for, run_flat
+from perfkit.kernels.broadcast import axes_of
 from perfkit.kernels.cpu.cores import CORE_COUNTS, traced, using_cores
+from perfkit.kernels.cpu.polar_host import cores_for, run_flat
 from perfkit.kernels.cpu.trig import rotate
 from perfkit.kernels.variant import knob
 from perfkit.specs.rules import Arguments

@@ -17,7 +17,7 @@ from perfkit.specs.quant import (
     SCALE_GROUP,
     check_declared_dtype,
 )
-from perfkit.specs.rules import Operator, Rules
+from perfkit.specs.rules import Arguments, Operator, Rules
 from perfkit.specs.tensors import same_view
 
 ABSORBED_MLA = 2
@@ -168,3 +168,7 @@ QUANT_ATTENTION = Operator(
     },
     _quantised,
 )
+
+
+def attention_of(arguments: Arguments) -> Operator:
+    return QUANT_ATTENTION if "key_quant_mode" in arguments else ATTENTION

@@ -6,7 +6,7 @@ from perfkit.errors import is_among
 from perfkit.specs.layout import KeyNames
 from perfkit.specs.layout_rules import LayoutRules
 from perfkit.specs.quant import HALF_DTYPES, QUANT_OF, check_declared_dtype
-from perfkit.specs.rules import Operator, Rules
+from perfkit.specs.rules import Arguments, Operator, Rules
 
 NAMES = KeyNames("layout_key", "actual_seq_lengths_key")
 HEAD_DIM = 128
@@ -97,3 +97,7 @@ QUANT_INDEXER = Operator(
     {**NAMES.defaults, "sparse_count": 2048, "query_dtype": None, "key_dtype": None},
     _quantised,
 )
+
+
+def indexer_of(arguments: Arguments) -> Operator:
+    return QUANT_INDEXER if "key_quant_mode" in arguments else INDEXER

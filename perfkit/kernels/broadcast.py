@@ -1,4 +1,4 @@
-"""What both polar kernels do on the host: turn broadcasting into strides, and provide the output."""
+"""What every polar kernel does on the host: turn broadcasting into strides, and provide the output."""
 
 import math
 from collections.abc import Callable
@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perfkit.kernels.cpu.cores import default_cores
 from perfkit.specs.polar import Shape, broadcast_shape
-from perfkit.specs.rules import Arguments
 
 
 class Axes(NamedTuple):
@@ -34,19 +32,10 @@ def axes_of(abs: Shape, angle: Shape, merge: bool) -> Axes:
     return Axes(np.array(sizes, np.int64), _strides(sizes), *inputs)
 
 
-def cores_for(arguments: Arguments, elements_per_core: int) -> int:
-    """As many cores as have enough work to repay waking them."""
-    elements = math.prod(broadcast_shape(arguments["abs"].shape, arguments["angle"].shape))
-    return max(1, min(default_cores(), elements // elements_per_core))
-
-
-def run_flat(
-    kernel: Callable[[np.ndarray, np.ndarray, np.ndarray], None],
-    abs: Tensor,
-    angle: Tensor,
-    out: Tensor | None,
+def write_polar(
+    kernel: Callable[[Tensor, Tensor, Tensor], None], abs: Tensor, angle: Tensor, out: Tensor | None
 ) -> Tensor:
-    """Call `kernel` on flat float32 arrays. As with the vendor, a strided tensor costs a copy."""
+    """Call `kernel` on contiguous inputs and output. As with the vendor, a strided tensor costs a copy."""
     direct = out is not None and out.is_contiguous() and not out.is_conj() and not _overlaps(out, abs, angle)
     result = (
         out
@@ -54,12 +43,8 @@ def run_flat(
         else abs.new_empty(broadcast_shape(abs.shape, angle.shape), dtype=torch.complex64)
     )
     if result.numel():
-        kernel(_flat(abs), _flat(angle), _flat(result).view(np.float32))
+        kernel(abs.resolve_neg().contiguous(), angle.resolve_neg().contiguous(), result)
     return result if out is None or direct else out.copy_(result)
-
-
-def _flat(tensor: Tensor) -> np.ndarray:
-    return tensor.contiguous().numpy(force=True).reshape(-1)
 
 
 def _overlaps(out: Tensor, *inputs: Tensor) -> bool:

@@ -1,0 +1,115 @@
+"""What this machine has of the stack that perfkit uses, and how to get the rest."""
+
+import importlib
+import os
+import platform
+import shutil
+from collections.abc import Iterator
+
+import torch
+
+from perfkit import software
+from perfkit.ascend import toolchain
+from perfkit.checkup.checks import MISSING, OK, Check, Summary
+from perfkit.chips import Family, family_of
+from perfkit.devices import Device, find_device, has_npu
+from perfkit.errors import ContractError
+from perfkit.kernels import find_kernel, vendor
+from perfkit.kernels.triton.target import INSTALL_TRITON, why_no_triton
+from perfkit.specs import Case, Indexer, Polar, SparseAttention
+
+_SOURCE_CANN = "install CANN's toolkit and ops packages, then source its set_env.sh"
+_SMALLEST = [
+    Polar((8,), (8,)),
+    *(kind(kv_len=128, quant=quant) for kind in (Indexer, SparseAttention) for quant in (None, "int8")),
+]
+
+
+def examine() -> Summary:
+    loader = _torch_npu()
+    npus = _devices("npu") if loader.state == OK else []
+    gpus = _devices("cuda")
+    no_npu = "finish the torch_npu and CANN lines" if has_npu() else "run where `npu-smi info` lists a chip"
+    checks = [
+        *versions(),
+        _listing("cpu", _devices("cpu"), ""),
+        _listing("cuda", gpus, "only for a GPU: install its driver and a CUDA build of torch"),
+        _listing("npu", npus, no_npu + "; a container needs the /dev/davinci* devices passed in"),
+        _present("CANN", software.cann_version(), _SOURCE_CANN),
+        _present(
+            "msprof", shutil.which("msprof") or "", "it comes with CANN's toolkit: source its set_env.sh"
+        ),
+        loader,
+        _triton(npus, gpus),
+        *(_operator(case, loader, npus) for case in _SMALLEST),
+        _present(
+            "compile check", str(toolchain.folder()) * toolchain.is_installed(), "perfkit toolchain install"
+        ),
+    ]
+    if path := software.custom_op_path():
+        checks.append(Check(OK, "custom operators", f"{path}, which take the place of CANN's own"))
+    best = next(iter([*npus, *gpus]), find_device("cpu")).kind
+    return Summary(checks, f"The CPU needs none of what is missing. Next: perfkit selftest --device {best}")
+
+
+def versions() -> Iterator[Check]:
+    system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    yield Check(OK, "perfkit", f"{software.version_of('perfkit') or 'not installed'} on {system}")
+    yield Check(OK, "torch", torch.__version__)
+
+
+def _present(subject: str, found: str, fix: str) -> Check:
+    return Check(OK, subject, found) if found else Check(MISSING, subject, "not found", fix)
+
+
+def _devices(kind: str) -> list[Device]:
+    return [find_device(f"{kind}:{index}", "doctor") for index in range(getattr(torch, kind).device_count())]
+
+
+def _listing(kind: str, devices: list[Device], fix: str) -> Check:
+    return _present(kind, "\n".join(f"{device.name}: {device.chip}" for device in devices), fix)
+
+
+def _torch_npu() -> Check:
+    install = f"pip install torch-npu=={torch.__version__.split('+')[0]}, the release that matches torch"
+    try:
+        return Check(OK, "torch_npu", importlib.import_module("torch_npu").__version__)
+    except (ImportError, OSError, RuntimeError) as error:
+        if not (version := software.version_of("torch-npu")):
+            return _present("torch_npu", "", install)
+        fix = install if os.environ.get("ASCEND_HOME_PATH") else _SOURCE_CANN
+        fix += ". Until then, set TORCH_DEVICE_BACKEND_AUTOLOAD=0, or `import torch` fails too"
+        return Check(MISSING, "torch_npu", f"{version} does not load: {str(error).splitlines()[0]}", fix)
+
+
+def _triton(npus: list[Device], gpus: list[Device]) -> Check:
+    version, kind = software.triton_version(), "npu" if npus or has_npu() else "cuda"
+    if not version:
+        fix = "for an NPU, install triton-ascend; for a GPU, pip install triton"
+        return _present("Triton", "", INSTALL_TRITON[kind] if npus or gpus else fix)
+    if reason := why_no_triton(kind):
+        return Check(MISSING, "Triton", f"{version}: {reason}", INSTALL_TRITON[kind])
+    has_950 = any(family_of(npu.chip) == Family.ASCEND_950 for npu in npus)
+    if has_950 and software.version_of("triton-ascend") == "3.2.0":
+        return Check(
+            MISSING, "Triton", f"{version} is for A2 and A3 only", "install triton-ascend 3.2.2 or later"
+        )
+    return Check(OK, "Triton", version)
+
+
+def _operator(case: Case, loader: Check, npus: list[Device]) -> Check:
+    """On an NPU it is called, since only a call shows whether CANN has its half of the operator."""
+    name = "torch.polar" if isinstance(case, Polar) else f"npu_{case.op}"
+    try:
+        if npus:
+            find_kernel(type(case), "vendor", "npu", case.op).function(**case.inputs(npus[0].name))
+            npus[0].synchronise()
+            return Check(OK, name, f"runs on {npus[0].name}")
+        if not isinstance(case, Polar):
+            if loader.state != OK:
+                return Check(MISSING, name, "needs torch_npu", "as for torch_npu above")
+            vendor.installed(case.operator)
+        return Check(OK, name, "resolves; there is no NPU to call it on")
+    except (ContractError, RuntimeError) as error:
+        found = str(getattr(error, "reason", error)).strip().splitlines()[0]
+        return Check(MISSING, name, found, "update torch_npu and CANN's ops package together")

@@ -1,0 +1,158 @@
+"""perfkit's kernels through Huawei's real compiler."""
+
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import perfkit as pk
+from perfkit import Variant
+from perfkit.ascend import compiler, toolchain
+
+A2, A3, A5 = "Ascend910B4", "Ascend910_9391", "Ascend950PR_9589"
+WORKLOADS = Path(__file__).parents[2] / "data/workloads"
+VECTORS = pk.Polar(2**24, 2**24)
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """The installed wheels with no verdicts yet, so that the compiler really runs."""
+    if not toolchain.is_installed():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("run `perfkit toolchain install`")
+    folder = tmp_path_factory.mktemp("toolchain")
+    (folder / "wheels").symlink_to(toolchain.folder() / "wheels")
+    return folder
+
+
+@pytest.fixture
+def installed(cache, monkeypatch):
+    monkeypatch.setattr(toolchain, "folder", lambda: cache)
+
+
+def assert_all_pass(jobs, soc):
+    with ThreadPoolExecutor(2) as pool:
+        checks = list(pool.map(lambda job: pk.compile_check(*job, soc), jobs))
+    assert [(job, check.reason) for job, check in zip(jobs, checks, strict=True) if not check.ok] == []
+    assert all(check.kernels for check in checks)
+    return [kernel for check in checks for kernel in check.kernels]
+
+
+@pytest.mark.parametrize("soc", [A2, A3, A5])
+def test_default_tilings_pass_on_production_shapes(installed, soc):
+    cases = [case for name in ("deepseek_v32", "glm5") for case in pk.read_cases(WORKLOADS / f"{name}.csv")]
+    if soc == A5:
+        cases += [type(case)(**case.fields() | {"quant": "fp8"}) for case in cases if case.quant]
+    kernels = assert_all_pass([(case, "tiled") for case in cases], soc)
+    assert {kernel.kernel for kernel in kernels if kernel.scalar_loops} == {"attention_tiles"}
+
+
+@pytest.mark.parametrize("soc", [A2, A3, A5])
+def test_polar_passes_on_every_pattern_without_scalar_loops(installed, soc):
+    largest = {case.name: case for case in pk.read_cases(WORKLOADS / "polar.csv")}
+    jobs = [(case, "simd") for case in largest.values()] + [
+        (largest["RoPE"], Variant("simd", reuse_trig=True))
+    ]
+    jobs += [(pk.Polar(2**31 + 5, ()), "simd"), (pk.Polar((), ()), "simd")]
+    jobs += [(largest[name], "simt") for name in ("equal", "rank 8") if soc == A5]
+    assert not any(kernel.scalar_loops for kernel in assert_all_pass(jobs, soc))
+
+
+@pytest.mark.parametrize("soc", [A2, A5])
+def test_other_layouts_and_outputs_pass(installed, soc):
+    sizes = {"q_len": (3, 1), "kv_len": 3000, "heads": 8, "dtype": "float16"}
+    cases = [pk.Indexer(**sizes, page_size=48), pk.Pipeline(**sizes, layout_kv="TND", causal=False)]
+    for kind, more in (
+        (pk.Indexer, {"return_value": True}),
+        (pk.SparseAttention, {"return_softmax_lse": True}),
+    ):
+        case = kind(**sizes, layout_query="BSND", layout_kv="BSND")
+        inputs = {name: value for name, value in case.inputs().items() if "lengths" not in name}
+        more |= {"sinks": torch.zeros(8)} if (kind, soc) == (pk.SparseAttention, A5) else {}
+        cases.append(pk.Case.from_inputs(case.op, **inputs, **more))
+    cases += [pk.SparseAttention(**sizes, block_size=4)] * (soc == A2)
+    assert_all_pass([(case, "tiled") for case in cases], soc)
+
+
+def test_an_oversize_tile_fails_with_its_bytes(installed):
+    check = pk.compile_check(VECTORS, Variant("simd", tile=8192), A2)
+    assert not check
+    assert check.available_bytes == pk.chip(A2).ub_bytes < check.needed_bytes
+    assert f"needs {check.needed_bytes:,} bytes of unified buffer, and 196,608" in check.reason
+    assert "guarantee" not in repr(check)
+    assert not pk.compile_check(VECTORS, Variant("simd", tile=2**15), A5).ok
+    huge = Variant("tiled", head_tile=128, key_tile=256)
+    assert pk.compile_check(pk.SparseAttention(q_len=64, kv_len=8192), huge, A3).needed_bytes > 196608
+
+
+def test_multibuffering_is_not_dropped_to_make_a_tile_fit(installed):
+    verdicts = [
+        pk.compile_check(VECTORS, Variant("simd", tile=4096, multibuffer=on), A2).ok for on in (False, True)
+    ]
+    assert verdicts == [True, False]
+
+
+def test_a_pass_is_cached_across_shapes_and_claims_no_guarantee(installed, monkeypatch):
+    first = pk.compile_check(VECTORS, "simd", A5)
+    assert 0 < first.kernels[0].ub_bytes <= pk.chip(A5).ub_bytes
+    assert first.tiling == {"cores": 64, "multibuffer": True, "tile": 2048, "reuse_trig": False}
+    assert "evidence, not a guarantee" in repr(first)
+    monkeypatch.setattr(compiler, "run_logged", None)
+    assert pk.compile_check(pk.Polar(2**20, 2**20), "simd", A5) == first
+
+
+def test_a_timeout_or_a_killed_compiler_leaves_no_verdict(installed, monkeypatch):
+    variant = Variant("simd", tile=64)
+    with pytest.raises(pk.ToolchainError, match="timeout"):
+        pk.compile_check(VECTORS, variant, A2, timeout_s=0)
+    with monkeypatch.context() as patch, pytest.raises(pk.ToolchainError, match="-9"):
+        patch.setattr(compiler, "run_logged", lambda *_, **__: (-9, ""))
+        pk.compile_check(VECTORS, variant, A2)
+    assert pk.compile_check(VECTORS, variant, A2).ok
+
+
+@pytest.mark.parametrize(
+    ("case", "variant", "soc", "reason"),
+    [
+        (VECTORS, "simt", A3, "no SIMT unit"),
+        (VECTORS, Variant("simd", warps=8), A5, "for CUDA"),
+        (VECTORS, Variant("simd", tile=3000), A5, "2048, 4096"),
+        (pk.Indexer(kv_len=64, quant="fp8"), "tiled", A2, "float8_e4m3fn"),
+        (pk.SparseAttention(kv_len=64, quant="hifloat8"), "tiled", A5, "hifloat8"),
+    ],
+)
+def test_what_a_chip_would_refuse_fails_before_compiling(case, variant, soc, reason):
+    check = pk.compile_check(case, variant, soc)
+    assert not check.ok
+    assert reason in check.reason
+
+
+@pytest.mark.parametrize(
+    ("arguments", "argument"),
+    [
+        (("polar", "simd", A2), "case"),
+        ((VECTORS, "vendor", A2), "variant"),
+        ((VECTORS, Variant("simd", tiles=64), A2), "tiles"),
+        ((VECTORS, "simd", "A2"), "soc"),
+    ],
+)
+def test_a_mistaken_argument_is_named(arguments, argument):
+    with pytest.raises(pk.ContractError) as raised:
+        pk.compile_check(*arguments)
+    assert raised.value.argument == argument
+
+
+def test_a_missing_or_failed_install_says_what_to_do(tmp_path, monkeypatch):
+    def failing_pip(command, **options):
+        (command[command.index("--target") + 1] / "half a wheel").touch()
+        return subprocess.CompletedProcess(command, 1, "", "ERROR: No matching distribution")
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(subprocess, "run", failing_pip)
+    with pytest.raises(pk.ToolchainError, match="No matching distribution"):
+        toolchain.install()
+    assert list(toolchain.folder().iterdir()) == []
+    with pytest.raises(pk.ToolchainError, match="perfkit toolchain install"):
+        pk.compile_check(VECTORS, "simd", A2)
