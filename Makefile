@@ -41,6 +41,7 @@ bench: install
 	$(RUN) benchmarks.cpu_kernels
 	$(RUN) benchmarks.read_profile
 	$(RUN) benchmarks.device_kernels
+	$(RUN) benchmarks.fit_published
 
 # Refreshes the outputs that are committed in notebooks/.
 notebooks: install

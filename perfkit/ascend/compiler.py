@@ -15,6 +15,7 @@ from perfkit.ascend import toolchain
 from perfkit.ascend.process import cause, run_logged
 from perfkit.chips import Chip, Family
 from perfkit.errors import ToolchainError
+from perfkit.kernels.triton.source import COUNTS
 from perfkit.kernels.triton.target import Step
 
 _LOWER = Path(__file__).with_name("lower.py")
@@ -59,9 +60,10 @@ def describe(step: Step, chip: Chip) -> str:
             }
         if isinstance(value, float):
             return 1.0
-        if name.isupper() or value in (None, 1):
+        if name.isupper() or value is None or (value == 1 and name not in COUNTS):
             return value
-        return (3 if value % _ALIGNMENT else _ALIGNMENT) + 2**32 * (value >= 2**31)
+        is_aligned = value % _ALIGNMENT == 0 and name not in COUNTS
+        return (_ALIGNMENT if is_aligned else 3) + 2**32 * (value >= 2**31)
 
     arguments = {name: alike(name, value) for name, value in step.arguments.items()}
     target = {"soc": chip.name, "is_950": chip.family == Family.ASCEND_950}
@@ -107,5 +109,7 @@ def _verdict(kernel: str, status: int, log: str, work: Path) -> Compiled:
         return Compiled(kernel, f"the compiler says {'; '.join(dict.fromkeys(complaints))[:400]}")
     if "Failed to run BiShengIR pipeline" in log:
         return Compiled(kernel, "the compiler fails with no reason, as on 950 it does for an oversize tile")
+    if "include the crash backtrace" in log:
+        return Compiled(kernel, "the compiler crashes with no reason; try a smaller tile")
     # Killed, or a broken install: no verdict on the kernel, so none is kept.
     raise ToolchainError(f"Huawei's compiler ended with status {status} on {kernel}. {cause(log)}")

@@ -87,11 +87,16 @@ def test_an_oversize_tile_fails_with_its_bytes(installed):
     assert pk.compile_check(pk.SparseAttention(q_len=64, kv_len=8192), huge, A3).needed_bytes > 196608
 
 
-def test_multibuffering_is_not_dropped_to_make_a_tile_fit(installed):
-    verdicts = [
-        pk.compile_check(VECTORS, Variant("simd", tile=4096, multibuffer=on), A2).ok for on in (False, True)
-    ]
-    assert verdicts == [True, False]
+def test_a_tile_that_crashes_the_compiler_fails(installed):
+    check = pk.compile_check(
+        pk.Indexer(kv_len=8192), Variant("tiled", select_tile=4096, multibuffer=False), A2
+    )
+    assert check.reason.startswith("indexer_select: the compiler crashes")
+
+
+def test_multibuffering_reaches_the_memory_plan(installed):
+    single, double = (pk.compile_check(VECTORS, Variant("simd", multibuffer=on), A5) for on in (False, True))
+    assert single.kernels[0].ub_bytes != double.kernels[0].ub_bytes
 
 
 def test_a_pass_is_cached_across_shapes_and_claims_no_guarantee(installed, monkeypatch):

@@ -61,7 +61,7 @@ for query, key in [("BSND", "BSND"), ("BSND", "PA_BSND"), ("TND", "TND"), ("TND"
         call(pk.SparseAttention(**laid_out), return_softmax_lse=True)
 
 # This release has sinks for plain attention only.
-with pytest.raises(Unavailable, match="torch_npu 2.13.0.* has no argument sinks"):
+with pytest.raises(Unavailable, match=r"torch_npu 2.13.0.* has no argument sinks"):
     call(pk.SparseAttention(**sizes, quant="int8"), sinks=torch.zeros(8))
 
 states = {check.subject: check.state for check in examine().checks}

@@ -13,8 +13,8 @@ from perfkit.kernels import find_kernel, vendor
 
 CASE = pk.Indexer(kv_len=16, heads=8, layout_query="BSND", layout_kv="BSND")
 SCHEMA = (
-    "npu_lightning_indexer(Tensor query, Tensor key, Tensor weights, *, Tensor? actual_seq_lengths_query=None, "
-    "Tensor? actual_seq_lengths_key=None, int sparse_count=2048) -> Tensor"
+    "npu_lightning_indexer(Tensor query, Tensor key, Tensor weights, *, int sparse_count=2048, "
+    "Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_key=None) -> Tensor"
 )
 
 

@@ -37,7 +37,9 @@ class Tiling(CubeOptions):
         target, heads = layout.target, _padded_heads(layout.heads)
         query_tile = self.query_tile or min(padded(ceil_div(layout.rows, layout.requests)), 128 // heads)
         # A tile within one page is one contiguous copy.
-        most_keys = max(16, NPU_DOTS // (query_tile * heads)) if target.is_npu else 128
+        # Decoding fp8 bytes takes room in the buffer too.
+        dots = NPU_DOTS // 2 if layout.fp8_as_bytes else NPU_DOTS
+        most_keys = max(16, dots // (query_tile * heads)) if target.is_npu else 128
         key_tile = self.key_tile or min(128, most_keys, layout.page_size & -layout.page_size or 128)
         cores = self.cores or target.cube_cores * (1 if target.is_npu else 2)
         query_tiles = ceil_div(min(layout.rows, _rows_at_once(layout.most_keys)), query_tile)

@@ -3,3 +3,10 @@
 It imports nothing else of perfkit, so the compile check loads it without torch. Each kernel runs one
 program for each core, which loops over its share of the work.
 """
+
+# Triton compiles anew for an integer that is 1 or a multiple of 16. These gain nothing from that, and
+# triton-ascend 3.2.0 crashes on the search for a row's request once `requests` folds to 1.
+COUNTS = (
+    *("requests", "padded_q_len", "padded_kv_len", "table_width", "rows", "first_row", "stop_row", "splits"),
+    *("tiles", "per_core", "spare"),
+)

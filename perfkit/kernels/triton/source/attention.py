@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .batch import COUNTS, fp8_values, key_span, locate, query_rows, request_of, visible_keys
+from . import COUNTS
+from .batch import fp8_values, key_span, locate, query_rows, request_of, visible_keys
 
 LATENT_DIM = tl.constexpr(512)
 ROPE_DIM = tl.constexpr(64)

@@ -3,13 +3,6 @@
 import triton
 import triton.language as tl
 
-# Triton compiles anew for a count that is 1 or a multiple of 16. These gain nothing from that, and
-# triton-ascend 3.2.0 crashes on the search for a row's request once `requests` folds to 1.
-COUNTS = (
-    *("requests", "padded_q_len", "padded_kv_len", "table_width"),
-    *("rows", "first_row", "stop_row", "splits"),
-)
-
 
 @triton.jit
 def query_rows(request: tl.tensor, q_lengths: tl.tensor, padded_q_len: int, TND: tl.constexpr) -> "tuple":

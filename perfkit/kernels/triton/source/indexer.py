@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .batch import COUNTS, fp8_values, key_span, locate, query_rows, request_of, visible_keys
+from . import COUNTS
+from .batch import fp8_values, key_span, locate, query_rows, request_of, visible_keys
 
 HEAD_DIM = tl.constexpr(128)
 INFINITY_BITS = tl.constexpr(0x7F800000)

@@ -3,8 +3,10 @@
 import triton
 import triton.language as tl
 
+from . import COUNTS
 
-@triton.jit(do_not_specialize=["tiles"])
+
+@triton.jit(do_not_specialize=COUNTS)
 def polar_simd(
     lengths: tl.tensor,
     angles: tl.tensor,
@@ -65,7 +67,7 @@ def polar_trig(
         tl.store(sines + start + lane, tl.sin(angle), inside)
 
 
-@triton.jit(do_not_specialize=["per_core", "spare"])
+@triton.jit(do_not_specialize=COUNTS)
 def polar_simt(
     lengths: tl.tensor,
     angles: tl.tensor,

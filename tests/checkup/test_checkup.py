@@ -1,0 +1,117 @@
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import perfkit as pk
+from perfkit import cli, software
+from perfkit.checkup import doctor, selftest
+from perfkit.devices import find_device
+from perfkit.devices.npu import Npu
+
+
+def line(summary, subject):
+    return next(check for check in summary.checks if check.subject == subject)
+
+
+@pytest.fixture
+def cann(tmp_path, monkeypatch):
+    record = tmp_path / "x86_64-linux/ascend_toolkit_install.info"
+    record.parent.mkdir()
+    record.write_text("package_name=Ascend-cann-toolkit\ninnerversion=V100\nversion=8.5.0\n")
+    monkeypatch.setenv("ASCEND_HOME_PATH", str(tmp_path))
+
+
+def test_doctor_gives_a_fix_for_each_thing_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
+    summary = doctor.examine()
+    missing = {check.subject: check.fix for check in summary.checks if check.state == "missing"}
+    assert {"npu", "CANN", "torch_npu", "npu_kv_quant_sparse_flash_attention"} <= set(missing)
+    assert all(missing.values())
+    assert line(summary, "torch.polar").state == "ok"
+    shown = CliRunner().invoke(cli.app, ["doctor"])
+    assert (shown.exit_code, shown.output.count("Fix:")) == (0, len(missing))
+
+
+def test_doctor_tells_a_torch_npu_that_cannot_load_from_none(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
+    monkeypatch.setattr(software, "version_of", lambda name: "2.9.0")
+    found = line(doctor.examine(), "torch_npu")
+    assert "2.9.0 does not load" in found.found
+    assert "set_env.sh" in found.fix
+    assert "TORCH_DEVICE_BACKEND_AUTOLOAD=0" in found.fix
+
+
+def test_doctor_wants_triton_ascend_where_there_is_an_npu(monkeypatch, cann):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    monkeypatch.setitem(sys.modules, "triton.backends.ascend", None)
+    monkeypatch.setattr(doctor, "has_npu", lambda: True)
+    summary = doctor.examine()
+    assert line(summary, "CANN").found == "8.5.0"
+    assert "triton-ascend" in line(summary, "Triton").fix
+
+
+def test_an_npus_rows_get_its_versions_and_no_home_path(monkeypatch, cann):
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__version__="2.9.0"))
+    monkeypatch.setattr(torch, "npu", None, raising=False)
+    monkeypatch.setattr(software, "version_of", {"triton-ascend": "3.2.0"}.get)
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", f"{Path.home()}/simd:{Path.home()}ling/simt")
+    assert Npu("npu", 0).software() == {
+        "torch_version": torch.__version__,
+        "triton_version": "triton-ascend 3.2.0",
+        "torch_npu_version": "2.9.0",
+        "cann_version": "8.5.0",
+        "custom_op_path": f"~/simd:{Path.home()}ling/simt",
+    }
+
+
+@pytest.mark.parametrize(
+    ("chip", "reported", "mib"), [("Ascend910B4", 0, 96), ("Ascend910B4", 2**25, 32), ("Ascend999", 0, 192)]
+)
+def test_the_flush_is_sized_to_the_chip(monkeypatch, chip, reported, mib):
+    properties = SimpleNamespace(L2_cache_size=reported)
+    backend = SimpleNamespace(get_device_name=lambda _: chip, get_device_properties=lambda _: properties)
+    monkeypatch.setattr(torch, "npu", backend, raising=False)
+    assert Npu("npu", 0).cache_bytes == mib * 2**20
+
+
+def test_selftest_passes_the_built_in_variants_and_fails_a_wrong_one(monkeypatch):
+    monkeypatch.setattr(selftest, "_timer", lambda device, timer: 1 / 0)
+    pk.register(
+        pk.Polar, "swapped", lambda abs, angle, out=None: torch.polar(angle.expand_as(abs * angle), abs)
+    )
+    shown = CliRunner().invoke(cli.app, ["selftest", "--device", "cpu"])
+    states = [text.split()[:3] for text in shown.stdout.splitlines() if text[:1].isalpha()]
+    assert shown.exit_code == 1
+    assert [rest for state, *rest in states if state != "ok"] == [["polar", "swapped"], ["wall", "timer"]]
+    assert {("polar", "simt"), ("kv_quant_sparse_flash_attention", "dense"), ("capture", "1")} <= {
+        tuple(rest) for _, *rest in states
+    }
+    assert "wrong on Polar(" in shown.stdout
+    assert "ZeroDivisionError" in shown.stdout
+
+
+@pytest.mark.parametrize(("timer_us", "agrees"), [(1, False), (900, True), (1e6, False)])
+def test_a_timer_in_the_wrong_unit_fails(monkeypatch, timer_us, agrees):
+    row, ticks = {"status": "ok", "samples_us": [timer_us]}, iter(range(10))
+    monkeypatch.setattr(selftest, "_TIMED", pk.Polar(8, 8))
+    monkeypatch.setattr(selftest, "sweep", lambda *_, **__: SimpleNamespace(iloc=[row]))
+    monkeypatch.setattr(selftest, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1e3))
+    assert selftest._timer(find_device("cpu"), "wall")[0] == agrees
+
+
+def test_selftest_leaves_out_only_what_a_chips_contract_refuses():
+    everywhere, on_a2 = (selftest.cases_for(SimpleNamespace(soc=soc)) for soc in (None, "Ascend910B4"))
+    assert selftest.cases_for(SimpleNamespace(soc="Ascend950PR_9589")) == everywhere
+    assert {case.quant for case in set(everywhere) - set(on_a2)} == {"fp8"}
+
+
+def test_an_expected_error_is_one_message(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["perfkit", "selftest", "--device", "tpu"])
+    with pytest.raises(SystemExit, match=r"^error: selftest: invalid device \('tpu'\)"):
+        cli.main()
