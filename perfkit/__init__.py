@@ -5,13 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from perfkit import ops
+    from perfkit.ascend.calibration import Calibration, calibrate
     from perfkit.ascend.msprof import profile_kernel
+    from perfkit.ascend.plan import plan
+    from perfkit.ascend.predict import predict, predictions
     from perfkit.bench.floor import copy_floor
     from perfkit.bench.grid import grid
     from perfkit.bench.rounds import Effort
     from perfkit.bench.sweep import sweep
     from perfkit.bench.verdicts import compare
     from perfkit.bench.workloads import read_cases
+    from perfkit.chips import Chip, chip
     from perfkit.devices.capture import profile
     from perfkit.errors import CaptureError, ContractError
     from perfkit.kernels import Variant, knob, register
@@ -25,21 +29,26 @@ if TYPE_CHECKING:
     from perfkit.studies import quantisation_loss
 
 __all__ = [
-    "CaptureError", "Case", "ContractError", "Effort", "Indexer", "Mismatch", "Pipeline", "Polar", "Profile",
-    "SparseAttention", "Variant", "compare", "copy_floor", "dequantise", "findings", "grid", "knob", "ops",
-    "pack_kv", "plot", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases",
-    "read_profile", "register", "sweep", "unpack_kv", "write_example",
+    "Calibration", "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch",
+    "Pipeline", "Polar", "Profile", "SparseAttention", "Variant", "calibrate", "chip", "compare",
+    "copy_floor", "dequantise", "findings", "grid", "knob", "ops", "pack_kv", "plan", "plot", "predict",
+    "predictions", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases", "read_profile",
+    "register", "sweep", "unpack_kv", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
 _NAMES = {
+    "ascend.calibration": ("Calibration", "calibrate"),
     "ascend.msprof": ("profile_kernel",),
+    "ascend.plan": ("plan",),
+    "ascend.predict": ("predict", "predictions"),
     "bench.floor": ("copy_floor",),
     "bench.grid": ("grid",),
     "bench.rounds": ("Effort",),
     "bench.sweep": ("sweep",),
     "bench.verdicts": ("compare",),
     "bench.workloads": ("read_cases",),
+    "chips": ("Chip", "chip"),
     "devices.capture": ("profile",),
     "errors": ("CaptureError", "ContractError"),
     "kernels": ("Variant", "knob", "register"),
