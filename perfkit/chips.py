@@ -1,9 +1,20 @@
-"""Ascend chip families. All chips of a family share one set of operator rules."""
+"""Ascend chips and their families. All chips of a family share one set of operator rules."""
 
+import dataclasses
+import functools
+import math
 import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
+from importlib.resources import files
+from typing import Any
 
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, is_integer, is_real, require_among, spell
+
+MAX_CORES = 4096
+USER = "set by the user"
 
 
 class Family(StrEnum):
@@ -24,3 +35,120 @@ def family_of(soc: str, op: str = "family_of") -> Family:
             return family
     known = "'Ascend910B4', 'Ascend910_9391' or 'Ascend950PR_9589', or the family 'A2', 'A3' or '950'"
     raise ContractError(op, "soc", soc, f"expected a chip such as {known}, got {soc!r}")
+
+
+@dataclass(frozen=True)
+class Chip:
+    """One chip's figures. Buffer sizes are for one core, and `sources` says where each figure is from."""
+
+    name: str
+    family: Family
+    product: str
+    cube_cores: int
+    vector_cores: int
+    clock_mhz: float
+    ub_bytes: int
+    l1_bytes: int
+    l0a_bytes: int
+    l0b_bytes: int
+    l0c_bytes: int
+    l2_bytes: int
+    hbm_bytes: int | None
+    hbm_gb_per_s: float
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name):
+            raise ContractError("chip", "name", self.name, f"expected text, got {self.name!r}")
+        require_among("chip", "family", self.family, [str(family) for family in Family])
+        object.__setattr__(self, "family", Family(self.family))
+        for figure in FIGURES:
+            value = getattr(self, figure)
+            if value is None and figure == "hbm_bytes":
+                continue
+            whole = figure.endswith(("_cores", "_bytes"))
+            most = MAX_CORES if figure.endswith("_cores") else math.inf
+            if not ((is_integer if whole else is_real)(value) and 0 < value <= most and value < math.inf):
+                kind = "an integer" if whole else "a finite number"
+                limit = f" and at most {most}" if most < math.inf else ""
+                raise ContractError("chip", figure, value, f"expected {kind} above 0{limit}, got {value!r}")
+            object.__setattr__(self, figure, int(value) if whole else float(value))
+
+    @property
+    def cube_tflops(self) -> float:
+        """The 16-bit peak: each cube core does a 16×16×16 multiply-add in a cycle. 8-bit is twice this."""
+        return self.cube_cores * self.clock_mhz * 2 * 16**3 / 1e6
+
+    @property
+    def label(self) -> str:
+        """The name, with every figure that differs from the table's chip of that name."""
+        listed = _table().get(_key(self.name), self)
+        changed = [name for name in FIGURES if getattr(self, name) != getattr(listed, name)]
+        return ", ".join([self.name, *(f"{name}={getattr(self, name)}" for name in changed)])
+
+
+FIGURES = tuple(figure.name for figure in dataclasses.fields(Chip))[3:-1]
+
+
+def chip(soc: str | Chip, op: str = "chip", **figures: Any) -> Chip:
+    """A chip by its full SoC name, such as `Ascend910B4`. Keywords override figures, and `name=` renames it.
+
+    Every `soc=` of `plan`, `predict` and `calibrate` takes the result.
+    """
+    found = soc if isinstance(soc, Chip) else _find(soc, op)
+    if not figures:
+        return found
+    for name, value in figures.items():
+        if name not in ("name", *FIGURES):
+            raise ContractError(op, name, value, f"expected one of the figures {spell(('name', *FIGURES))}")
+    if is_integer(figures.get("cube_cores")):
+        figures.setdefault("vector_cores", 2 * figures["cube_cores"])
+    sources = {**found.sources, **{name: USER for name in figures if name in FIGURES}}
+    return dataclasses.replace(found, **figures, sources=sources)
+
+
+def known_chips() -> list[Chip]:
+    return list(_table().values())
+
+
+def _find(soc: str, op: str) -> Chip:
+    key = _key(soc) if isinstance(soc, str) else None
+    if key and key in _table():
+        return _table()[key]
+    product = {"a2": "910b", "a3": "910c", "a5": "950"}.get(key or "", key)
+    alike = [each.name for each in known_chips() if product and each.product.lower().startswith(product)]
+    if alike:
+        reason = f"its chips differ in cores and memory, so name one: {spell(alike)}"
+    else:
+        reason = (
+            "expected a full SoC name such as 'Ascend910B4', 'Ascend910_9391' or 'Ascend950PR_9589'. "
+            "Add a chip with pk.chip('Ascend950PR_9589', name=..., cube_cores=...)"
+        )
+    raise ContractError(op, "soc", soc, reason)
+
+
+def _key(soc: str) -> str:
+    return soc.strip().lower().removeprefix("ascend").strip()
+
+
+@functools.cache
+def _table() -> dict[str, Chip]:
+    data = tomllib.loads(files("perfkit").joinpath("chips.toml").read_text(encoding="utf-8"))
+    chips = {}
+    for product, rows in data["products"].items():
+        family = family_of(product)
+        common = data["families"][family]
+        sources = dict.fromkeys(FIGURES, common["source"]) | common["sources"]
+        for name, row in rows.items():
+            figures = _in_bytes(dict(zip(data["columns"], row, strict=True)) | common["buffers"])
+            chips[_key(name)] = Chip(name, family, product, **figures, sources=sources)
+    return chips
+
+
+def _in_bytes(figures: dict[str, int]) -> dict[str, Any]:
+    converted: dict[str, Any] = {}
+    for name, value in figures.items():
+        stem, _, unit = name.rpartition("_")
+        shift = {"kib": 10, "mib": 20, "gib": 30}.get(unit)
+        converted |= {f"{stem}_bytes": value << shift or None} if shift else {name: value}
+    return converted
