@@ -1,0 +1,190 @@
+"""The model's fitted constants, the evidence behind them, and their saved form."""
+
+import functools
+import json
+import math
+import os
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from perfkit.ascend.costs import PRIORS, TIMERS, sizes_of
+from perfkit.ascend.fitting import Constants, Timing, fit
+from perfkit.ascend.plans.base import Plan
+from perfkit.ascend.timings import runnable_variants, timings_of_profile, timings_of_results
+from perfkit.chips import Chip, Family
+from perfkit.errors import ContractError, is_real
+from perfkit.kernels.variant import Variant
+from perfkit.profiles.cases import GivenLengths
+from perfkit.profiles.profile import Profile
+
+FORMAT, VERSION = "perfkit calibration", 1
+PUBLISHED_PATH = Path(__file__).with_name("published_calibration.json")
+UNFITTED = {name: prior.value for name, prior in PRIORS.items()}
+COVERAGE = 0.8
+# An uncalibrated interval reaches this factor either way. Huawei's msopmodeling was up to 3× off.
+WIDE = 3.0
+MAX_FILE_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The timings of one kernel on one family. 80% of left-out ones lie within `factor`."""
+
+    rows: int
+    factor: float
+    timers: list[str]
+    ranges: dict[str, list[float]]
+
+    def __post_init__(self) -> None:
+        numbers = [self.rows, self.factor, *(end for lo, hi in self.ranges.values() for end in (lo, hi))]
+        if not (all(is_real(each) and 0 <= each < math.inf for each in numbers) and self.factor >= 1):
+            raise ValueError(f"{self} has a number out of range")
+        if not set(self.timers) <= set(TIMERS):
+            raise ValueError(f"unknown timer in {self.timers}")
+
+
+@dataclass(frozen=True, repr=False)
+class Calibration:
+    """Constants for each chip family, and evidence for each of its kernels that was timed.
+
+    `timer` is what predictions made with it default to. A kernel that it has no evidence for is predicted
+    from the published calibration.
+    """
+
+    source: str
+    timer: str | None
+    constants: dict[str, dict[str, float]]
+    evidence: dict[str, dict[str, Evidence]]
+
+    @classmethod
+    @functools.cache
+    def published(cls) -> Self:
+        """The calibration that perfkit ships, fitted to timings that others have published."""
+        return cls.load(PUBLISHED_PATH)
+
+    def evidence_for(self, plan: Plan) -> Evidence | None:
+        return self.evidence.get(plan.chip.family, {}).get(plan.kernel)
+
+    def table(self) -> pd.DataFrame:
+        """The constants, with a column for each family."""
+        return pd.DataFrame(self.constants)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON. A file that is already there survives a failure."""
+        path = _as_path(path, "Calibration.save")
+        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1, allow_nan=False)
+        try:
+            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+                draft = Path(folder, "draft.json")
+                draft.write_text(text + "\n", encoding="utf-8")
+                draft.replace(path)
+        except OSError as error:
+            raise ContractError("Calibration.save", "path", str(path), str(error.strerror)) from error
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        path = _as_path(path, "Calibration.load")
+        try:
+            if path.stat().st_size > MAX_FILE_BYTES:
+                raise ValueError(f"it has more than {MAX_FILE_BYTES} bytes")
+            return cls._from_saved(json.loads(path.read_bytes()))
+        except OSError as error:
+            raise ContractError("Calibration.load", "path", str(path), str(error.strerror)) from error
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            reason = f"expected a file written by Calibration.save: {cause}"
+            raise ContractError("Calibration.load", "path", str(path), reason) from error
+
+    @classmethod
+    def _from_saved(cls, saved: Mapping[str, Any]) -> Self:
+        if (saved["format"], saved["version"]) != (FORMAT, VERSION):
+            raise ValueError(f"it is {saved['format']!r} version {saved['version']!r}, not version {VERSION}")
+        if saved["timer"] not in (None, *TIMERS):
+            raise ValueError(f"its timer is {saved['timer']!r}")
+        constants, evidence = {}, {}
+        for family, kernels in saved["evidence"].items():
+            constants[str(Family(family))] = own = {name: saved["constants"][family][name] for name in PRIORS}
+            for name, value in own.items():
+                if not (is_real(value) and 0 < value < math.inf) or (name == "exposed" and value > 1):
+                    raise ValueError(f"its {name} is {value!r}")
+            evidence[family] = {kernel: Evidence(**fields) for kernel, fields in kernels.items()}
+        return cls(str(saved["source"]), saved["timer"], constants, evidence)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"  {kernel} on {family}: {own.rows} timings, interval ×/÷ {own.factor:.2f}"
+            for family, kernels in self.evidence.items()
+            for kernel, own in kernels.items()
+        ]
+        return "\n".join([f"Calibration from {self.source}", *lines])
+
+
+def calibrate(
+    measurements: pd.DataFrame | Profile,
+    soc: str | Chip | None = None,
+    *,
+    variants: str | Variant | Iterable[str | Variant] | None = None,
+    kv_len: GivenLengths = None,
+    q_len: GivenLengths = None,
+) -> Calibration:
+    """Refit the model to your board, from a sweep of `vendor` or from a profile.
+
+    A sweep names its chip, and `variants` picks out vendor variants that have labels of their own. A profile
+    needs `soc`, and the real `kv_len` and `q_len`, as `Profile.cases` takes them.
+    """
+    chosen = runnable_variants(variants)
+    if isinstance(measurements, Profile):
+        timings = timings_of_profile(measurements, soc, chosen, kv_len, q_len)
+    elif not isinstance(measurements, pd.DataFrame):
+        reason = "expected the table of pk.sweep or pk.load, or the Profile of pk.read_profile"
+        raise ContractError("calibrate", "measurements", type(measurements), reason)
+    elif kv_len is not None or q_len is not None:
+        argument, value = ("q_len", q_len) if kv_len is None else ("kv_len", kv_len)
+        raise ContractError("calibrate", argument, value, "expected None, since a sweep holds its lengths")
+    else:
+        timings = timings_of_results(measurements, soc, chosen)
+    if not (timings := [timing for timing in timings if timing.plan.block_dim]):
+        raise ContractError("calibrate", "measurements", "empty cases", "expected one that launches a kernel")
+    chips = ", ".join(dict.fromkeys(timing.plan.chip.label for timing in timings))
+    ((timer, _),) = Counter(timing.timer for timing in timings).most_common(1)
+    return fitted(timings, f"{len(timings)} timings on {chips}", timer, Calibration.published())
+
+
+def fitted(
+    timings: Sequence[Timing], source: str, timer: str | None = None, start: Calibration | None = None
+) -> Calibration:
+    """A calibration to these timings, from the constants of `start` or else from the priors."""
+    constants: dict[str, dict[str, float]] = {}
+    evidence: dict[str, dict[str, Evidence]] = {}
+    for family in dict.fromkeys(str(timing.plan.chip.family) for timing in timings):
+        own = [timing for timing in timings if timing.plan.chip.family == family]
+        first: Constants = start.constants[family] if start else UNFITTED
+        constants[family], log_errors = fit(own, first, rescale=start is not None)
+        by_kernel = defaultdict(list)
+        for timing, log_error in zip(own, log_errors, strict=True):
+            by_kernel[timing.plan.kernel].append((timing, log_error))
+        evidence[family] = {kernel: _evidence(*zip(*rows, strict=True)) for kernel, rows in by_kernel.items()}
+    return Calibration(source, timer, constants, evidence)
+
+
+def _evidence(timings: Sequence[Timing], log_errors: Sequence[float]) -> Evidence:
+    count, sizes = len(timings), [sizes_of(timing.plan) for timing in timings]
+    # A new timing is one of count + 1, so the quantile of those seen has to be a little higher.
+    reach = np.quantile(np.abs(log_errors), min(1, COVERAGE * (count + 1) / count))
+    # A few timings can agree by luck.
+    factor = max(math.exp(reach), WIDE ** (1 / (count + 1)))
+    ranges = {name: [float(pick(each[name] for each in sizes)) for pick in (min, max)] for name in sizes[0]}
+    return Evidence(count, factor, sorted({timing.timer for timing in timings}), ranges)
+
+
+def _as_path(path: object, op: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ContractError(op, "path", path, "expected the path of a JSON file")
+    return Path(path).expanduser()

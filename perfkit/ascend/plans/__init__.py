@@ -1,0 +1,1 @@
+"""Upstream's host tiling, one module for each operator."""

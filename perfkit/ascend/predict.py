@@ -1,0 +1,208 @@
+"""The time that the vendor's kernel should take on a chip. It is a model's output, and nothing is run."""
+
+import math
+import os
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from perfkit import chips
+from perfkit.ascend.calibration import UNFITTED, WIDE, Calibration, Evidence
+from perfkit.ascend.costs import FIXED, PIPES, TIMERS, overlaps, sizes_of, terms_of, total_us
+from perfkit.ascend.plan import DEFAULT_SOC, plan, vendor_variant
+from perfkit.ascend.plans import display
+from perfkit.ascend.plans.base import Plan
+from perfkit.ascend.timings import as_list
+from perfkit.chips import Chip
+from perfkit.errors import ContractError, Unavailable, require_among
+from perfkit.kernels.variant import Variant
+from perfkit.results import Status, results_table
+from perfkit.specs import Case, Polar
+
+GivenCalibration = Calibration | str | os.PathLike[str] | None
+
+MIN_ROWS = 3
+# Beyond this factor from the fitted range, a prediction counts as uncalibrated.
+FAR = 4
+# The log error that each doubling beyond the fitted range is assumed to add.
+DRIFT = 0.15
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prediction:
+    """`time_us` with an interval meant to hold about 80% of real timings.
+
+    `pipes` has each pipe's busy time in µs, `bound` names the longest, and `parts` says what fills them and
+    `fixed_us`. `caveat` says why the interval is wider than the fit's own, if it is.
+    """
+
+    plan: Plan
+    timer: str
+    time_us: float
+    lo_us: float
+    hi_us: float
+    fixed_us: float
+    pipes: dict[str, float]
+    parts: dict[tuple[str, str], float]
+    calibrated: bool
+    caveat: str
+    source: str
+
+    origin = "predicted"
+
+    @property
+    def bound(self) -> str:
+        return max(self.pipes, key=self.pipes.__getitem__)
+
+    def table(self) -> pd.Series:
+        rows = {"time": f"{self.time_us:,.1f} µs ({self.lo_us:,.1f} to {self.hi_us:,.1f})"}
+        rows |= {"timer": self.timer, "bound": self.bound, "calibrated": str(self.calibrated)}
+        times = {FIXED: self.fixed_us, **self.pipes}
+        return pd.Series(rows | {name: f"{time_us:,.1f} µs" for name, time_us in times.items()})
+
+    def __repr__(self) -> str:
+        return display.as_text(*self._shown())
+
+    def _repr_html_(self) -> str:
+        return display.as_html(*self._shown())
+
+    def _shown(self) -> tuple[str, pd.Series, list[str]]:
+        subject = f"{self.plan.variant.label} for {self.plan.case!r} on {self.plan.chip.label}"
+        notes = [f"Fitted to {self.source}.", *filter(None, [self.caveat]), *self.plan.notes]
+        return f"Predicted, not measured: {subject}", self.table(), notes
+
+
+def predict(
+    case: Case,
+    variant: str | Variant = "vendor",
+    soc: str | Chip = DEFAULT_SOC,
+    *,
+    timer: str | None = None,
+    calibration: GivenCalibration = None,
+) -> Prediction:
+    """The time of one call, from its plan.
+
+    `timer` is `kernel` for a profiler's task duration, or `event` for NPU events around the call. Unset, it
+    is what most fitted timings used: your calibration's, or else `kernel` for polar and `event` for the rest.
+    `calibration` is what `pk.calibrate` returned, or the path that it was saved to.
+    """
+    require_among("predict", "timer", timer, (None, *TIMERS))
+    made = plan(case, vendor_variant(variant, "predict"), chips.chip(soc, "predict"))
+    own = _loaded(calibration, "predict")
+    timer = timer or own.timer or ("kernel" if isinstance(case, Polar) else "event")
+    return prediction_of(made, timer, own if own.evidence_for(made) else Calibration.published())
+
+
+def prediction_of(made: Plan, timer: str, calibration: Calibration) -> Prediction:
+    constants = calibration.constants.get(made.chip.family, UNFITTED)
+    parts = {(term.pipe, term.name): term.us * constants[term.constant] for term in terms_of(made, timer)}
+    pipes = {pipe: math.fsum(us for (own, _), us in parts.items() if own == pipe) for pipe in (FIXED, *PIPES)}
+    fixed_us = pipes.pop(FIXED)
+    time_us = float(total_us(fixed_us, list(pipes.values()), constants["exposed"] if overlaps(made) else 1))
+    evidence = calibration.evidence_for(made)
+    factor, calibrated, caveat = _doubt(made, evidence)
+    if evidence and time_us and timer not in evidence.timers:
+        # Timings by the other timer cannot tell the gaps from the launch, so half of the gaps is in doubt.
+        factor = math.exp(math.hypot(math.log(factor), math.log1p(constants["event_us"] / 2 / time_us)))
+        caveat = f"{caveat} No fitted timing of this kernel used the {timer} timer.".strip()
+    times_us = time_us, time_us / factor, time_us * factor
+    return Prediction(made, timer, *times_us, fixed_us, pipes, parts, calibrated, caveat, calibration.source)
+
+
+def predictions(
+    cases: Case | Iterable[Case],
+    variants: str | Variant | Iterable[str | Variant] = "vendor",
+    soc: str | Chip | Iterable[str | Chip] = DEFAULT_SOC,
+    *,
+    timer: str | None = None,
+    calibration: GivenCalibration = None,
+) -> pd.DataFrame:
+    """A results table with `origin="predicted"`, for one chip or several. A refused row says why."""
+    op = "predictions"
+    require_among(op, "timer", timer, (None, *TIMERS))
+    cases, own = as_list(cases), _loaded(calibration, op)
+    for case in cases:
+        if not isinstance(case, Case):
+            raise ContractError(op, "cases", case, "expected cases, such as pk.grid or pk.read_cases returns")
+    chosen = [vendor_variant(variant, op) for variant in as_list(variants)]
+    if len({variant.label for variant in chosen}) != max(1, len(chosen)):
+        raise ContractError(op, "variants", chosen, "expected at least one variant, and each label once")
+    return results_table(
+        _row(case, variant, chip, timer, own)
+        for chip in dict.fromkeys(chips.chip(each, op) for each in as_list(soc))
+        for case in dict.fromkeys(cases)
+        for variant in chosen
+    )
+
+
+def timed_row(made: Plan, time_us: float, lo_us: float, hi_us: float) -> dict[str, Any]:
+    """The columns of a results row that follow from its time."""
+    row: dict[str, Any] = {"status": Status.OK.value, "tiling": made.tiling}
+    row |= {"time_us": time_us, "time_lo_us": lo_us, "time_hi_us": hi_us}
+    return row | {"tflops": made.case.flops / time_us / 1e6, "gb_per_s": made.case.bytes / time_us / 1e3}
+
+
+def untimed_row(case: Case, variant: Variant, chip: Chip) -> dict[str, Any]:
+    row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns()}
+    row |= {"status": Status.SKIPPED.value, "reason": "", "tiling": variant.tiling, "samples_us": []}
+    return row | {"flops": case.flops, "bytes": case.bytes, "chip": chip.label, "timer": "", "cache": ""}
+
+
+def _row(case: Case, variant: Variant, chip: Chip, timer: str | None, own: Calibration) -> dict[str, Any]:
+    # pk.compare sets rows against each other only within a run.
+    run = f"{zlib.crc32(repr((chip, timer, own.constants)).encode()):08x}"
+    row = untimed_row(case, variant, chip) | {"device": "model", "origin": "predicted", "run": run}
+    row["calibrated"] = False
+    try:
+        found = predict(case, variant, chip, timer=timer, calibration=own)
+    except ContractError as error:
+        status = Status.SKIPPED if isinstance(error, Unavailable) else Status.REJECTED
+        return row | {"status": status.value, "reason": str(error)}
+    if not found.time_us:
+        return row | {"reason": "no kernel is launched, so there is nothing to time"}
+    row |= timed_row(found.plan, found.time_us, found.lo_us, found.hi_us)
+    row |= {
+        "timer": found.timer,
+        "reason": found.caveat,
+        "calibrated": found.calibrated,
+        "bound": found.bound,
+    }
+    row |= {f"{name}_us": time_us for name, time_us in {FIXED: found.fixed_us, **found.pipes}.items()}
+    return row | {name: getattr(found.plan, name) for name in ("block_dim", "idle_cores", "workspace_bytes")}
+
+
+def _doubt(made: Plan, evidence: Evidence | None) -> tuple[float, bool, str]:
+    """The factor that the interval reaches either way, whether it rests on timings, and what widened it."""
+    if evidence is None or evidence.rows < MIN_ROWS:
+        found = f"only {evidence.rows}" if evidence else "no"
+        return WIDE, False, f"Uncalibrated: {found} timing of {made.kernel} on {made.chip.family} was fitted."
+    sizes = {name: size for name, size in sizes_of(made).items() if name in evidence.ranges}
+    outside = {name: _times_outside(size, *evidence.ranges[name]) for name, size in sizes.items()}
+    if max(outside.values(), default=1) == 1:
+        return evidence.factor, True, ""
+    name = max(outside, key=outside.__getitem__)
+    span = " to ".join(dict.fromkeys(f"{type(sizes[name])(end)}" for end in evidence.ranges[name]))
+    where = f"{name} is {sizes[name]}, and the fitted timings have {span}."
+    if outside[name] > FAR:
+        return max(WIDE, evidence.factor), False, f"Uncalibrated: {where}"
+    reach = math.hypot(math.log(evidence.factor), *(DRIFT * math.log2(times) for times in outside.values()))
+    return math.exp(reach), True, f"Extrapolated: {where}"
+
+
+def _times_outside(size: float, least: float, most: float) -> float:
+    if least <= size <= most:
+        return 1
+    # A switch that was never timed in this position is another kernel.
+    return math.inf if isinstance(size, bool) or not (size and most) else max(least / size, size / most)
+
+
+def _loaded(calibration: GivenCalibration, op: str) -> Calibration:
+    if isinstance(calibration, str | os.PathLike):
+        return Calibration.load(calibration)
+    if not isinstance(calibration, Calibration | None):
+        reason = "expected what pk.calibrate returns, or the path that it was saved to"
+        raise ContractError(op, "calibration", type(calibration), reason)
+    return calibration or Calibration.published()
