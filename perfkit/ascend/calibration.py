@@ -119,7 +119,7 @@ class Calibration:
 
     def __repr__(self) -> str:
         lines = [
-            f"  {kernel} on {family}: {own.rows} timings, interval ×/÷ {own.factor:.2f}"
+            f"  {kernel} on {family}: {own.rows} timed, left-out error ×/÷ {own.factor:.2f}"
             for family, kernels in self.evidence.items()
             for kernel, own in kernels.items()
         ]

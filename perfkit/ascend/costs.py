@@ -93,6 +93,12 @@ def total_us(fixed_us: Any, pipes_us: Any, exposed: Any) -> Any:
     return fixed_us + longest + exposed * (np.sum(pipes_us, -1) - longest)
 
 
+def cube_floor_us(plan: Plan) -> float:
+    """The case's FLOPs at the chip's peak. Only the indexer multiplies in 8 bits."""
+    eight_bit = isinstance(plan.case, Indexer) and plan.case.quant
+    return plan.case.flops / (plan.chip.cube_tflops * (2 if eight_bit else 1)) / 1e6
+
+
 def sizes_of(plan: Plan) -> dict[str, Any]:
     """The quantities in which a prediction can lie outside the range that was fitted."""
     case, sizes = plan.case, {"hbm_gb_per_s": plan.chip.hbm_gb_per_s, "clock_mhz": plan.chip.clock_mhz}
@@ -138,7 +144,8 @@ def _indexer(plan: Plan, case: Indexer) -> list[Term]:
     return [
         Term(FIXED, "launch", "launch_us", 1),
         _on_core(plan, "cube", "products", products),
-        _on_core(plan, "vector", "weighting", weighting + work["tiles"] * rates.start_cycles),
+        _on_core(plan, "vector", "weighting", weighting),
+        _on_core(plan, "vector", "starting tiles", work["tiles"] * rates.start_cycles),
         _on_core(plan, "vector", "top-k", work["vector_pairs"] * per_key + work["vector_rows"] * per_row),
         _on_core(plan, "vector", "merging splits", merges, "merge_slowdown"),
         _on_core(plan, "transfer", "loading keys", loads),

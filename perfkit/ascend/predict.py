@@ -11,7 +11,7 @@ import pandas as pd
 
 from perfkit import chips
 from perfkit.ascend.calibration import UNFITTED, WIDE, Calibration, Evidence
-from perfkit.ascend.costs import FIXED, PIPES, TIMERS, overlaps, sizes_of, terms_of, total_us
+from perfkit.ascend.costs import FIXED, PIPES, TIMERS, cube_floor_us, overlaps, sizes_of, terms_of, total_us
 from perfkit.ascend.plan import DEFAULT_SOC, plan, vendor_variant
 from perfkit.ascend.plans import display
 from perfkit.ascend.plans.base import Plan
@@ -29,6 +29,8 @@ MIN_ROWS = 3
 FAR = 4
 # The log error that each doubling beyond the fitted range is assumed to add.
 DRIFT = 0.15
+_PLAN_COLUMNS = ("block_dim", "idle_cores", "workspace_bytes")
+_ADDED_COLUMNS = ("bound", *(f"{name}_us" for name in (FIXED, *PIPES)), *_PLAN_COLUMNS)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -108,7 +110,7 @@ def prediction_of(made: Plan, timer: str, calibration: Calibration) -> Predictio
         # Timings by the other timer cannot tell the gaps from the launch, so half of the gaps is in doubt.
         factor = math.exp(math.hypot(math.log(factor), math.log1p(constants["event_us"] / 2 / time_us)))
         caveat = f"{caveat} No fitted timing of this kernel used the {timer} timer.".strip()
-    times_us = time_us, time_us / factor, time_us * factor
+    times_us = time_us, max(time_us / factor, min(time_us, cube_floor_us(made))), time_us * factor
     return Prediction(made, timer, *times_us, fixed_us, pipes, parts, calibrated, caveat, calibration.source)
 
 
@@ -155,7 +157,7 @@ def _row(case: Case, variant: Variant, chip: Chip, timer: str | None, own: Calib
     # pk.compare sets rows against each other only within a run.
     run = f"{zlib.crc32(repr((chip, timer, own.constants)).encode()):08x}"
     row = untimed_row(case, variant, chip) | {"device": "model", "origin": "predicted", "run": run}
-    row["calibrated"] = False
+    row |= {"calibrated": False, **dict.fromkeys(_ADDED_COLUMNS, math.nan)}
     try:
         found = predict(case, variant, chip, timer=timer, calibration=own)
     except ContractError as error:
@@ -171,7 +173,7 @@ def _row(case: Case, variant: Variant, chip: Chip, timer: str | None, own: Calib
         "bound": found.bound,
     }
     row |= {f"{name}_us": time_us for name, time_us in {FIXED: found.fixed_us, **found.pipes}.items()}
-    return row | {name: getattr(found.plan, name) for name in ("block_dim", "idle_cores", "workspace_bytes")}
+    return row | {name: getattr(found.plan, name) for name in _PLAN_COLUMNS}
 
 
 def _doubt(made: Plan, evidence: Evidence | None) -> tuple[float, bool, str]:

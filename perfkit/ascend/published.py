@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from perfkit.ascend.calibration import Calibration, fitted
+from perfkit.ascend.costs import cube_floor_us
 from perfkit.ascend.fitting import Timing
 from perfkit.ascend.plan import plan
 from perfkit.ascend.predict import prediction_of, timed_row, untimed_row
@@ -17,7 +18,6 @@ from perfkit.ascend.timings import case_from_text
 from perfkit.errors import ContractError, require_among
 from perfkit.headers import NOT_UTF8, find_header
 from perfkit.results import Status, require_columns, results_table
-from perfkit.specs import Indexer
 
 OP = "read_published"
 COLUMNS = ("case", "soc", "timer", "time_us", "code", "source", "left_out")
@@ -124,17 +124,13 @@ def _timings(rows: pd.DataFrame) -> list[Timing]:
 
 
 def _judged(timing: Timing, calibration: Calibration) -> dict[str, Any]:
-    found, case, chip = (
-        prediction_of(timing.plan, timing.timer, calibration),
-        timing.plan.case,
-        timing.plan.chip,
-    )
-    peak_tflops = chip.cube_tflops * (2 if isinstance(case, Indexer) and case.quant else 1)
+    found = prediction_of(timing.plan, timing.timer, calibration)
+    case, chip = timing.plan.case, timing.plan.chip
     return {
         "product": chip.product,
         "predicted_us": found.time_us,
         "predicted_lo_us": found.lo_us,
         "predicted_hi_us": found.hi_us,
         "calibrated": found.calibrated,
-        "roofline_us": max(case.flops / peak_tflops / 1e6, case.bytes / chip.hbm_gb_per_s / 1e3),
+        "roofline_us": max(cube_floor_us(timing.plan), case.bytes / chip.hbm_gb_per_s / 1e3),
     }

@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from perfkit import chips
 from perfkit.ascend.costs import TIMERS
 from perfkit.ascend.fitting import Timing
 from perfkit.ascend.plan import PLANNERS, plan, vendor_variant
@@ -63,13 +64,19 @@ def timings_of_results(
     off_chip = rows[(rows["origin"] == "predicted") | ~rows["device"].astype(str).str.startswith("npu")]
     if len(off_chip):
         reason = "expected times measured on an NPU, since no others say how the chip behaves"
-        raise ContractError(OP, "measurements", provenance(off_chip.fillna("")), reason)
+        raise ContractError(OP, "measurements", provenance(off_chip[["origin", "device"]]), reason)
     if soc is not None and rows["chip"].nunique() > 1:
         raise ContractError(OP, "soc", soc, f"expected None for rows of {', '.join(rows['chip'].unique())}")
+    named = chips.chip(soc, OP) if soc is not None else None
+    for own in chips.known_chips():
+        if named and named.name != own.name and (rows["chip"] == own.name).any():
+            raise ContractError(
+                OP, "soc", named.name, f"expected {own.name}, on which the rows were measured"
+            )
     times_us = defaultdict(list)
     for row in rows.itertuples():
         require_among(OP, "timer", row.timer, TIMERS)
-        times_us[row.case, row.variant, soc or row.chip, row.timer].append(_checked_time(row.time_us))
+        times_us[row.case, row.variant, named or row.chip, row.timer].append(_checked_time(row.time_us))
     return [
         Timing(plan(case_from_text(case, OP), known[label], chip), timer, median(own))
         for (case, label, chip, timer), own in times_us.items()

@@ -1,12 +1,26 @@
 """Sentences computed from a results table, so that a notebook's conclusions follow its measurements."""
 
 import html
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from perfkit.profiles.profile import Profile
-from perfkit.results import Status, provenance, require_columns
-from perfkit.show.series import Columns, mention, points, require_numbers, rows_of, text, title
+from perfkit.results import Status, require_columns
+from perfkit.show.series import (
+    Columns,
+    mention,
+    origin_of,
+    points,
+    require_numbers,
+    require_prediction,
+    rows_of,
+    text,
+    title,
+)
+
+if TYPE_CHECKING:
+    from perfkit.ascend.predict import Prediction
 
 _NOTHING = "Nothing was timed."
 _WORDING = {"faster": "faster", "slower": "slower", "same": "the same", "unclear": "unclear"}
@@ -30,14 +44,20 @@ def status(results: pd.DataFrame) -> Finding:
     """Where the numbers came from, the largest error, and each row that has no time."""
     require_columns("findings.status", results, ("status", "reason", "max_error"))
     timed = results[results["status"] == Status.OK]
-    lines = [_NOTHING]
-    if len(timed):
-        lines = [
-            f"{len(timed)} of {len(results)} rows passed the result check, with a largest scaled error of "
-            f"{timed['max_error'].max():.1e}. They were {provenance(timed)}."
-        ]
-    if not timed["device"].str.startswith("npu").all():
-        lines[0] += " These times are not evidence of how an NPU ranks the variants."
+    was_run = ~timed["origin"].isin(["predicted", "published"])
+    run, quoted, sentences = timed[was_run], timed[~was_run], []
+    if len(run):
+        sentences.append(
+            f"{len(run)} of {len(results)} rows passed the result check, with a largest scaled error of "
+            f"{run['max_error'].max():.1e}. They were {origin_of(run)}."
+        )
+    if not run["device"].str.startswith("npu").all():
+        sentences.append("These times are not evidence of how an NPU ranks the variants.")
+    if len(quoted):
+        sentences.append(
+            f"{len(quoted)} of {len(results)} rows have a time {origin_of(quoted)}. None ran here."
+        )
+    lines = [" ".join(sentences) or _NOTHING]
     for (state, reason), rows in results[results["status"] != Status.OK].groupby(["status", "reason"]):
         lines.append(f"{len(rows)} {state} ({', '.join(rows['variant'].unique())}): {reason}.")
     return together(*lines)
@@ -61,7 +81,10 @@ def verdicts(comparison: pd.DataFrame, variant: str, where: Columns = "case") ->
         else:
             size = "at a speed-up of " + " to ".join(f"{factors[end]:.2f}×" for end in ends)
         parts.append(f"{wording} in {len(own)} of {len(rows)}, {size}")
-    return Finding(f"Against {', '.join(rows['baseline'].unique())}, {variant} is {'; '.join(parts)}.")
+    against = "Against"
+    if "origin" in rows and (rows["origin"] == "predicted").any():
+        against = f"As {origin_of(rows)}: against"
+    return Finding(f"{against} {', '.join(rows['baseline'].unique())}, {variant} is {'; '.join(parts)}.")
 
 
 def growth(results: pd.DataFrame, x: str, by: Columns = "variant") -> Finding:
@@ -85,6 +108,53 @@ def extremes(results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "v
         )
         lines.append(f"{f'For {label}' if label else 'Overall'}, {title(y)} runs from {' to '.join(ends)}.")
     return Finding(" ".join(lines) or _NOTHING)
+
+
+def steps(results: pd.DataFrame, x: str, by: Columns = "variant") -> Finding:
+    """Each series' steepest rise in time from one `x` to the next."""
+    rows = points("findings.steps", results, "time_us", x, by=by)
+    require_numbers("findings.steps", rows, x)
+    lines = []
+    for label, own in rows.sort_values(x).groupby("series", sort=False):
+        if len(own) > 1:
+            rises = own["time_us"] / own["time_us"].shift()
+            at = rises.idxmax()
+            span = f"{title(x)} {text(own[x].shift()[at])} to {text(own[x][at])}"
+            lines.append(
+                f"For {label}, the largest step is {rises[at]:.2f}×, from {span} ({origin_of(own)})."
+            )
+    return Finding(" ".join(lines) or _NOTHING)
+
+
+def limit(prediction: "Prediction") -> Finding:
+    """A prediction's time, the pipe that limits it, and how evenly the cores are used."""
+    require_prediction("findings.limit", prediction)
+    plan, bound = prediction.plan, prediction.bound
+    if not prediction.time_us:
+        return Finding("No kernel is launched.")
+    _, largest = max((us, name) for (pipe, name), us in prediction.parts.items() if pipe == bound)
+    return Finding(
+        f"On {plan.chip.label}, {plan.kernel} is predicted to take {text(prediction.time_us)} µs "
+        f"({text(prediction.lo_us)} to {text(prediction.hi_us)}, {prediction.timer} timer), of which "
+        f"{prediction.fixed_us / prediction.time_us:.0%} is fixed cost. The longest pipe is {bound}, at "
+        f"{text(prediction.pipes[bound])} µs, and its largest part is {largest}. {plan.idle_cores} of "
+        f"{len(plan.cores)} cores are idle, and the mean core has {plan.balance:.0%} of the busiest one's "
+        f"work. {prediction.caveat}".strip()
+    )
+
+
+def model_error(accuracy: pd.DataFrame, least_rows: int = 10) -> Finding:
+    """The model's left-out error for each operator and product that has enough published timings."""
+    require_columns("findings.model_error", accuracy, ("rows", "median_error", "roofline_median_error"))
+    lines = [
+        f"For {op} on {product}, the error is {row['median_error']:.0%} at the median and "
+        f"{row['p90_error']:.0%} at the 90th percentile, where a plain roofline's median is "
+        f"{row['roofline_median_error']:.0%}. The interval holds {row['covered']:.0%} of "
+        f"{row['rows']} timings"
+        + (f", and {row['modified']} of them are from modified kernels." if row["modified"] else ".")
+        for (op, product), row in accuracy[accuracy["rows"] >= least_rows].to_dict("index").items()
+    ]
+    return together(*lines or [f"No operator has {least_rows} published timings on one product."])
 
 
 def diagnosis(profile: Profile, top: int = 5) -> Finding:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import textwrap
-from collections.abc import Iterable
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -14,12 +13,15 @@ from matplotlib.colors import LogNorm
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from perfkit.errors import is_real
-from perfkit.results import provenance
+from perfkit.show.ascend_plots import parity, predicted_pipes, roofline
 from perfkit.show.profile_plots import core_balance, pipes, timeline
-from perfkit.show.series import Columns, points, require_numbers, rows_of, text, title
-from perfkit.show.style import PALETTE, finish, new_axes, plain
+from perfkit.show.series import Columns, origin_of, points, require_numbers, rows_of, text, title
+from perfkit.show.style import MARKERS, PALETTE, finish, interval, legend, new_axes, plain
 
-__all__ = ["bars", "core_balance", "panels", "pipes", "scaling", "speedup_map", "timeline"]
+__all__ = [
+    "bars", "core_balance", "panels", "parity", "pipes", "predicted_pipes", "roofline", "scaling",
+    "speedup_map", "timeline",
+]  # fmt: skip
 
 _OWN_COLOURS = {
     **dict.fromkeys(("simd", "tiled"), PALETTE[0]),
@@ -27,7 +29,6 @@ _OWN_COLOURS = {
     "vendor": "#000000",
     "reference": "#888888",
 }
-_MARKERS = "osD^vP"
 _MARKS = {"faster": "", "slower": "", "same": " =", "unclear": " ?"}
 
 
@@ -47,10 +48,10 @@ def scaling(
     require_numbers("plot.scaling", rows, x)
     ax = ax or new_axes(7, 4)
     colours = _colours(rows["series"])
-    for (label, own), marker in zip(rows.groupby("series", sort=False), itertools.cycle(_MARKERS)):
+    for (label, own), marker in zip(rows.groupby("series", sort=False), itertools.cycle(MARKERS)):
         own = own.sort_values(x)
         ax.plot(own[x], own[y], marker=marker, markersize=4, color=colours[label], label=plain(label))
-        ax.fill_between(own[x], *_interval(own, y), color=colours[label], alpha=0.2, linewidth=0)
+        ax.fill_between(own[x], *interval(own, y), color=colours[label], alpha=0.2, linewidth=0)
     if len(rows):
         if _spans(rows[x], 8):
             ax.set_xscale("log", base=2)
@@ -58,7 +59,7 @@ def scaling(
         if rows[x].nunique() <= 9:
             ax.set_xticks(rows[x].unique())
         _scale_values(ax, "y", rows[y], log_from=4 if ax.get_xscale() == "log" else 15)
-        _legend(ax, ax.lines)
+        legend(ax, ax.lines)
     ax.grid(alpha=0.25)
     return _finish(ax, rows, title(x), title(y))
 
@@ -70,10 +71,12 @@ def bars(
     rows = points("plot.bars", results, y, x, by=by)
     places = {value: place for place, value in enumerate(rows[x].unique())}
     colours = _colours(rows["series"])
-    ax, height, drawn = ax or new_axes(8, 1.6 + 0.2 * len(rows)), 0.8 / max(1, len(colours)), []
+    # Where no two series share a value of `x`, there is nothing to set side by side.
+    slots = 1 if rows[x].is_unique else len(colours)
+    ax, height, drawn = ax or new_axes(8, 1.6 + 0.2 * len(rows)), 0.8 / slots, []
     for number, (label, own) in enumerate(rows.groupby("series", sort=False)):
-        errors = [abs(end - own[y]) for end in _interval(own, y)]
-        centres = [places[value] - 0.4 + height * (number + 0.5) for value in own[x]]
+        errors = [abs(end - own[y]) for end in interval(own, y)]
+        centres = [places[value] - 0.4 + height * (number % slots + 0.5) for value in own[x]]
         style: dict[str, Any] = {"color": colours[label], "error_kw": {"linewidth": 0.8, "ecolor": "#444444"}}
         drawn.append(ax.barh(centres, own[y], height, xerr=errors, label=plain(label), **style))
     ax.set_yticks(list(places.values()), [plain(text(value)) for value in places])
@@ -81,7 +84,7 @@ def bars(
     if len(rows):
         # A bar's length means nothing on a logarithmic axis.
         _scale_values(ax, "x", rows[y], log_from=math.inf)
-        _legend(ax, drawn, loc="upper left", bbox_to_anchor=(1, 1))
+        legend(ax, drawn, loc="upper left", bbox_to_anchor=(1, 1))
     ax.grid(axis="x", alpha=0.25)
     return _finish(ax, rows, title(y), "")
 
@@ -122,25 +125,8 @@ def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str) -> Axes:
     if rows.empty:
         return finish(ax, "nothing was timed", xlabel, ylabel)
     return finish(
-        ax, f"{', '.join(rows['op'].unique())}\n{textwrap.fill(provenance(rows), 60)}", xlabel, ylabel
+        ax, f"{', '.join(rows['op'].unique())}\n{textwrap.fill(origin_of(rows), 60)}", xlabel, ylabel
     )
-
-
-def _legend(ax: Axes, handles: Iterable[Any], **placing: Any) -> None:
-    # Labels are passed outright, or matplotlib would hide those that start with an underscore.
-    handles = list(handles)
-    ax.legend(handles, [handle.get_label() for handle in handles], frameon=False, fontsize=9, **placing)
-
-
-def _interval(rows: pd.DataFrame, y: str) -> tuple[pd.Series, pd.Series]:
-    """The time's interval, carried over to a column that is proportional to time or to its inverse."""
-    if y == "speedup":
-        return rows["speedup_lo"], rows["speedup_hi"]
-    power = {"time_us": 1, "floor_ratio": 1, "tflops": -1, "gb_per_s": -1}.get(y)
-    if power is None:
-        return rows[y], rows[y]
-    lo, hi = (rows[y] * (rows[end] / rows["time_us"]) ** power for end in ("time_lo_us", "time_hi_us"))
-    return lo, hi
 
 
 def _scale_values(ax: Axes, which: str, values: pd.Series, log_from: float) -> None:

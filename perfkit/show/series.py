@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from perfkit.errors import ContractError, is_real, require_among
-from perfkit.results import require_columns
+from perfkit.results import provenance, require_columns
 
 Columns = str | Sequence[str]
 
@@ -38,6 +38,24 @@ def mention(column: str, value: Any) -> str:
     return value if isinstance(value, str) else f"{title(column)} {text(value)}"
 
 
+def origin_of(rows: pd.DataFrame) -> str:
+    """Where the numbers came from. Predictions name no device, and say how many no timing supports."""
+    is_predicted = rows.reindex(columns=["origin"])["origin"] == "predicted"
+    parts, predicted = [provenance(rows[~is_predicted])], rows[is_predicted]
+    if len(predicted):
+        doubtful = len(predicted) - predicted.reindex(columns=["calibrated"])["calibrated"].eq(True).sum()
+        share = "" if doubtful == len(predicted) else f"{doubtful} of {len(predicted)} "
+        chips = " and ".join(predicted["chip"].unique())
+        parts.append(f"predicted for {chips}" + (f", {share}uncalibrated" if doubtful else ""))
+    return "; ".join(filter(None, parts))
+
+
+def require_prediction(op: str, prediction: object) -> None:
+    # Importing the class would load torch, which figures of a profile do without.
+    if not hasattr(prediction, "fixed_us") or isinstance(prediction, pd.DataFrame | pd.Series):
+        raise ContractError(op, "prediction", type(prediction), "expected what pk.predict returns")
+
+
 def rows_of(op: str, comparison: pd.DataFrame, variant: object) -> pd.DataFrame:
     require_columns(op, comparison, ["variant"])
     if "verdict" not in comparison:
@@ -57,10 +75,12 @@ def require_numbers(op: str, rows: pd.DataFrame, x: str) -> None:
             )
 
 
-def points(op: str, results: pd.DataFrame, y: str, *keys: str, by: Columns = ()) -> pd.DataFrame:
+def points(
+    op: str, results: pd.DataFrame, y: str, *keys: str, by: Columns = (), distinct: bool = True
+) -> pd.DataFrame:
     """The rows that have a `y`, with a label in `series`. A key is a column or a tiling field.
 
-    Rows that would fall on one point raise an error, since averaging them would invent a number.
+    With `distinct`, rows that fall on one point raise an error, since averaging would invent a number.
     """
     by = [by] if isinstance(by, str) else list(by)
     require_columns(op, results, [y])
@@ -81,7 +101,7 @@ def points(op: str, results: pd.DataFrame, y: str, *keys: str, by: Columns = ())
         )
     rows["series"] = [_label(row, by) for row in rows.to_dict("records")]
     clashing = rows[rows.duplicated([*keys, "series"], keep=False)]
-    if len(clashing):
+    if distinct and len(clashing):
         names = [*keys, *by]
         reason = f"expected one row for each {' and '.join(names)}; filter the table, or name more columns"
         raise ContractError(op, "results", clashing[names].iloc[0].to_dict(), reason)

@@ -62,6 +62,19 @@ class Plan:
         work = self.cores[self.work_column]
         return float(work.mean() / work.max()) if work.any() else 1.0
 
+    def neighbours(self) -> list[Variant]:
+        """What-ifs one step away: each switch flipped, each size halved and doubled, and half the cores."""
+        steps: dict[str, list[Any]] = {
+            name: [not value] if isinstance(value, bool) else [value // 2, 2 * value * (name != "cores")]
+            for name, value in self.tiling.items()
+        }
+        return [
+            Variant("vendor", build=self.variant.build, **self.variant.tiling | {name: value})
+            for name, values in steps.items()
+            for value in values
+            if value or value is False
+        ]
+
     def table(self) -> pd.Series:
         """Everything but the work of each core."""
         launch = ("block_dim", "tiling_key", "workspace_bytes", "idle_cores")

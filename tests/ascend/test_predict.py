@@ -1,0 +1,159 @@
+import dataclasses
+import math
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import perfkit as pk
+from perfkit import Indexer, Polar, SparseAttention
+
+A3, A5 = "Ascend910_9391", "Ascend950DT_9582"
+SIMT, SIMD = (pk.Variant("vendor", build=build) for build in ("simt", "simd"))
+socs = st.sampled_from([A3, A5, "Ascend910B4", "Ascend950PR_957d"])
+cases = st.builds(
+    lambda kind, **fields: kind(**fields),
+    st.sampled_from([Indexer, SparseAttention]),
+    batch=st.integers(1, 200),
+    q_len=st.integers(1, 40),
+    kv_len=st.integers(1, 400_000),
+    heads=st.sampled_from([8, 32, 64]),
+    quant=st.sampled_from([None, "int8"]),
+)
+
+
+def time_us(case, variant="vendor", soc=A5, **options):
+    return pk.predict(case, variant, soc, **options).time_us
+
+
+def width(found):
+    return found.hi_us / found.time_us
+
+
+@given(cases, socs)
+def test_a_prediction_is_consistent_and_never_beats_the_roofline(case, soc):
+    found, chip = pk.predict(case, soc=soc), pk.chip(soc)
+    assert 0 < found.lo_us < found.time_us < found.hi_us < math.inf
+    assert found.pipes[found.bound] == max(found.pipes.values())
+    assert found.pipes[found.bound] < found.time_us - found.fixed_us < sum(found.pipes.values())
+    assert sum(found.parts.values()) == pytest.approx(found.fixed_us + sum(found.pipes.values()))
+    assert found.time_us > case.bytes / chip.hbm_gb_per_s / 1e3
+    assert found.lo_us >= case.flops / chip.cube_tflops / (2 if case.quant else 1) / 1e6
+
+
+@given(cases, socs)
+def test_more_work_is_never_faster_and_a_better_chip_never_slower(case, soc):
+    chip, base_us = pk.chip(soc), time_us(case, soc=soc)
+    assert time_us(dataclasses.replace(case, heads=64), soc=soc) >= base_us
+    assert time_us(dataclasses.replace(case, batch=4 * case.batch + 100), soc=soc) > base_us
+    for figure in ("hbm_gb_per_s", "clock_mhz"):
+        assert time_us(case, soc=pk.chip(chip, **{figure: 2 * getattr(chip, figure)})) < base_us
+
+
+@pytest.mark.parametrize(
+    ("kind", "soc", "steps"),
+    [(SparseAttention, A3, True), (SparseAttention, "Ascend910B4", True), (Indexer, A3, False)]
+    + [(Indexer, soc, True) for soc in (A5, "Ascend950DT_9571", "Ascend950DT_9591")],
+)
+def test_the_staircase_follows_the_core_count(kind, soc, steps):
+    cores = pk.chip(soc).cube_cores
+    under, full, over = (
+        time_us(kind(batch=cores + more, kv_len=65536, heads=32), soc=soc) for more in (-1, 0, 1)
+    )
+    assert full / under < 1.1
+    assert (over / full > 1.25) == steps
+
+
+def test_gather_cost_falls_with_larger_transfers_and_with_reuse():
+    by_block = [
+        time_us(SparseAttention(kv_len=9000, heads=8, topk=2048 // size, block_size=size), soc=A3)
+        for size in (1, 2, 4)
+    ]
+    assert by_block[0] > by_block[1] > by_block[2]
+    drafts = SparseAttention(batch=24, q_len=4, kv_len=65536, heads=8)
+    assert time_us(dataclasses.replace(drafts, selection="shared")) < time_us(drafts)
+    assert time_us(Indexer(kv_len=65536, page_size=16)) > time_us(Indexer(kv_len=65536))
+
+
+def test_what_ifs_move_the_time_the_right_way():
+    assert (
+        time_us(Indexer(kv_len=131072), pk.Variant("vendor", split_keys=True))
+        < time_us(Indexer(kv_len=131072)) / 3
+    )
+    decode = SparseAttention(kv_len=9000, heads=16)
+    assert time_us(decode, pk.Variant("vendor", kv_splits=8)) < 0.6 * time_us(decode)
+    deep = Polar((8,) * 8, (8,) * 8)
+    assert time_us(deep, pk.Variant("vendor", merge_axes=True)) < time_us(deep) / 1.5
+    row = Polar((2**18, 64), (64,))
+    assert time_us(row, pk.Variant("vendor", build="simd", reuse_trig=True)) < time_us(row, SIMD)
+
+
+def test_events_add_their_gaps_to_the_kernels_time():
+    case = SparseAttention(batch=8, kv_len=9000, heads=8)
+    kernel, event = (pk.predict(case, soc=A3, timer=timer) for timer in ("kernel", "event"))
+    gaps_us = pk.Calibration.published().constants["A2/A3"]["event_us"]
+    assert event.time_us - kernel.time_us == pytest.approx(gaps_us)
+    assert width(kernel) > width(event)
+    assert (pk.predict(case).timer, pk.predict(Polar((4,), (4,))).timer) == ("event", "kernel")
+
+
+@pytest.mark.parametrize(
+    ("case", "variant", "soc", "cause"),
+    [
+        (Polar((2**20,), (1,)), SIMT, A5, "no timing"),
+        (Polar((2**20,), (1,)), SIMD, A5, "no timing"),
+        (SparseAttention(kv_len=9000, quant="int8"), "vendor", A3, "no timing"),
+        (SparseAttention(kv_len=9000, quant="fp8"), "vendor", A5, "no timing"),
+        (SparseAttention(kv_len=9000, heads=8, batch=32), "vendor", A5, "only 1"),
+        (Indexer(kv_len=2_000_000, heads=32), "vendor", A3, "kv_len is 2000000"),
+        (Indexer(kv_len=65536, q_len=4096), "vendor", A3, "q_len is 4096"),
+        (Indexer(kv_len=65536, heads=32), pk.Variant("vendor", split_keys=True), A5, "split_keys"),
+    ],
+)
+def test_uncalibrated_predictions_are_wide_and_say_why(case, variant, soc, cause):
+    found = pk.predict(case, variant, soc)
+    assert (found.calibrated, width(found)) == (False, pytest.approx(3, rel=0.02))
+    assert cause in found.caveat
+    assert found.caveat in repr(found)
+
+
+def test_the_interval_widens_away_from_the_fitted_range():
+    found = [pk.predict(Indexer(batch=8, kv_len=65536, heads=heads), soc=A5) for heads in (32, 16, 8)]
+    assert all(each.calibrated for each in found)
+    assert width(found[0]) < width(found[1]) < width(found[2]) < 1.5
+
+
+def test_predictions_are_a_results_table_that_compare_judges_by_overlap():
+    results = pk.predictions(
+        [Polar((2**24,), (2**24,)), Polar((64,), (64,))], [SIMT, SIMD], [A5, "950PR_9589"]
+    )
+    assert (len(results), set(results["origin"]), set(results["status"])) == (8, {"predicted"}, {"ok"})
+    assert results["time_us"][1] == time_us(Polar((2**24,), (2**24,)), SIMD)
+    assert set(pk.compare(results, SIMT).query("variant == @SIMD.label")["verdict"]) == {"unclear"}
+    fewer = pk.predictions(
+        Indexer(batch=32, kv_len=65536, heads=32), ["vendor", pk.Variant("vendor", cores=8)], A5
+    )
+    assert list(pk.compare(fewer)["verdict"]) == ["same", "slower"]
+
+
+def test_a_row_without_a_prediction_says_why():
+    results = pk.predictions([Indexer(kv_len=9, heads=12), pk.Pipeline(kv_len=9), Polar((0,), (1,))], soc=A5)
+    assert list(results["status"]) == ["rejected", "skipped", "skipped"]
+    assert all(results["reason"])
+    assert pd.isna(results[["time_us", "block_dim"]]).all(axis=None)
+
+
+@pytest.mark.parametrize("kind", [Indexer, SparseAttention])
+@pytest.mark.parametrize("lengths", [{"q_len": 0, "kv_len": 9}, {"kv_len": 0}])
+def test_a_batch_without_work_costs_its_launch(kind, lengths):
+    found = pk.predict(kind(**lengths), soc=A3)
+    assert found.time_us == pytest.approx(found.fixed_us, rel=0.02)
+
+
+@pytest.mark.parametrize("function", [pk.predict, pk.predictions])
+@pytest.mark.parametrize("bad", [{"timer": "wall"}, {"soc": "950"}, {"calibration": {}}])
+def test_bad_arguments(function, bad):
+    with pytest.raises(pk.ContractError) as caught:
+        function(Indexer(kv_len=9), **bad)
+    assert (caught.value.op, caught.value.argument) == (function.__name__, *bad)
