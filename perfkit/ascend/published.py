@@ -43,6 +43,8 @@ def read_published(path: str | os.PathLike[str]) -> pd.DataFrame:
                 rows.append(_row(header.names, cells))
         except (ValueError, csv.Error) as error:
             raise ContractError(OP, "path", str(path), f"line {number}: {error}") from error
+    if not rows:
+        raise ContractError(OP, "path", str(path), "expected at least one row under the header")
     return results_table(rows)
 
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _NOTHING = "Nothing was timed."
 _WORDING = {"faster": "faster", "slower": "slower", "same": "the same", "unclear": "unclear"}
+# A fit to total times cannot order pipes that are as near as this.
+_CLOSE = 0.85
 _STYLE = "border-left: 3px solid #0072B2; padding-left: 1em"
 
 
@@ -133,13 +135,17 @@ def limit(prediction: "Prediction") -> Finding:
     if not prediction.time_us:
         return Finding("No kernel is launched.")
     _, largest = max((us, name) for (pipe, name), us in prediction.parts.items() if pipe == bound)
+    close = [
+        pipe for pipe, us in prediction.pipes.items() if _CLOSE < us / (prediction.pipes[bound] or 1) < 1
+    ]
+    rivals = f" The model cannot tell it from {' or '.join(close)}, which is nearly as long." if close else ""
     return Finding(
         f"On {plan.chip.label}, {plan.kernel} is predicted to take {text(prediction.time_us)} µs "
         f"({text(prediction.lo_us)} to {text(prediction.hi_us)}, {prediction.timer} timer), of which "
         f"{prediction.fixed_us / prediction.time_us:.0%} is fixed cost. The longest pipe is {bound}, at "
-        f"{text(prediction.pipes[bound])} µs, and its largest part is {largest}. {plan.idle_cores} of "
-        f"{len(plan.cores)} cores are idle, and the mean core has {plan.balance:.0%} of the busiest one's "
-        f"work. {prediction.caveat}".strip()
+        f"{text(prediction.pipes[bound])} µs, and its largest part is {largest}.{rivals} "
+        f"{plan.idle_cores} of {len(plan.cores)} cores are idle, and the mean core has {plan.balance:.0%} of "
+        f"the busiest one's work. {prediction.caveat}".strip()
     )
 
 

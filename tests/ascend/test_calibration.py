@@ -74,6 +74,9 @@ def test_a_spreadsheets_copy_reads_the_same_and_a_bad_cell_names_its_line(publis
     path.write_text(TIMINGS.read_text().replace("16.2", '"16,2"', 1))
     with pytest.raises(pk.ContractError, match=r"line 2: .*16,2"):
         read_published(path)
+    path.write_text(",".join(rows[0]))
+    with pytest.raises(pk.ContractError, match="at least one row"):
+        read_published(path)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,12 @@ def test_each_pipes_bars_end_at_its_time():
         plot.predicted_pipes(pk.predictions(DECODE))
 
 
+def test_pipes_that_are_nearly_level_are_not_ranked():
+    level, clear = (pk.predict(DECODE[0], soc=pk.chip(A5, hbm_gb_per_s=rate)) for rate in (4200, 800))
+    assert "cannot tell it from vector" in findings.limit(level)
+    assert "cannot tell" not in findings.limit(clear)
+
+
 def test_parity_marks_modified_kernels():
     judged = pd.DataFrame({"time_us": [10, 40], "predicted_us": [12, 30], "code": ["stock", "modified"]})
     judged = judged.assign(predicted_lo_us=5, predicted_hi_us=50, op="polar", product="910B")

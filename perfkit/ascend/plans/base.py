@@ -64,16 +64,13 @@ class Plan:
 
     def neighbours(self) -> list[Variant]:
         """What-ifs one step away: each switch flipped, each size halved and doubled, and half the cores."""
-        steps: dict[str, list[Any]] = {
-            name: [not value] if isinstance(value, bool) else [value // 2, 2 * value * (name != "cores")]
-            for name, value in self.tiling.items()
-        }
-        return [
-            Variant("vendor", build=self.variant.build, **self.variant.tiling | {name: value})
-            for name, values in steps.items()
-            for value in values
-            if value or value is False
-        ]
+        changes: list[dict[str, Any]] = []
+        for name, value in self.tiling.items():
+            if isinstance(value, bool):
+                changes.append({name: not value})
+            else:
+                changes += [{name: value // 2}] * (value > 1) + [{name: 2 * value}] * (name != "cores")
+        return [Variant("vendor", build=self.variant.build, **self.variant.tiling | own) for own in changes]
 
     def table(self) -> pd.Series:
         """Everything but the work of each core."""
