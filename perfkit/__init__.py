@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from perfkit import ops
+    from perfkit.ascend.calibration import Calibration, calibrate
     from perfkit.ascend.compile_check import compile_check
     from perfkit.ascend.msprof import profile_kernel
+    from perfkit.ascend.plan import plan
+    from perfkit.ascend.predict import predict, predictions
     from perfkit.bench.floor import copy_floor
     from perfkit.bench.grid import grid
     from perfkit.bench.rounds import Effort
@@ -27,17 +30,20 @@ if TYPE_CHECKING:
     from perfkit.studies import quantisation_loss
 
 __all__ = [
-    "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch", "Pipeline", "Polar",
-    "Profile", "SparseAttention", "ToolchainError", "Variant", "chip", "compare", "compile_check",
-    "copy_floor", "dequantise", "findings", "grid", "knob", "ops", "pack_kv", "plot", "profile",
-    "profile_kernel", "quantisation_loss", "quantise", "read_cases", "read_profile", "register", "sweep",
-    "unpack_kv", "write_example",
+    "Calibration", "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch",
+    "Pipeline", "Polar", "Profile", "SparseAttention", "ToolchainError", "Variant", "calibrate", "chip",
+    "compare", "compile_check", "copy_floor", "dequantise", "findings", "grid", "knob", "ops", "pack_kv",
+    "plan", "plot", "predict", "predictions", "profile", "profile_kernel", "quantisation_loss", "quantise",
+    "read_cases", "read_profile", "register", "sweep", "unpack_kv", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
 _NAMES = {
+    "ascend.calibration": ("Calibration", "calibrate"),
     "ascend.compile_check": ("compile_check",),
     "ascend.msprof": ("profile_kernel",),
+    "ascend.plan": ("plan",),
+    "ascend.predict": ("predict", "predictions"),
     "bench.floor": ("copy_floor",),
     "bench.grid": ("grid",),
     "bench.rounds": ("Effort",),
