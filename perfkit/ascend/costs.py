@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perfkit.ascend.plans.attention import selected_keys
-from perfkit.ascend.plans.base import Plan, ceil_div, round_up
+from perfkit.ascend.plans.base import Plan, round_up
 from perfkit.ascend.plans.indexer import ENTRY_BYTES
 from perfkit.ascend.plans.polar import COMPOSITE_KERNELS
 from perfkit.chips import Family
 from perfkit.specs import Indexer, Polar, SparseAttention
 from perfkit.specs.attention.case import FLOPS_PER_HEAD_AND_KEY, KEY_DIM
 from perfkit.specs.indexer.contract import HEAD_DIM
+from perfkit.specs.layout import ceil_div
 from perfkit.specs.quant import LATENT_DIM
 
 FIXED = "fixed"
@@ -185,7 +186,7 @@ def _missed_keys(case: SparseAttention, l2_bytes: int) -> float:
     """The gathered keys that come from HBM: each distinct one, and the repeats that L2 cannot hold."""
     most, missed = case.topk * case.block_size, 0.0
     for (q_len, kv_len), count in case.length_pairs.items():
-        pairs = case._seen(q_len, kv_len, most)
+        pairs = case.seen_pairs(q_len, kv_len, most)
         distinct = min(pairs, kv_len if case.selection == "random" else min(kv_len, most + q_len - 1))
         evicted = max(0, 1 - l2_bytes / max(1, distinct * case.cache_bytes_per_token))
         missed += count * (distinct + (pairs - distinct) * evicted)

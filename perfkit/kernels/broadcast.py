@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +24,23 @@ class Axes(NamedTuple):
 
 @lru_cache(maxsize=256)
 def axes_of(abs: Shape, angle: Shape, merge: bool) -> Axes:
-    """With `merge`, axes of size 1 go, and neighbours that broadcast alike become one."""
-    rank = max(len(abs), len(angle), 1)
-    pairs = list(zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in (abs, angle)), strict=True))
-    abs_sizes, angle_sizes = zip(*(_merged(pairs) if merge else pairs), strict=True)
+    abs_sizes, angle_sizes = (merged_shapes if merge else aligned_shapes)(abs or (1,), angle)
     sizes = broadcast_shape(abs_sizes, angle_sizes)
     inputs = (_strides(own) * np.not_equal(own, 1) for own in (abs_sizes, angle_sizes))
     return Axes(np.array(sizes, np.int64), _strides(sizes), *inputs)
+
+
+def aligned_shapes(abs: Shape, angle: Shape) -> tuple[Shape, Shape]:
+    """Both shapes at one rank."""
+    return (1,) * (len(angle) - len(abs)) + tuple(abs), (1,) * (len(abs) - len(angle)) + tuple(angle)
+
+
+def merged_shapes(abs: Shape, angle: Shape) -> tuple[Shape, Shape]:
+    """Axes of size 1 go, and neighbours that broadcast alike become one."""
+    axes = [sizes for sizes in zip(*aligned_shapes(abs, angle), strict=True) if sizes != (1, 1)] or [(1, 1)]
+    runs = [list(run) for _, run in groupby(axes, lambda sizes: (sizes[0] == 1, sizes[1] == 1))]
+    abs, angle = (tuple(math.prod(sizes[side] for sizes in run) for run in runs) for side in (0, 1))
+    return abs, angle
 
 
 def write_polar(
@@ -51,18 +62,6 @@ def _overlaps(out: Tensor, *inputs: Tensor) -> bool:
     """Inputs that are not contiguous are read from a copy, so only contiguous ones can be overwritten."""
     start = out.data_ptr()
     return any(start - tensor.nbytes < tensor.data_ptr() < start + out.nbytes for tensor in inputs)
-
-
-def _merged(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    merged: list[tuple[int, int]] = []
-    for left, right in pairs:
-        if (left, right) == (1, 1):
-            continue
-        if merged and (merged[-1][0] == 1, merged[-1][1] == 1) == (left == 1, right == 1):
-            merged[-1] = merged[-1][0] * left, merged[-1][1] * right
-        else:
-            merged.append((left, right))
-    return merged or [(1, 1)]
 
 
 def _strides(sizes: Shape) -> np.ndarray:

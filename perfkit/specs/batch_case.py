@@ -1,7 +1,7 @@
 """What the indexer and attention cases share: a batch of requests, and its tensors' layout."""
 
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -20,6 +20,7 @@ from perfkit.specs.layout import (
     Batch,
     KeyNames,
     Request,
+    ceil_div,
 )
 from perfkit.specs.quant import QUANT_OF, STORAGE
 from perfkit.specs.rules import Arguments, Operator
@@ -96,9 +97,11 @@ class BatchCase(Case):
     @property
     def visible_pairs(self) -> int:
         """How many (query, key) pairs the mask leaves."""
-        return sum(self._seen(*lengths, lengths[1]) * count for lengths, count in self.length_pairs.items())
+        return sum(
+            self.seen_pairs(*lengths, lengths[1]) * count for lengths, count in self.length_pairs.items()
+        )
 
-    def _seen(self, q_len: int, kv_len: int, most: int) -> int:
+    def seen_pairs(self, q_len: int, kv_len: int, most: int) -> int:
         """The sum, over one request's queries, of the visible keys capped at `most`."""
         if not self.causal:
             return q_len * min(kv_len, most)
@@ -111,40 +114,20 @@ class BatchCase(Case):
 
     # The vendor refuses a dimension of size 0, so even a batch of empty requests has one row and one key.
     @property
-    def _query_dims(self) -> tuple[int, ...]:
+    def query_dims(self) -> tuple[int, ...]:
         if self.layout_query == "TND":
             return (max(1, self.query_tokens),)
         return self.batch, max(1, *(q_len for q_len, _ in self.length_pairs))
 
     @property
-    def _key_dims(self) -> tuple[int, ...]:
+    def key_dims(self) -> tuple[int, ...]:
         if self.layout_kv == "BSND":
             return self.batch, max(1, self.longest_kv_len)
         page = self.page_size if self.layout_kv == "PA_BSND" else 1
-        pages = max(1, sum(-(-kv_len // page) * count for (_, kv_len), count in self.length_pairs.items()))
+        pages = max(
+            1, sum(ceil_div(kv_len, page) * count for (_, kv_len), count in self.length_pairs.items())
+        )
         return (pages, page) if self.layout_kv == "PA_BSND" else (pages,)
-
-    @property
-    def _table_width(self) -> int:
-        return max(1, -(-self.longest_kv_len // self.page_size))
-
-    def _outline(self) -> dict[str, Any]:
-        """The inputs of the smallest batch, with their leading axes grown to this one's."""
-
-        def grown(name: str, small: Tensor) -> Tensor:
-            if name == "block_table":
-                dims: tuple[int, ...] = self.batch, self._table_width
-            elif "lengths" in name:
-                dims = (self.batch,)
-            else:
-                dims = self._key_dims if name.startswith(("key", "value")) else self._query_dims
-            return small.new_empty((*dims, *small.shape[len(dims) :]), device="meta")
-
-        smallest = replace(self, batch=1, q_len=1, kv_len=1).inputs()
-        return {
-            name: grown(name, value) if isinstance(value, Tensor) else value
-            for name, value in smallest.items()
-        }
 
     def _each(self, lengths: Lengths) -> tuple[int, ...]:
         return (lengths,) * self.batch if isinstance(lengths, int) else lengths
@@ -152,22 +135,31 @@ class BatchCase(Case):
     def _random(self, generator: torch.Generator, *shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=getattr(torch, self.dtype))
 
-    def _layout_arguments(self, names: KeyNames, generator: torch.Generator) -> dict[str, Any]:
-        def encoded(lengths: Lengths, layout: str) -> Tensor:
-            each = self._each(lengths)
-            return torch.tensor(list(accumulate(each)) if layout == "TND" else each, dtype=torch.int32)
-
-        arguments = {
-            QUERY_LENGTHS: encoded(self.q_len, self.layout_query),
-            names.lengths: encoded(self.kv_len, self.layout_kv),
+    def _layout_outline(self, names: KeyNames) -> dict[str, Any]:
+        arguments: dict[str, Any] = {
+            QUERY_LENGTHS: self._blank(torch.int32, self.batch),
+            names.lengths: self._blank(torch.int32, self.batch),
             "layout_query": self.layout_query,
             names.layout: self.layout_kv,
             "sparse_mode": CAUSAL if self.causal else UNMASKED,
         }
         if self.layout_kv == "PA_BSND":
-            page_starts = torch.arange(self._table_width) * self.page_size
+            width = max(1, ceil_div(self.longest_kv_len, self.page_size))
+            arguments["block_table"] = self._blank(torch.int32, self.batch, width)
+        return arguments
+
+    def _layout_arguments(self, names: KeyNames, generator: torch.Generator) -> dict[str, Any]:
+        def encoded(lengths: Lengths, layout: str) -> Tensor:
+            each = self._each(lengths)
+            return torch.tensor(list(accumulate(each)) if layout == "TND" else each, dtype=torch.int32)
+
+        arguments = self._layout_outline(names)
+        arguments[QUERY_LENGTHS] = encoded(self.q_len, self.layout_query)
+        arguments[names.lengths] = encoded(self.kv_len, self.layout_kv)
+        if self.layout_kv == "PA_BSND":
+            page_starts = torch.arange(arguments["block_table"].shape[1]) * self.page_size
             used = page_starts < torch.tensor(self._each(self.kv_len))[:, None]
-            pages = torch.randperm(self._key_dims[0], generator=generator, dtype=torch.int32)
+            pages = torch.randperm(self.key_dims[0], generator=generator, dtype=torch.int32)
             arguments["block_table"] = torch.zeros(used.shape, dtype=torch.int32).masked_scatter(used, pages)
         return arguments
 

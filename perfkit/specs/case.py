@@ -1,6 +1,7 @@
 """A case says what is computed. It makes inputs, checks a result, and counts the work."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +13,9 @@ from perfkit.errors import ContractError, require_among, require_integer
 from perfkit.specs.accuracy import Checker
 from perfkit.specs.rules import Arguments, Operator
 from perfkit.specs.tensors import checksum, copied
+
+# Beyond this, a size in bytes could overflow torch's int64.
+MAX_ELEMENTS = 2**56
 
 CASE_TYPES: dict[str, type["Case"]] = {}
 """The case class of each operator name."""
@@ -92,6 +96,13 @@ class Case(ABC):
 
     @abstractmethod
     def _outline(self) -> dict[str, Any]: ...
+
+    def _blank(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        if math.prod(max(1, size) for size in shape) > MAX_ELEMENTS:
+            raise ContractError(
+                self.op, "case", shape, f"expected tensors of at most {MAX_ELEMENTS} elements"
+            )
+        return torch.empty(shape, dtype=dtype, device="meta")
 
     @abstractmethod
     def _generate(self, generator: torch.Generator) -> dict[str, Any]: ...

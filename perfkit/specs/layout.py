@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +14,10 @@ QUERY_LAYOUTS = ("BSND", "TND")
 KEY_LAYOUTS = ("BSND", "TND", "PA_BSND")
 QUERY_LENGTHS = "actual_seq_lengths_query"
 CAUSAL, UNMASKED = 3, 0
+
+
+def ceil_div(count: Any, size: Any) -> Any:
+    return -(-count // size)
 
 
 class KeyNames(NamedTuple):

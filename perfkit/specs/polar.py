@@ -109,13 +109,8 @@ class Polar(Case):
         return self.bytes + 160 * min(self.elements, CHECKED_ELEMENTS)
 
     def _outline(self) -> dict[str, Any]:
-        arguments = {
-            name: torch.empty(getattr(self, name), dtype=torch.float32, device="meta")
-            for name in ("abs", "angle")
-        }
-        if self.preallocate:
-            arguments["out"] = torch.empty(self.shape, dtype=torch.complex64, device="meta")
-        return arguments
+        arguments = {name: self._blank(torch.float32, *getattr(self, name)) for name in ("abs", "angle")}
+        return arguments | ({"out": self._blank(torch.complex64, *self.shape)} if self.preallocate else {})
 
     def _generate(self, generator: torch.Generator) -> dict[str, Any]:
         arguments = {

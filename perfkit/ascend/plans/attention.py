@@ -11,7 +11,6 @@ from perfkit.ascend.plans.base import (
     Counts,
     Plan,
     Shares,
-    ceil_div,
     core_table,
     fitted_buffers,
     greedy_bounds,
@@ -25,6 +24,7 @@ from perfkit.kernels.variant import Variant, knob
 from perfkit.specs import SparseAttention
 from perfkit.specs.attention.case import KEY_DIM
 from perfkit.specs.attention.reference import AttentionCall
+from perfkit.specs.layout import ceil_div
 from perfkit.specs.quant import LATENT_DIM
 from perfkit.specs.rules import Arguments
 

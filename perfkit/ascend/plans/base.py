@@ -14,6 +14,7 @@ from perfkit.chips import Chip
 from perfkit.errors import ContractError, Unavailable
 from perfkit.kernels.variant import Variant, build_tiling
 from perfkit.specs import Case
+from perfkit.specs.layout import ceil_div
 
 Counts = NDArray[np.int64]
 
@@ -94,10 +95,6 @@ class Plan:
     def _heading(self) -> str:
         kind = "What-if plan" if self.variant.tiling else "Plan"
         return f"{kind} of {self.variant.label} for {self.case!r} on {self.chip.label} (computed, not run)"
-
-
-def ceil_div(count: Any, size: Any) -> Any:
-    return -(-count // size)
 
 
 def round_up(count: Any, multiple: int) -> Any:

@@ -13,7 +13,6 @@ from perfkit.ascend.plans.base import (
     SWITCH,
     Plan,
     Shares,
-    ceil_div,
     core_table,
     even_bounds,
     fitted_buffers,
@@ -25,6 +24,7 @@ from perfkit.chips import Chip, Family
 from perfkit.kernels.variant import Variant, knob
 from perfkit.specs import Indexer
 from perfkit.specs.indexer.contract import HEAD_DIM
+from perfkit.specs.layout import ceil_div
 from perfkit.specs.rules import Arguments
 
 # hifloat8 travels as uint8.

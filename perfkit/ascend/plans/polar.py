@@ -3,7 +3,6 @@
 import math
 import struct
 from dataclasses import asdict, dataclass
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from perfkit.ascend.plans.base import (
     SWITCH,
     Counts,
     Plan,
-    ceil_div,
     core_table,
     even_bounds,
     fitted_buffers,
@@ -22,8 +20,10 @@ from perfkit.ascend.plans.base import (
 )
 from perfkit.chips import Chip, Family
 from perfkit.errors import Unavailable
+from perfkit.kernels.broadcast import aligned_shapes, merged_shapes
 from perfkit.kernels.variant import Variant, knob, require_fields
 from perfkit.specs import Polar
+from perfkit.specs.layout import ceil_div
 from perfkit.specs.polar import MAX_RANK, Shape, broadcast_shape
 from perfkit.specs.rules import Arguments
 
@@ -82,7 +82,7 @@ def _composite(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
 
 def _simt(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
     tiling = overridden(SimtTiling(chip.vector_cores), variant, case.op, chip, chip.vector_cores)
-    abs, angle = _merged(case) if tiling.merge_axes else _padded(case)
+    abs, angle = (merged_shapes if tiling.merge_axes else aligned_shapes)(case.abs, case.angle)
     shape = broadcast_shape(abs, angle)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     unused = MAX_RANK - len(shape)
@@ -109,7 +109,7 @@ def _simt(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
 
 
 def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
-    abs, angle = _merged(case)
+    abs, angle = merged_shapes(case.abs, case.angle)
     dims = broadcast_shape(abs, angle)
     wide = dims[-1] >= WIDE_ROW and any(1 in own[:-1] and own[-1] > 1 for own in (abs, angle))
     # Two inputs and the output are double-buffered. Broadcasting inside UB takes one more for each input.
@@ -170,19 +170,6 @@ def _split(chip: Chip, units: Counts, elements: Counts) -> dict[str, Any]:
     starts = np.pad(elements, (0, chip.vector_cores + 1 - len(elements)), "edge")
     columns = {"units": np.diff(units), "start": starts[:-1], "elements": np.diff(starts)}
     return {"cores": core_table(chip.vector_cores, **columns)}
-
-
-def _padded(case: Polar) -> tuple[Shape, Shape]:
-    abs, angle = ((1,) * (case.rank - len(shape)) + shape for shape in (case.abs, case.angle))
-    return abs, angle
-
-
-def _merged(case: Polar) -> tuple[Shape, Shape]:
-    """Both shapes, with neighbouring axes multiplied together where they broadcast alike."""
-    axes = [sizes for sizes in zip(*_padded(case), strict=True) if sizes != (1, 1)] or [(1, 1)]
-    runs = [list(run) for _, run in groupby(axes, lambda sizes: (sizes[0] == 1, sizes[1] == 1))]
-    abs, angle = (tuple(math.prod(sizes[side] for sizes in run) for run in runs) for side in (0, 1))
-    return abs, angle
 
 
 def _strides(shape: Shape) -> list[int]:

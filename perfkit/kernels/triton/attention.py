@@ -9,11 +9,12 @@ from torch import Tensor
 from perfkit.chips import Family
 from perfkit.kernels.triton.batch import Layout
 from perfkit.kernels.triton.target import Step, Target
-from perfkit.kernels.triton.tiling import CubeOptions, ceil_div, padded, powers_of_two
+from perfkit.kernels.triton.tiling import CubeOptions, padded, powers_of_two
 from perfkit.kernels.variant import knob
 from perfkit.specs.attention.case import SparseAttention
 from perfkit.specs.attention.contract import attention_of
 from perfkit.specs.attention.reference import NAMES
+from perfkit.specs.layout import ceil_div
 from perfkit.specs.quant import LATENT_DIM, ROPE_OFFSET, SCALES_OFFSET
 from perfkit.specs.rules import Arguments
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from perfkit.kernels.triton.batch import Layout
 from perfkit.kernels.triton.target import Step
-from perfkit.kernels.triton.tiling import CubeOptions, ceil_div, padded, powers_of_two
+from perfkit.kernels.triton.tiling import CubeOptions, padded, powers_of_two
 from perfkit.kernels.variant import knob
 from perfkit.specs.indexer.case import Indexer
 from perfkit.specs.indexer.contract import NAMES, indexer_of
+from perfkit.specs.layout import ceil_div
 from perfkit.specs.rules import Arguments
 
 # Rows are scored and selected in groups whose float32 scores fit in this.

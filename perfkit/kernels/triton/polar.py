@@ -13,8 +13,9 @@ from perfkit.chips import Family
 from perfkit.errors import Unavailable
 from perfkit.kernels.broadcast import axes_of, write_polar
 from perfkit.kernels.triton.target import Step, target_of
-from perfkit.kernels.triton.tiling import PROGRAM_COUNTS, SimdOptions, ceil_div, padded, powers_of_two
+from perfkit.kernels.triton.tiling import PROGRAM_COUNTS, SimdOptions, padded, powers_of_two
 from perfkit.kernels.variant import knob
+from perfkit.specs.layout import ceil_div
 from perfkit.specs.polar import Shape, broadcast_shape
 from perfkit.specs.rules import Arguments
 

@@ -20,10 +20,6 @@ def padded(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
-
-
 @dataclass(frozen=True)
 class SimdOptions:
     """An NPU has `multibuffer`, and a GPU `warps`. Each refuses the other's."""

@@ -14,7 +14,7 @@ from perfkit.specs.attention.contract import ABSORBED_MLA, ATTENTION, QUANT_ATTE
 from perfkit.specs.attention.reference import NAMES, Attended, AttentionCall
 from perfkit.specs.batch_case import CHECKED_ROWS, BatchCase
 from perfkit.specs.layout import Batch, Request
-from perfkit.specs.quant import LATENT_DIM, PACKED_BYTES, ROPE_DIM, pack_kv
+from perfkit.specs.quant import LATENT_DIM, PACKED_BYTES, ROPE_DIM, STORAGE, pack_kv
 from perfkit.specs.rules import Arguments
 
 KEY_DIM = LATENT_DIM + ROPE_DIM
@@ -75,7 +75,7 @@ class SparseAttention(BatchCase):
 
     @property
     def memory_bytes(self) -> int:
-        rows, slots = math.prod(self._query_dims), math.prod(self._key_dims)
+        rows, slots = math.prod(self.query_dims), math.prod(self.key_dims)
         cache = slots * (2 * KEY_DIM + (2 * PACKED_BYTES if self.quant else 0))
         selected = min(self.topk * self.block_size, self.longest_kv_len)
         reference = (
@@ -93,25 +93,48 @@ class SparseAttention(BatchCase):
             ]
         most = self.topk * self.block_size
         return [
-            (self._seen(*lengths, most), lengths[1], count) for lengths, count in self.length_pairs.items()
+            (self.seen_pairs(*lengths, most), lengths[1], count)
+            for lengths, count in self.length_pairs.items()
         ]
+
+    def _outline(self) -> dict[str, Any]:
+        dtype, queries, keys = getattr(torch, self.dtype), (*self.query_dims, self.heads), (*self.key_dims, 1)
+        arguments = self._layout_outline(NAMES) | self._attributes()
+        arguments["query"] = self._blank(dtype, *queries, KEY_DIM if self.quant else LATENT_DIM)
+        if self.quant:
+            key = self._blank(STORAGE[self.quant], *keys, PACKED_BYTES)
+        else:
+            key, arguments["key_rope"] = (
+                self._blank(dtype, *keys, width) for width in (LATENT_DIM, ROPE_DIM)
+            )
+            arguments["query_rope"] = self._blank(dtype, *queries, ROPE_DIM)
+        indices = self._blank(torch.int32, *self.query_dims, 1, self.topk)
+        return arguments | {"key": key, "value": key, "sparse_indices": indices}
+
+    def _attributes(self) -> dict[str, Any]:
+        attributes: dict[str, Any] = {"scale_value": SCALE, "attention_mode": ABSORBED_MLA}
+        attributes |= {"sparse_block_size": self.block_size} | (QUANT_ATTRIBUTES if self.quant else {})
+        declared = dict.fromkeys(("key_dtype", "value_dtype"), self.quant)
+        return attributes | (declared if self.quant == "hifloat8" else {})
 
     def _generate(self, generator: torch.Generator) -> dict[str, Any]:
         query, query_rope, key, key_rope = (
             self._random(generator, *dims, width)
-            for dims in ((*self._query_dims, self.heads), (*self._key_dims, 1))
+            for dims in ((*self.query_dims, self.heads), (*self.key_dims, 1))
             for width in (LATENT_DIM, ROPE_DIM)
         )
         arguments: dict[str, Any]
         if self.quant:
             key = pack_kv(key, key_rope, self.quant)
-            arguments = {"query": torch.cat([query, query_rope], -1), **QUANT_ATTRIBUTES}
+            arguments = {"query": torch.cat([query, query_rope], -1)}
         else:
             arguments = {"query": query, "query_rope": query_rope, "key_rope": key_rope}
-        if self.quant == "hifloat8":
-            arguments |= {"key_dtype": "hifloat8", "value_dtype": "hifloat8"}
-        arguments |= {"key": key, "value": key, "scale_value": SCALE, "attention_mode": ABSORBED_MLA}
-        arguments |= {"sparse_block_size": self.block_size, **self._layout_arguments(NAMES, generator)}
+        arguments |= {
+            "key": key,
+            "value": key,
+            **self._attributes(),
+            **self._layout_arguments(NAMES, generator),
+        }
         rng = np.random.default_rng(generator.initial_seed())
         return arguments | {"sparse_indices": self._indices(Batch(arguments, NAMES), rng)}
 

@@ -14,7 +14,7 @@ from perfkit.specs.batch_case import CHECKED_ROWS, BatchCase
 from perfkit.specs.indexer.contract import HEAD_DIM, INDEXER, NAMES, QUANT_INDEXER
 from perfkit.specs.indexer.reference import IndexerCall
 from perfkit.specs.layout import Request
-from perfkit.specs.quant import quantise
+from perfkit.specs.quant import STORAGE, quantise
 from perfkit.specs.rules import Arguments
 
 # Two keys may swap at the cut if their scores are this close, as a fraction of the row's largest score.
@@ -54,27 +54,47 @@ class Indexer(BatchCase):
 
     @property
     def memory_bytes(self) -> int:
-        rows, slots = math.prod(self._query_dims), math.prod(self._key_dims)
+        rows, slots = math.prod(self.query_dims), math.prod(self.key_dims)
         tensors = (rows * self.heads + slots) * HEAD_DIM * (3 if self.quant else 2)
         tensors += 4 * rows * self.heads * HEAD_DIM
         checked_scores = min(rows, CHECKED_ROWS[-1])
         reference = 4 * self.longest_kv_len * (2 * HEAD_DIM + 3 * self.heads + checked_scores)
         return tensors + 20 * rows * self.topk + reference
 
+    def _outline(self) -> dict[str, Any]:
+        dtype = getattr(torch, self.dtype)
+        sides = {"query": (*self.query_dims, self.heads), "key": (*self.key_dims, 1)}
+        arguments = self._layout_outline(NAMES) | self._attributes()
+        for side, dims in sides.items():
+            arguments[side] = self._blank(STORAGE[self.quant] if self.quant else dtype, *dims, HEAD_DIM)
+            if self.quant:
+                scale_dtype = torch.float16 if self.quant == "int8" else torch.float32
+                arguments[f"{side}_dequant_scale"] = self._blank(scale_dtype, *dims)
+        return arguments | {"weights": self._blank(self._weights_dtype, *sides["query"])}
+
+    @property
+    def _weights_dtype(self) -> torch.dtype:
+        if self.quant is None:
+            return getattr(torch, self.dtype)
+        return torch.float16 if self.quant == "int8" else torch.bfloat16
+
+    def _attributes(self) -> dict[str, Any]:
+        attributes: dict[str, Any] = {"sparse_count": self.topk}
+        attributes |= {"query_quant_mode": 0, "key_quant_mode": 0} if self.quant else {}
+        declared = dict.fromkeys(("query_dtype", "key_dtype"), self.quant)
+        return attributes | (declared if self.quant == "hifloat8" else {})
+
     def _generate(self, generator: torch.Generator) -> dict[str, Any]:
-        query = self._random(generator, *self._query_dims, self.heads, HEAD_DIM)
-        key = self._random(generator, *self._key_dims, 1, HEAD_DIM)
-        weights = self._random(generator, *self._query_dims, self.heads)
-        arguments = {"query": query, "key": key, "weights": weights, "sparse_count": self.topk}
+        query = self._random(generator, *self.query_dims, self.heads, HEAD_DIM)
+        key = self._random(generator, *self.key_dims, 1, HEAD_DIM)
+        weights = self._random(generator, *self.query_dims, self.heads)
+        arguments = {"query": query, "key": key, "weights": weights, **self._attributes()}
         arguments |= self._layout_arguments(NAMES, generator)
         _favour_own_tokens(IndexerCall(arguments))
         if self.quant:
-            arguments["weights"] = weights.half() if self.quant == "int8" else weights.bfloat16()
+            arguments["weights"] = weights.to(self._weights_dtype)
             for side, values in (("query", query), ("key", key)):
                 arguments[side], arguments[f"{side}_dequant_scale"] = quantise(values, self.quant)
-                arguments[f"{side}_quant_mode"] = 0
-                if self.quant == "hifloat8":
-                    arguments[f"{side}_dtype"] = "hifloat8"
         return arguments
 
     def checker(self, inputs: Arguments) -> Checker:

@@ -130,7 +130,7 @@ def test_an_attached_npu_gives_its_own_cores_and_launches_on_its_own_index(monke
 @given(
     st.sampled_from([pk.Indexer, pk.SparseAttention, pk.Pipeline]),
     st.sampled_from([("BSND", "BSND"), ("BSND", "PA_BSND"), ("TND", "TND"), ("TND", "PA_BSND")]),
-    st.sampled_from([None, "int8", "fp8"]),
+    st.sampled_from([None, "int8", "fp8", "hifloat8"]),
     st.lists(st.tuples(st.integers(0, 3), st.integers(0, 300)), min_size=1, max_size=3),
 )
 def test_an_outline_is_the_inputs_without_their_values(kind, layouts, quant, requests):
