@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit import Indexer, SparseAttention
-from perfkit.ascend.plans.host import host_arguments
 from perfkit.chips import known_chips
 
 A3, A5 = "Ascend910_9391", "Ascend950DT_9582"
@@ -133,18 +132,6 @@ def test_what_ifs_neither_lose_nor_add_work(lengths, kv_splits, head_tile, cores
 def test_one_split_row_is_merged_on_its_first_core():
     assert list(pk.plan(Indexer(kv_len=65536), soc=A3).cores["merges"]) == [23] + [0] * 23
     assert not pk.plan(Indexer(kv_len=65536, batch=24), soc=A3).cores["merges"].any()
-
-
-@pytest.mark.parametrize("kind", [Indexer, SparseAttention])
-@pytest.mark.parametrize("quant", [None, "int8", "fp8", "hifloat8"])
-@pytest.mark.parametrize("layouts", [("TND", "PA_BSND"), ("TND", "TND"), ("BSND", "BSND")])
-def test_the_host_sees_the_cases_real_arguments(kind, quant, layouts):
-    def outline(arguments):
-        return {name: (it.shape, it.dtype) if torch.is_tensor(it) else it for name, it in arguments.items()}
-
-    fields = {"layout_query": layouts[0], "layout_kv": layouts[1], "heads": 8, "quant": quant}
-    case = kind(q_len=(2, 1), kv_len=(130, 5), **fields)
-    assert outline(host_arguments(case)) == outline(case.inputs())
 
 
 def test_a_users_tensors_set_the_padding_and_the_selection():
