@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from perfkit.bench.floor import copy_floor
     from perfkit.bench.grid import grid
     from perfkit.bench.rounds import Effort
+    from perfkit.bench.runs import compare_runs
+    from perfkit.bench.store import load
     from perfkit.bench.sweep import sweep
+    from perfkit.bench.tuner import Tuning, tune
     from perfkit.bench.verdicts import compare
     from perfkit.bench.workloads import read_cases
     from perfkit.devices.capture import profile
@@ -26,9 +29,9 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CaptureError", "Case", "ContractError", "Effort", "Indexer", "Mismatch", "Pipeline", "Polar", "Profile",
-    "SparseAttention", "Variant", "compare", "copy_floor", "dequantise", "findings", "grid", "knob", "ops",
-    "pack_kv", "plot", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases",
-    "read_profile", "register", "sweep", "unpack_kv", "write_example",
+    "SparseAttention", "Tuning", "Variant", "compare", "compare_runs", "copy_floor", "dequantise", "findings",
+    "grid", "knob", "load", "ops", "pack_kv", "plot", "profile", "profile_kernel", "quantisation_loss",
+    "quantise", "read_cases", "read_profile", "register", "sweep", "tune", "unpack_kv", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
@@ -37,7 +40,10 @@ _NAMES = {
     "bench.floor": ("copy_floor",),
     "bench.grid": ("grid",),
     "bench.rounds": ("Effort",),
+    "bench.runs": ("compare_runs",),
+    "bench.store": ("load",),
     "bench.sweep": ("sweep",),
+    "bench.tuner": ("Tuning", "tune"),
     "bench.verdicts": ("compare",),
     "bench.workloads": ("read_cases",),
     "devices.capture": ("profile",),
