@@ -9,6 +9,8 @@ import pandas as pd
 
 from perfkit.errors import ContractError
 
+Row = dict[str, Any]
+
 
 class Status(StrEnum):
     OK = "ok"

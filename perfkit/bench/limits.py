@@ -16,11 +16,14 @@ _PROBE_SIDE = 1024
 _PROBE_BYTES = 2**26
 
 
-def why_too_large(case: Case, kernel: Kernel, tiling: Any, device: Device, budget_s: float) -> str:
+def why_too_large(
+    case: Case, kernel: Kernel, tiling: Any, device: Device, budget_s: float, is_loaded: bool
+) -> str:
     """The reason to skip this call, with the estimate; empty if there is none."""
-    needed = case.memory_bytes + kernel.scratch_bytes(case, tiling)
-    # A user's own cache may be far larger than the part that the case reads.
-    needed += held_bytes(case.given.arguments) if case.given else 0
+    needed = kernel.scratch_bytes(case, tiling)
+    if not is_loaded:
+        # A user's own cache may be far larger than the part that the case reads.
+        needed += case.memory_bytes + (held_bytes(case.given.arguments) if case.given else 0)
     # Inputs are made and results are checked on the host, so it needs the room too.
     for holder in {device, find_device("cpu")}:
         if needed > (free := holder.free_bytes()):

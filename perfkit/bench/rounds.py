@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,6 +18,8 @@ CACHE_MODES = ("cold", "warm")
 WARM_UP_CALLS = 5
 # Warm-up goes on while calls still get this much faster than any before.
 STILL_SPEEDING_UP = 0.8
+# Intel's OpenMP spins for 0.2 s.
+LONGEST_SPIN_S, IDLE_SPELL_S = 0.25, 0.001
 
 
 @dataclass(frozen=True)
@@ -26,18 +28,26 @@ class Effort:
 
     It stops when every median is known to ± `precision`, though not before `min_rounds` nor after
     `max_rounds`. A variant leaves early once it has used `budget_s`, and is skipped if one call would.
+    One that gives no answer for `timeout_s`, compiling included, fails. Unset, that is 60 s or 12 budgets.
     """
 
     budget_s: float = 5.0
     precision: float = 0.01
     min_rounds: int = 10
     max_rounds: int = 200
+    timeout_s: float | None = None
 
     def __post_init__(self) -> None:
         require_real("Effort", "budget_s", self.budget_s, 0)
         require_real("Effort", "precision", self.precision, 0)
         require_integer("Effort", "max_rounds", self.max_rounds, 1)
         require_integer("Effort", "min_rounds", self.min_rounds, 1)
+        if self.timeout_s is not None:
+            require_real("Effort", "timeout_s", self.timeout_s, 0.001)
+
+    @property
+    def step_timeout_s(self) -> float:
+        return self.timeout_s or max(60, 12 * self.budget_s)
 
 
 class Sample(NamedTuple):
@@ -70,8 +80,12 @@ def sample_in_rounds(
     effort: Effort,
     seed: int,
     rounds_per_block: int = 1,
+    staying: Callable[[dict[Key, Series]], Collection[Key]] = lambda series: series,
 ) -> dict[Key, Series]:
-    """Stopping is decided between blocks. A block has several rounds where each costs a profiler export."""
+    """Stopping is decided between blocks. A block has several rounds where each costs a profiler export.
+
+    `staying` picks, from the jobs that could go on, those that do.
+    """
     series, active, rng, rounds = {job: Series() for job in jobs}, list(jobs), random.Random(seed), 0
     while active and rounds < effort.max_rounds:
         count = min(rounds_per_block, effort.max_rounds - rounds)
@@ -80,10 +94,21 @@ def sample_in_rounds(
             series[job].add(sample)
         rounds += count
         active = [job for job in active if not series[job].failure and series[job].spent_s < effort.budget_s]
+        active = list(staying({job: series[job] for job in active}))
         widths = (estimate(series[job].samples_us).relative_half_width for job in active)
         if rounds >= effort.min_rounds and all(width <= effort.precision for width in widths):
             break
     return series
+
+
+def let_threads_rest() -> None:
+    """Wait until this process is idle. OpenMP's threads spin after their work, on cores others need."""
+    deadline_s = time.perf_counter() + LONGEST_SPIN_S
+    while time.perf_counter() < deadline_s:
+        before_s = time.process_time()
+        time.sleep(IDLE_SPELL_S)
+        if time.process_time() - before_s < IDLE_SPELL_S / 4:
+            return
 
 
 def prepare_cache(device: Device, call: Callable[[], Any], cache: str) -> None:

@@ -3,6 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from perfkit.bench.cluster import PREFIX, cluster_sites
+from perfkit.bench.processes import processes_on
+from perfkit.bench.sites import InProcess, Site
+from perfkit.devices import find_device
 from perfkit.errors import ContractError, require_among
 from perfkit.kernels import Variant, kernels_of
 from perfkit.kernels.variant import as_variant, require_fields
@@ -13,13 +17,29 @@ def _listed(items: Any) -> list[Any]:
     return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
-def checked_cases(cases: Case | Iterable[Case]) -> list[Case]:
+def checked_sites(device: Any, isolate: bool, op: str = "sweep") -> list[Site]:
+    require_among(op, "isolate", isolate, (True, False))
+    sites: dict[object, Site] = {}
+    for one in _listed(device):
+        if isinstance(one, Site):
+            sites[one] = one
+        elif str(one).startswith(PREFIX):
+            sites |= {(one, number): site for number, site in enumerate(cluster_sites(one, op))}
+        else:
+            name = find_device(one, op).name
+            sites[name] = processes_on(name) if isolate else InProcess(name)
+    if not sites:
+        raise ContractError(op, "device", device, "expected at least one device, or None for the best")
+    if not isolate and [type(site) for site in sites.values()] != [InProcess]:
+        raise ContractError(op, "isolate", isolate, "expected True, since only workers can use these devices")
+    return list(sites.values())
+
+
+def checked_cases(cases: Case | Iterable[Case], op: str = "sweep") -> list[Case]:
     listed = _listed(cases)
     for case in listed:
         if not isinstance(case, Case):
-            raise ContractError(
-                "sweep", "cases", case, "expected cases, such as pk.grid or pk.read_cases returns"
-            )
+            raise ContractError(op, "cases", case, "expected cases, such as pk.grid or pk.read_cases returns")
     return list(dict.fromkeys(listed))
 
 

@@ -8,68 +8,80 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from perfkit.bench.rounds import CACHE_MODES, Effort
-from perfkit.bench.run import Run, Settings
-from perfkit.bench.selection import checked_cases, checked_variants, interleaved_groups
-from perfkit.chips import family_of
-from perfkit.devices import find_device
-from perfkit.errors import ContractError, require_among, require_integer
+from perfkit.bench.journal import Journal
+from perfkit.bench.lanes import share
+from perfkit.bench.rounds import Effort
+from perfkit.bench.run import measure
+from perfkit.bench.selection import checked_cases, checked_sites, checked_variants, interleaved_groups
+from perfkit.bench.settings import checked_settings
+from perfkit.bench.store import StorePath
+from perfkit.bench.team import Team, team_on
 from perfkit.kernels import Variant, kernels_of
-from perfkit.profiles.passes import Counters, counter_groups
-from perfkit.results import results_table
+from perfkit.profiles.passes import Counters
 from perfkit.specs import Case
 
 
 def sweep(
     cases: Case | Iterable[Case],
     variants: str | Variant | Iterable[str | Variant] | None = None,
-    device: str | torch.device | None = None,
+    device: str | torch.device | Sequence[str | torch.device] | None = None,
     cache: str = "cold",
     counters: Counters = None,
+    store: StorePath | None = None,
     *,
     timer: str | None = None,
     effort: Effort | None = None,
     interleave: bool | str | Sequence[str] = False,
     soc: str | None = None,
     seed: int = 0,
+    isolate: bool = True,
+    retry: bool = False,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Check, then time, each variant on each case. A row that cannot be timed says why, and the rest go on.
 
     `variants=None` takes all that the device can run. `device=None` takes the NPU, else CUDA, else the CPU.
+    A list of devices shares the cases, as do a Ray cluster's with `"ray:npu"`.
     `soc` names the chip whose contract applies.
     `counters` adds each call's kernels and, on an NPU, the main one's counters: one more pass for each group.
+    `store` is a file that gets each finished case, and from which the same call resumes. With `retry`, a
+    stored case that has a failed or skipped row is measured again.
+    Variants run in worker processes. `isolate=False` keeps them in this one, for a debugger.
 
     Cases run one after another. To compare them free of drift, `interleave` puts all of them (True), or those
     that differ only in the named fields, in the same rounds, which holds their inputs in memory together.
     """
-    require_among("sweep", "cache", cache, CACHE_MODES)
-    seed, effort = require_integer("sweep", "seed", seed, 0), Effort() if effort is None else effort
-    if not isinstance(effort, Effort):
-        raise ContractError("sweep", "effort", effort, "expected a pk.Effort")
-    if soc is not None:
-        family_of(soc, "sweep")
-    cases, where = checked_cases(cases), find_device(device)
-    chosen = None if variants is None else checked_variants(variants, cases)
-    timer = where.timers[0] if timer is None else timer
-    require_among("sweep", "timer", timer, where.timers)
-    settings = Settings(where, cache, timer, counter_groups(counters, "sweep"), effort, seed, soc)
-    groups = interleaved_groups(cases, interleave)
-    rows: dict[Case, list[dict[str, Any]]] = {case: [] for case in cases}
-    # tqdm's notebook bar overlooks the variable that its terminal bar obeys.
-    hidden = not progress or bool(os.environ.get("TQDM_DISABLE"))
+    settings = checked_settings("sweep", cache, timer, counters, effort, seed, soc)
+    cases, sites = checked_cases(cases), checked_sites(device, isolate)
+    chosen = [] if variants is None else checked_variants(variants, cases)
+    groups, places = interleaved_groups(cases, interleave), {case: place for place, case in enumerate(cases)}
+
+    def work(team: Team, group: Sequence[Case]) -> None:
+        jobs = [
+            (case, variant)
+            for case in group
+            for variant in chosen or [Variant(own.name) for own in kernels_of(type(case), team.kind)]
+        ]
+        journal.run(
+            team,
+            jobs,
+            [places[case] for case, _ in jobs],
+            lambda: measure(team, {job: team.prepare(job) for job in jobs}, settings.effort),
+        )
+        team.release()
+        bar.update(len(group))
+
+    where = ", ".join(dict.fromkeys(site.device for site in sites))
     with (
-        where.current(),
-        tqdm(total=len(cases), desc=f"sweep on {where.name}", unit="case", disable=hidden) as bar,
+        Journal(
+            "sweep", store, sites, (cases, [variant.label for variant in chosen], cache), retry
+        ) as journal,
+        progress_bar(progress, total=len(cases), desc=f"sweep on {where}", unit="case") as bar,
     ):
-        for group in groups:
-            run = Run(settings)
-            try:
-                for case in group:
-                    run.add(case, chosen or [Variant(own.name) for own in kernels_of(type(case), where.kind)])
-                for case, row in run.measure():
-                    rows[case].append(row)
-            finally:
-                run.release()
-            bar.update(len(group))
-    return results_table(row for own in rows.values() for row in own)
+        share(groups, sites, lambda site, is_wanted: team_on(site, settings, chosen, is_wanted), work)
+    return journal.table()
+
+
+def progress_bar(is_shown: bool, **options: Any) -> tqdm:
+    # tqdm's notebook bar overlooks the variable that its terminal bar obeys.
+    return tqdm(disable=not is_shown or bool(os.environ.get("TQDM_DISABLE")), **options)

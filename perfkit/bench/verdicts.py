@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
-from perfkit.bench.intervals import estimate
+from perfkit.bench.intervals import CONFIDENCE, estimate
 from perfkit.errors import ContractError, require_among, require_real
 from perfkit.kernels import Variant
 from perfkit.results import Status, require_columns
 
 MIN_PAIRS = 7
+FALSE_DISCOVERY_RATE = 1 - CONFIDENCE
+_TRIMMED = 0.2
 _DEFAULT_BASELINES = ("vendor", "reference")
 _MEASURED_ALIKE = ("device", "cache", "origin")
 _NO_VERDICT = {
@@ -20,6 +23,7 @@ _NO_VERDICT = {
     "speedup_lo": math.nan,
     "speedup_hi": math.nan,
     "pairs": 0,
+    "p_value": math.nan,
     "verdict": "unclear",
 }
 
@@ -34,7 +38,9 @@ def compare(
     """The results, with each row's speed-up over its case's baseline, an interval and a verdict.
 
     The verdict is `faster` or `slower` if the whole interval lies beyond `min_effect`, `same` if it lies
-    within, and otherwise `unclear`. `baseline=None` takes `vendor`, else `reference`, else the first timed.
+    within, and otherwise `unclear`. The more rows a table has, the more evidence each needs, so that at most
+    5% of its `faster` and `slower` verdicts are expected to be false.
+    `baseline=None` takes `vendor`, else `reference`, else the first timed.
     To compare interleaved cases, give their rows distinct `variant` labels and name in `at` what they share.
     """
     shared = [at] if isinstance(at, str) else list(at)
@@ -46,10 +52,7 @@ def compare(
     added: list[dict[str, Any]] = [{"baseline": label, **_NO_VERDICT} for _ in range(len(results))]
     numbered = results.reset_index(drop=True)
     timed = numbered[numbered["status"] == Status.OK]
-    for samples in timed["samples_us"]:
-        if not isinstance(samples, list | tuple | np.ndarray):
-            reason = "expected a list in samples_us; a CSV file turns it into text, and Parquet keeps it"
-            raise ContractError("compare", "results", type(samples), reason)
+    require_samples("compare", "results", timed)
     point = [*shared, *(name for name in _MEASURED_ALIKE if name in results and name not in shared)]
     for _, alike in timed.groupby(point, sort=False, dropna=False):
         # Samples are paired only if they come from the same rounds.
@@ -65,8 +68,28 @@ def compare(
                     added[number] |= _judge_predicted(rows[rows["variant"] == against].iloc[0], row, margin)
                 elif against in samples_us:
                     added[number] |= _judge(samples_us[against], row["samples_us"], margin)
-    columns = pd.DataFrame(added, columns=["baseline", *_NO_VERDICT])
+                if row["variant"] == against:
+                    added[number]["p_value"] = math.nan
+    columns = without_false_discoveries(pd.DataFrame(added, columns=["baseline", *_NO_VERDICT]))
     return results.assign(**{name: values.to_numpy() for name, values in columns.items()})
+
+
+def require_samples(op: str, argument: str, timed: pd.DataFrame) -> None:
+    for samples in timed["samples_us"]:
+        if not isinstance(samples, list | tuple | np.ndarray):
+            reason = "expected a list in samples_us; a CSV file turns it into text, and a store keeps it"
+            raise ContractError(op, argument, type(samples), reason)
+
+
+def without_false_discoveries(verdicts: pd.DataFrame) -> pd.DataFrame:
+    """Turn `p_value` into Benjamini and Hochberg's `q_value`, and withdraw the verdicts that it cannot bear."""
+    p_values = verdicts["p_value"].to_numpy(float)
+    q_values, is_test = np.full(len(verdicts), np.nan), ~np.isnan(p_values)
+    q_values[is_test] = stats.false_discovery_control(p_values[is_test])
+    is_doubtful = verdicts["verdict"].isin(["faster", "slower"]) & (q_values > FALSE_DISCOVERY_RATE)
+    return verdicts.assign(p_value=q_values, verdict=verdicts["verdict"].mask(is_doubtful, "unclear")).rename(
+        columns={"p_value": "q_value"}
+    )
 
 
 def _default_baseline(in_run: list[str], in_any_run: list[str]) -> str:
@@ -78,9 +101,28 @@ def _default_baseline(in_run: list[str], in_any_run: list[str]) -> str:
 def _judge(baseline_us: list[float], own_us: list[float], margin: float) -> dict[str, Any]:
     # A variant that used up its budget has only the first rounds.
     pairs = min(len(baseline_us), len(own_us))
-    speedup, lo, hi = np.exp(estimate(np.log(np.divide(baseline_us[:pairs], own_us[:pairs]))))
-    verdict = "unclear" if pairs < MIN_PAIRS else _verdict(lo, hi, margin)
-    return {"speedup": speedup, "speedup_lo": lo, "speedup_hi": hi, "pairs": pairs, "verdict": verdict}
+    log_ratios = np.log(baseline_us[:pairs]) - np.log(own_us[:pairs])
+    speedup, lo, hi = np.exp(estimate(log_ratios))
+    judged = {"speedup": speedup, "speedup_lo": lo, "speedup_hi": hi, "pairs": pairs}
+    if pairs < MIN_PAIRS:
+        return judged
+    excess = log_ratios * (1 if speedup >= 1 else -1) - math.log(margin)
+    return judged | {"p_value": _p_value(excess), "verdict": _verdict(lo, hi, margin)}
+
+
+def _p_value(excess: np.ndarray) -> float:
+    """Two-sided, against a centre of at most zero. The sign test is the one that the interval inverts.
+
+    Ten signs can never say less than 0.002, which would lose a lone tenfold win in a table of a hundred. So
+    where the signs are significant, a t-test of the trimmed mean, which outliers do not move, may say less.
+    """
+    by_signs = min(1.0, 2 * stats.binom.sf((excess > 0).sum() - 1, len(excess), 0.5))
+    if by_signs > FALSE_DISCOVERY_RATE:
+        return by_signs
+    ordered, cut = np.sort(excess), int(_TRIMMED * len(excess))
+    kept = ordered[cut : len(ordered) - cut]
+    variance = np.clip(ordered, kept[0], kept[-1]).var() * len(ordered) / (len(kept) * (len(kept) - 1))
+    return min(by_signs, 2 * stats.t.sf(kept.mean() / math.sqrt(variance), len(kept) - 1)) if variance else 0.0
 
 
 def _judge_predicted(baseline: pd.Series, own: pd.Series, margin: float) -> dict[str, Any]:

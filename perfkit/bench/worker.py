@@ -1,26 +1,35 @@
-"""A worker holds cases' inputs on a device, checks variants, and runs blocks of their calls."""
+"""A worker holds cases' inputs on a device, checks variants, and calls them.
+
+Each request runs at most one variant, so a crash or a hang names its own culprit.
+"""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
+import pandas as pd
 import torch
 
 from perfkit.bench.attribution import Markers, split_by_call
-from perfkit.bench.rounds import Sample, prepare_cache, take_sample, warm_up
-from perfkit.devices import Device
-from perfkit.errors import ContractError, Unavailable
-from perfkit.kernels import Variant, find_kernel
+from perfkit.bench.identity import code_digest, installed_digest
+from perfkit.bench.limits import why_too_large
+from perfkit.bench.plain import anonymous, plain
+from perfkit.bench.rounds import Sample, let_threads_rest, prepare_cache, take_sample, warm_up
+from perfkit.bench.settings import Settings
+from perfkit.devices import Device, find_device
+from perfkit.devices.folders import capture_folder
+from perfkit.errors import ContractError, Unavailable, require_among
+from perfkit.kernels import Kernel, Variant, find_kernel
 from perfkit.kernels.registry import Launch
+from perfkit.kernels.variant import build_tiling
 from perfkit.results import Status
 from perfkit.specs import Case
 from perfkit.specs.accuracy import Mismatch
 from perfkit.specs.tensors import checksum, copied
-
-Job = tuple[Case, Variant]
 
 _STATUS_OF = {Mismatch: Status.WRONG, Unavailable: Status.SKIPPED, ContractError: Status.REJECTED}
 
@@ -36,114 +45,146 @@ class Outcome:
     call_us: float = math.nan
 
 
-class Worker(Protocol):
-    """All that a sweep asks of a worker. Only plain data crosses it, so one could live in another process."""
+class Description(NamedTuple):
+    """What a worker adds to each of its rows, and a digest of the installed code that it would run."""
 
-    def prepare(self, case: Case, variants: Sequence[Variant]) -> list[Outcome]:
-        """Make the inputs, check the contract once, then check and warm up each variant."""
-
-    def time(self, jobs: Sequence[Job]) -> list[Sample]:
-        """Time one call of each of these prepared jobs, in this order."""
-
-    def capture(self, jobs: Sequence[Job], group: str | None = None) -> list[Sample]:
-        """The same in one capture, with these counters. A call's time is the sum of its kernels'."""
-
-    def release(self) -> None:
-        """Free the tensors of every prepared case."""
+    columns: dict[str, Any]
+    installed: str
 
 
-class LocalWorker:
-    """A worker in this process."""
+class Worker:
+    """The caller numbers cases and jobs. A job is one variant on one case."""
 
-    def __init__(self, device: Device, cache: str, seed: int, budget_s: float, soc: str | None) -> None:
-        self._device, self._cache, self._seed, self._budget_s = device, cache, seed, budget_s
-        self._soc = soc
-        self._loaded: dict[Case, _LoadedCase] = {}
-        self._launches: dict[Job, Launch] = {}
+    def __init__(self, device: str, settings: Settings, threads: int | None) -> None:
+        self._device, self._settings = find_device(device), settings
+        self._timer = self._device.timers[0] if settings.timer is None else settings.timer
+        require_among("sweep", "timer", self._timer, self._device.timers)
+        if threads not in (None, torch.get_num_threads()):
+            torch.set_num_threads(threads)
+        self._capture = ExitStack()
+        self.release()
 
-    def prepare(self, case: Case, variants: Sequence[Variant]) -> list[Outcome]:
-        if not variants:
-            return []
-        try:
-            self._loaded[case] = _LoadedCase(case, self._device, self._seed, self._soc)
-            return [self._prepare(case, variant) for variant in variants]
-        except Exception as error:
-            return [outcome_of(error)] * len(variants)
+    def serve(self, method: str, *arguments: Any) -> Any:
+        with self._device.current():
+            return getattr(self, method)(*arguments)
 
-    def time(self, jobs: Sequence[Job]) -> list[Sample]:
-        return [_or_failure(partial(take_sample, self._device, self._call(job), self._cache)) for job in jobs]
+    def describe(self) -> Description:
+        device = self._device
+        columns = {"device": device.name, "chip": device.chip, "timer": self._timer}
+        software = {
+            name: anonymous(text) if "/" in str(text) else text for name, text in device.software().items()
+        }
+        return Description(
+            columns | software | {"torch_threads": torch.get_num_threads()}, installed_digest()
+        )
 
-    def capture(self, jobs: Sequence[Job], group: str | None = None) -> list[Sample]:
-        samples: list[Sample] = []
+    def identify(self, kernel: Kernel) -> str:
+        return code_digest(kernel.function, kernel.tiling)
 
-        def marked(markers: Markers, call: Callable[[], Any]) -> Sample:
-            start_s = time.perf_counter()
-            markers.around(call, before=partial(prepare_cache, self._device, call, self._cache))
-            return Sample(math.nan, time.perf_counter() - start_s)
+    def add_case(self, number: int, case: Case) -> None:
+        self._cases[number] = case
 
-        def run(markers: Markers) -> None:
-            samples.extend(_or_failure(partial(marked, markers, self._call(job))) for job in jobs)
+    def admit(self, job: int, number: int, variant: Variant, kernel: Kernel | None) -> Outcome | None:
+        """What can be said against a job without making its inputs. A built-in kernel is not sent."""
+        case, budget_s = self._cases[number], self._settings.effort.budget_s
+        kernel = kernel or find_kernel(type(case), variant.name, self._device.kind, case.op)
+        tiling = build_tiling(kernel.tiling, variant, case.op)
+        self._jobs[job] = number, variant, kernel
+        reason = why_too_large(case, kernel, tiling, self._device, budget_s, number in self._loaded)
+        return Outcome(Status.SKIPPED, reason, plain(variant.tiling)) if reason else None
 
-        try:
-            # The markers are made first: filling one is itself a kernel on it, and would read as a mark.
-            kernels = self._device.capture(partial(run, Markers(self._device)), group)
-            calls = split_by_call(kernels, len(jobs))
-        except Exception as error:
-            return [Sample(math.nan, 0.0, outcome_of(error).reason)] * len(jobs)
-        return [
-            sample._replace(time_us=float(kernels["duration_us"].sum(skipna=False)), kernels=kernels)
-            for sample, kernels in zip(samples, calls, strict=True)
-        ]
+    def load(self, number: int) -> None:
+        """Make the inputs and check the contract, once for a case."""
+        if number not in self._loaded:
+            self._loaded[number] = _LoadedCase(self._cases[number], self._device, self._settings)
 
-    def release(self) -> None:
-        self._loaded, self._launches = {}, {}
-
-    def _prepare(self, case: Case, variant: Variant) -> Outcome:
-        outcome = self._try_out(case, variant)
-        if changed := self._loaded[case].changed_inputs():
+    def check(self, job: int, warm: bool) -> Outcome:
+        """Check a job's result. With `warm`, warm it up and check it again."""
+        number = self._jobs[job][0]
+        outcome = self._try_out(job, warm)
+        if changed := self._loaded[number].changed_inputs():
             # The other variants must not inherit the damage.
-            del self._loaded[case]
-            self._loaded[case] = _LoadedCase(case, self._device, self._seed, self._soc)
+            del self._loaded[number]
+            self.load(number)
             return Outcome(Status.WRONG, f"it changed its input {', '.join(changed)}", outcome.tiling)
         return outcome
 
-    def _try_out(self, case: Case, variant: Variant) -> Outcome:
-        loaded, tiling = self._loaded[case], {}
+    def time(self, job: int) -> Sample:
+        return take_sample(self._device, self._call(job), self._settings.cache)
+
+    def passes(self) -> list[str | None]:
+        groups = self._settings.counter_groups
+        return list(self._device.passes(groups)) if groups else []
+
+    def start_capture(self, group: str | None) -> None:
+        # The markers are made first: filling one is itself a kernel on it, and would read as a mark.
+        self._markers = Markers(self._device)
+        with ExitStack() as opening:
+            self._folder = opening.enter_context(capture_folder())
+            self._recording = opening.enter_context(ExitStack())
+            self._recording.enter_context(self._device.profiling(self._folder, group))
+            self._capture = opening.pop_all()
+
+    def mark(self, job: int) -> Sample:
+        """Call a job between markers. Its time comes with the capture's end."""
+        call, start_s = self._call(job), time.perf_counter()
+        self._markers.around(call, before=partial(prepare_cache, self._device, call, self._settings.cache))
+        return Sample(math.nan, time.perf_counter() - start_s)
+
+    def finish_capture(self, calls: int) -> list[pd.DataFrame]:
+        with self._capture:
+            self._recording.close()
+            return split_by_call(self._device.read_recording(self._folder), calls)
+
+    def probe(self) -> None:
+        """Raises if the device has faulted, after which every call in this process would fail."""
+        torch.ones(1, device=self._device.name).add(1).item()
+        self._device.synchronise()
+
+    def rest(self) -> None:
+        let_threads_rest()
+
+    def release(self) -> None:
+        self._capture.close()
+        self._cases: dict[int, Case] = {}
+        self._loaded: dict[int, _LoadedCase] = {}
+        self._jobs: dict[int, tuple[int, Variant, Kernel]] = {}
+        self._launches: dict[int, Launch] = {}
+        # Asking also hands an accelerator's cached blocks back, for the other processes on it.
+        self._device.free_bytes()
+
+    def _try_out(self, job: int, warm: bool) -> Outcome:
+        number, variant, kernel = self._jobs[job]
+        loaded, budget_s, tiling = self._loaded[number], self._settings.effort.budget_s, {}
         try:
-            kernel = find_kernel(type(case), variant.name, self._device.kind, case.op)
-            launch = self._launches[case, variant] = kernel.launch(variant, case.op, loaded.inputs)
-            tiling = launch.tiling
-            loaded.check(launch)
-            call_us = warm_up(self._device, partial(launch.function, **loaded.inputs), self._budget_s)
-            if call_us > self._budget_s * 1e6:
-                reason = f"one call took {call_us / 1e6:.3g} s, over the time budget of {self._budget_s:g} s"
+            launch = self._launches[job] = kernel.launch(variant, loaded.case.op, loaded.inputs)
+            tiling = plain(launch.tiling)
+            max_error = loaded.check(launch)
+            if not warm:
+                return Outcome(Status.OK, "", tiling, max_error)
+            call_us = warm_up(self._device, self._call(job), budget_s)
+            if call_us > budget_s * 1e6:
+                reason = f"one call took {call_us / 1e6:.3g} s, over the time budget of {budget_s:g} s"
                 return Outcome(Status.SKIPPED, reason, tiling)
             # Again, because a compiler or an autotuner may have switched to other code by now.
             return Outcome(Status.OK, "", tiling, loaded.check(launch), call_us)
         except (Exception, SystemExit) as error:
             return outcome_of(error, tiling)
 
-    def _call(self, job: Job) -> Callable[[], Any]:
-        return partial(self._launches[job].function, **self._loaded[job[0]].inputs)
-
-
-def _or_failure(take: Callable[[], Sample]) -> Sample:
-    try:
-        return take()
-    except (Exception, SystemExit) as error:
-        return Sample(math.nan, 0.0, outcome_of(error).reason)
+    def _call(self, job: int) -> Callable[[], Any]:
+        return partial(self._launches[job].function, **self._loaded[self._jobs[job][0]].inputs)
 
 
 def outcome_of(error: BaseException, tiling: dict[str, Any] | None = None) -> Outcome:
     for kind, status in _STATUS_OF.items():
         if isinstance(error, kind):
-            return Outcome(status, str(error), tiling or {})
-    return Outcome(Status.FAILED, f"{type(error).__name__}: {error}", tiling or {})
+            return Outcome(status, anonymous(str(error)), tiling or {})
+    return Outcome(Status.FAILED, anonymous(f"{type(error).__name__}: {error}"), tiling or {})
 
 
 class _LoadedCase:
-    def __init__(self, case: Case, device: Device, seed: int, soc: str | None) -> None:
-        on_host = case.operator.check(case.inputs("cpu", seed), soc or device.soc)
+    def __init__(self, case: Case, device: Device, settings: Settings) -> None:
+        on_host = case.operator.check(case.inputs("cpu", settings.seed), settings.soc or device.soc)
         self.case, self._device, self._checker = case, device, case.checker(on_host)
         self.inputs = on_host if device.kind == "cpu" else copied(on_host, device.name)
         self._written = [output.name for output in self._checker.outputs if output.name in on_host]

@@ -62,6 +62,10 @@ class Variant:
     def env(self) -> dict[str, str]:
         return dict(self._env)
 
+    def with_tiling(self, **tiling: Any) -> "Variant":
+        """The same variant with these fields set too, under the label that goes with them."""
+        return Variant(self.name, build=self.build, env=self.env, **self.tiling | tiling)
+
     def __repr__(self) -> str:
         shown = [repr(self.name), *self._settings()]
         shown += [f"env={self.env!r}"] if self._env else []
@@ -97,9 +101,11 @@ def as_variant(variant: "str | Variant", op: str) -> Variant:
     return Variant(variant) if isinstance(variant, str) else variant
 
 
-def knob(choices: Collection[Any], default: Any = None) -> Any:
-    """A field of a tiling dataclass that takes only `choices`."""
-    return dataclasses.field(default=default, metadata={"choices": choices})
+def knob(choices: Collection[Any], default: Any = None, *, search: Collection[Any] | None = None) -> Any:
+    """A field of a tiling dataclass that takes only `choices`. `search` lists those for `pk.tune` to try."""
+    for value in search or ():
+        require_among("knob", "search", value, choices)
+    return dataclasses.field(default=default, metadata={"choices": choices, "search": search})
 
 
 def require_fields(tiling_types: Iterable[type | None], variant: Variant, op: str) -> None:

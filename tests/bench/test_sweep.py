@@ -96,7 +96,7 @@ def test_rejected_and_skipped_rows():
 )
 def test_too_large_is_skipped_before_allocating(case, variant, budget_s, words, monkeypatch):
     monkeypatch.delattr(pk.Case, "inputs")
-    (row,) = sweep(case, variant, effort=pk.Effort(budget_s=budget_s)).itertuples()
+    (row,) = sweep(case, variant, effort=pk.Effort(budget_s=budget_s), isolate=False).itertuples()
     assert row.status == "skipped"
     assert words in row.reason
 
@@ -104,7 +104,7 @@ def test_too_large_is_skipped_before_allocating(case, variant, budget_s, words, 
 def test_the_contract_is_checked_once_for_a_case(monkeypatch):
     checks, check = [], Operator.check
     monkeypatch.setattr(Operator, "check", lambda *args: checks.append(1) or check(*args))
-    assert set(sweep()["status"]) == {"ok"}
+    assert set(sweep(isolate=False)["status"]) == {"ok"}
     assert len(checks) == 1
 
 
@@ -130,7 +130,7 @@ def test_a_registered_tiling_reaches_the_function_and_the_table():
 
     pk.register(pk.Polar, "mine", lambda abs, angle: None)
     pk.register(pk.Polar, "mine", chunked, tiling=Chunks)
-    results = sweep(CASE, ["mine", *pk.grid(pk.Variant, name="mine", rows=[16, 99])])
+    results = sweep(CASE, ["mine", *pk.grid(pk.Variant, name="mine", rows=[16, 99])], isolate=False)
     assert results["tiling"].tolist() == [{"rows": 4}, {"rows": 16}, {"rows": 99}]
     assert (results["status"].tolist(), seen) == (["ok", "ok", "rejected"], {4, 16})
     assert CASE.check(CASE.inputs(), pk.ops.polar(**CASE.inputs(), variant="mine")) < 4e-7
@@ -188,7 +188,7 @@ def test_a_variant_must_write_the_out_it_is_given():
 
 def test_a_call_slower_than_the_budget_is_skipped_after_warm_up(monkeypatch):
     monkeypatch.setattr(worker, "warm_up", lambda *_: 6e6)
-    (row,) = sweep(CASE, "vendor").itertuples()
+    (row,) = sweep(CASE, "vendor", isolate=False).itertuples()
     assert (row.status, row.reason) == ("skipped", "one call took 6 s, over the time budget of 5 s")
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import perfkit as pk
+from perfkit.bench import worker
 from perfkit.devices import capture, cpu, npu
 from perfkit.profiles.traces import read_trace
 from tests.doubles import torch_npu_profiler
@@ -17,8 +18,8 @@ from tests.doubles import torch_npu_profiler
 CASE = pk.Polar((64, 8), (8,))
 
 
-def sweep(variants, **options):
-    return pk.sweep(CASE, variants, "cpu", progress=False, **options).set_index("variant")
+def sweep(variants, isolate=False, **options):
+    return pk.sweep(CASE, variants, "cpu", isolate=isolate, progress=False, **options).set_index("variant")
 
 
 def test_a_cpu_capture_lists_outermost_operators_and_numba_kernels(tmp_path):
@@ -60,7 +61,7 @@ def test_captures_do_not_nest():
 
 def test_counters_on_the_cpu_name_each_calls_kernels_without_the_flush():
     results = sweep(
-        ["vendor", "reference", "simd"], counters=["pipe", "memory"], effort=pk.Effort(max_rounds=2)
+        ["vendor", "reference", "simd"], True, counters=["pipe", "memory"], effort=pk.Effort(max_rounds=2)
     )
     assert results["kernels"]["vendor"] == ("aten::polar",)
     assert results["kernels"]["reference"] == (
@@ -112,7 +113,7 @@ def profiler(monkeypatch):
     monkeypatch.setattr(npu.shutil, "which", lambda name: name)
     monkeypatch.setattr(torch_npu_profiler, "exports", [])
     monkeypatch.setattr(torch_npu_profiler, "lost", set())
-    for module in (capture, sys.modules[pk.sweep.__module__]):
+    for module in (capture, worker):
         monkeypatch.setattr(module, "find_device", lambda *_: HostNpu())
     return torch_npu_profiler
 

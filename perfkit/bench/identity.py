@@ -1,0 +1,178 @@
+"""Digests of the code that a row measured. They change with an edit, and not from one process to the next."""
+
+import dis
+import hashlib
+import importlib.util
+import inspect
+import re
+import site
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from perfkit.bench.packages import package_files
+from perfkit.specs.tensors import checksum
+
+_PACKAGE = Path(__file__).parents[1]
+_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PACKAGE)
+_SCALARS = (type(None), bool, int, float, complex, str)
+_IMPORTED = re.compile(r"^\s*(?:from\s+(\w+)|import\s+(.+))", re.MULTILINE)
+# Python's own entries in a class, which hold line numbers, addresses and caches.
+_BOOKKEEPING = re.compile(
+    r"__(dict|weakref|doc|module|firstlineno|static_attributes|slotnames|annotat\w+|dataclass_\w+|repr)__|_abc_impl"
+)
+
+
+def digest(*parts: Any) -> str:
+    """Of values whose `repr` says all about them."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
+
+
+def installed_digest() -> str:
+    """Of perfkit's own kernels and cases, and of the custom operator packages in reach."""
+    own = [file for folder in ("kernels", "specs") for file in sorted((_PACKAGE / folder).rglob("*.py"))]
+    return digest(*_contents([*own, _PACKAGE / "ops.py", *package_files()]))
+
+
+def code_digest(*values: Any) -> str:
+    """Of functions and classes, with the helpers, constants and modules that they refer to."""
+    return digest(*_Walk().parts(values))
+
+
+def is_installed(module_name: str | None) -> bool:
+    """Whether a module is part of Python, of an installed package or of perfkit, and so not being edited."""
+    top = (module_name or "").partition(".")[0]
+    file = getattr(sys.modules.get(module_name or ""), "__file__", None)
+    return _is_installed_file(file) if file and top != "__main__" else top in sys.builtin_module_names
+
+
+def jit_source(value: Any) -> FunctionType | None:
+    """The Python function behind a Triton kernel."""
+    is_kernel = type(value).__name__ in ("JITFunction", "InterpretedFunction")
+    return value.fn if is_kernel else None
+
+
+def _is_installed_file(file: str) -> bool:
+    return any(Path(file).is_relative_to(folder) for folder in _INSTALLED)
+
+
+def _contents(files: Iterable[Path]) -> Iterator[str]:
+    for file in files:
+        with file.open("rb") as stream:
+            yield hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+class _Walk:
+    """Pickle's bytes would not do: they hold file names, line numbers and random identifiers."""
+
+    def __init__(self) -> None:
+        # The values are kept so that their addresses stay taken.
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._modules: set[str] = set()
+
+    def parts(self, value: Any) -> Iterator[Any]:
+        if type(value) in _SCALARS:
+            yield value
+        elif isinstance(value, bytes | bytearray):
+            yield hashlib.sha256(value).hexdigest()
+        elif isinstance(value, set | frozenset):
+            yield sorted(map(code_digest, value))
+        elif not isinstance(value, tuple) and id(value) in self._seen:
+            yield "again", self._seen[id(value)][0]
+        else:
+            if not isinstance(value, tuple):
+                self._seen[id(value)] = len(self._seen), value
+            held = list(self._held_by(value))
+            yield type(value).__name__, len(held)
+            for item in held:
+                yield from self.parts(item)
+
+    def _held_by(self, value: Any) -> Iterable[Any]:
+        if isinstance(value, tuple | list):
+            return value
+        if isinstance(value, Mapping):
+            return value.items()
+        if isinstance(value, torch.Tensor):
+            return [checksum(value)]
+        if isinstance(value, ModuleType):
+            return self._module(value.__name__)
+        if isinstance(value, CodeType):
+            imported = [step.argval for step in dis.get_instructions(value) if step.opname == "IMPORT_NAME"]
+            sources = [part for name in imported for part in self._module(name)]
+            return value.co_code, value.co_consts, value.co_names, value.co_varnames, sources
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            if is_installed(value.__module__):
+                return [value.__module__, value.__qualname__]
+            return value.__bases__, sorted(
+                pair for pair in vars(value).items() if not _BOOKKEEPING.match(pair[0])
+            )
+        if isinstance(value, property):
+            return [value.fget]
+        # Compilers and caches wrap a function in state that changes as it runs.
+        if inner := jit_source(value) or inspect.getattr_static(value, "__wrapped__", None):
+            return getattr(value, "__wrapped__", inner), getattr(value, "targetoptions", None)
+        try:
+            reduced = value.__reduce_ex__(4)
+        except Exception:
+            # Locks, files and the like, which say nothing about what is computed.
+            return []
+        if isinstance(reduced, str):
+            return [reduced]
+        return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        home = function.__globals__.get("__name__", "")
+        is_imported = home != "__main__" and function.__globals__ is getattr(
+            sys.modules.get(home), "__dict__", 0
+        )
+        if is_imported:
+            yield self._module(home)
+        if is_imported and is_installed(home):
+            yield function.__qualname__, getattr(function, "__wrapped__", None)
+            # A decorator's closure holds the user's function, or its options.
+            yield [value for value in _closure(function) if isinstance(value, (FunctionType, *_SCALARS))]
+            return
+        yield function.__code__, function.__defaults__, function.__kwdefaults__, _closure(function)
+        for name in sorted(_names(function.__code__) & function.__globals__.keys()):
+            value = function.__globals__[name]
+            # An imported module's source is already counted, and its containers may be caches.
+            if not is_imported or isinstance(value, int | float | str | tuple | FunctionType):
+                yield name, value
+
+    def _module(self, name: str) -> list[Any]:
+        """The user's own package by its files and what they import; an installed one by when it was."""
+        top = name.partition(".")[0]
+        if top in self._modules or top in ("", "__main__", "perfkit", *sys.stdlib_module_names):
+            return [name]
+        self._modules.add(top)
+        known = sys.modules.get(top)
+        spec = getattr(known, "__spec__", None) if known else importlib.util.find_spec(top)
+        origin = spec.origin if spec and spec.has_location else None
+        if origin and _is_installed_file(origin):
+            return [name, Path(origin).stat().st_mtime_ns]
+        folders = map(Path, getattr(spec, "submodule_search_locations", None) or [])
+        files = sorted(file for folder in folders for kind in ("*.py", "*.so") for file in folder.rglob(kind))
+        files = files or [Path(file) for file in [origin] if file and Path(file).exists()]
+        sources = "\n".join(file.read_text(errors="replace") for file in files if file.suffix == ".py")
+        imported = {part.strip() for pair in _IMPORTED.findall(sources) for part in "".join(pair).split(",")}
+        tops = sorted({re.split(r"\W", part)[0] for part in imported})
+        return [name, *_contents(files), *(self._module(other) for other in tops)]
+
+
+def _names(code: CodeType) -> set[str]:
+    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return {
+        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    }.union(*inner)
+
+
+def _closure(function: FunctionType) -> list[Any]:
+    # A variable that was never assigned leaves its cell empty.
+    return [cell.cell_contents for cell in function.__closure__ or () if not repr(cell).endswith("empty>")]

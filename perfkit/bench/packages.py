@@ -1,0 +1,41 @@
+"""Custom operator packages, which torch_npu finds through an environment variable."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from perfkit.errors import ContractError
+
+PATH_VARIABLE = "ASCEND_CUSTOM_OPP_PATH"
+_LIBRARIES = "op_api/lib"
+
+
+def library_folders(env: Mapping[str, str]) -> list[str]:
+    """Where a variant's packages keep their libraries. torch_npu would pass over a wrong path in silence."""
+    if PATH_VARIABLE not in env:
+        return []
+    entries = _entries(env)
+    for entry in entries or [""]:
+        if not (entry and any(Path(entry, _LIBRARIES).glob("*.so"))):
+            reason = (
+                f"expected {PATH_VARIABLE} to name operator packages, which have a library in {_LIBRARIES}, "
+                "as in opp/vendors/<name>_math. With this path the built-in operator would run"
+            )
+            raise ContractError("Variant", "env", entry, reason)
+    return [str(Path(entry, _LIBRARIES)) for entry in entries]
+
+
+def package_files() -> list[Path]:
+    """Every file of the packages that this process may load: those named, and those installed into CANN."""
+    folders = [Path(entry) for entry in _entries(os.environ)]
+    folders += [Path(opp, "vendors")] if (opp := os.environ.get("ASCEND_OPP_PATH")) else []
+    return [
+        file
+        for folder in folders
+        for file in sorted(folder.rglob("*"))
+        if file.is_file() and file.suffix != ".pyc" and os.access(file, os.R_OK)
+    ]
+
+
+def _entries(env: Mapping[str, str]) -> list[str]:
+    return [entry for entry in env.get(PATH_VARIABLE, "").split(":") if entry]

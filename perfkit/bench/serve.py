@@ -1,0 +1,41 @@
+"""A worker process's main loop: `python -m perfkit.bench.serve DESCRIPTOR STARTED_NS`."""
+
+import pickle
+import sys
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from perfkit.bench.packages import package_files
+from perfkit.bench.sites import Host, RequestFailed
+from perfkit.bench.worker import Outcome, outcome_of
+from perfkit.results import Status
+
+
+def is_current(started_ns: int) -> bool:
+    """Whether every module and operator package that this process may hold is still as it is on disk."""
+    modules = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
+    files = [Path(file) for file in modules if isinstance(file, str)] + package_files()
+    return not any(file.exists() and file.stat().st_ctime_ns > started_ns for file in files)
+
+
+def _answer(host: Host, message: bytes, started_ns: int) -> Any:
+    try:
+        method, *arguments = pickle.loads(message)
+    except Exception as error:
+        reason = f"a worker could not load it ({outcome_of(error).reason}); try isolate=False"
+        return RequestFailed(Outcome(Status.FAILED, reason))
+    try:
+        return is_current(started_ns) if method == "is_current" else host.answer(method, *arguments)
+    except RequestFailed as failure:
+        return failure
+
+
+def main(descriptor: int, started_ns: int) -> None:
+    host, caller = Host(), Connection(descriptor)
+    while True:
+        caller.send_bytes(pickle.dumps(_answer(host, caller.recv_bytes(), started_ns)))
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,76 @@
+"""Sending a request to a worker process, with any kernel that a notebook has registered.
+
+These bytes only pass between a caller and its own workers. None is stored.
+"""
+
+import functools
+import importlib
+import io
+import linecache
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from perfkit.bench.identity import is_installed, jit_source
+from perfkit.kernels import Kernel
+
+_CACHED_FUNCTION = type(functools.cache(len))
+# cloudpickle's list of modules to copy is global.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def pack(request: Sequence[Any]) -> bytes:
+    """A kernel's own module is copied as it is now, so that the worker runs what the caller would.
+
+    One that holds something that cannot be copied, such as a C library, is imported by the worker.
+    """
+    parts = [part for item in request if isinstance(item, Kernel) for part in (item.function, item.tiling)]
+    homes = {getattr(getattr(part, "func", part), "__module__", "__main__") for part in parts} - {"__main__"}
+    modules = [sys.modules[home] for home in homes if home in sys.modules and not is_installed(home)]
+    try:
+        return _dumps(request, modules)
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError):
+        return _dumps(request, [])
+
+
+def _dumps(request: Any, copied: Sequence[ModuleType]) -> bytes:
+    with _ONE_AT_A_TIME, io.BytesIO() as stream:
+        added = [
+            module for module in copied if module.__name__ not in cloudpickle.list_registry_pickle_by_value()
+        ]
+        try:
+            for module in added:
+                cloudpickle.register_pickle_by_value(module)
+            _Pickler(stream).dump(request)
+        finally:
+            for module in added:
+                cloudpickle.unregister_pickle_by_value(module)
+        return stream.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Adds two things that kernels in notebooks are often made of, and cloudpickle cannot copy."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if function := jit_source(value):
+            options = getattr(value, "do_not_specialize", None) or None
+            return _triton_kernel, (function, linecache.getlines(function.__code__.co_filename), options)
+        if isinstance(value, _CACHED_FUNCTION) and not is_installed(value.__module__):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+
+def _triton_kernel(function: FunctionType, source_lines: list[str], do_not_specialize: Any) -> Any:
+    # Triton compiles from source text, and a notebook's cell is in no file.
+    name = function.__code__.co_filename
+    linecache.cache[name] = sum(map(len, source_lines)), None, source_lines, name
+    return importlib.import_module("triton").jit(function, do_not_specialize=do_not_specialize)
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
