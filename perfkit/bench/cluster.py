@@ -44,7 +44,7 @@ def cluster_sites(name: str, op: str) -> list[Site]:
         ]
     # Ray shows an actor only the accelerator that it holds, so that one is always number 0.
     needs: dict[str, Any] = {"resources": {"NPU": 1}} if kind == "npu" else {"num_gpus": 1}
-    return [RaySite(f"{kind}:0", **needs) for _ in range(sum(counts.values()))]
+    return [RaySite(f"{kind}:0", num_cpus=0, **needs) for _ in range(sum(counts.values()))]
 
 
 class RaySite(Site):

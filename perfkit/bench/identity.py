@@ -19,7 +19,12 @@ from perfkit.bench.packages import package_files
 from perfkit.specs.tensors import checksum
 
 _PACKAGE = Path(__file__).parents[1]
-_INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PACKAGE)
+_INSTALLED = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    str(_PACKAGE),
+)
 _SCALARS = (type(None), bool, int, float, complex, str)
 _IMPORTED = re.compile(r"^\s*(?:from\s+(\w+)|import\s+(.+))", re.MULTILINE)
 # Python's own entries in a class, which hold line numbers, addresses and caches.

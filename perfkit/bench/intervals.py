@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import binom
+from scipy.special import bdtr
 
 CONFIDENCE = 0.95
 
@@ -22,5 +22,7 @@ class Estimate(NamedTuple):
 def estimate(samples: Sequence[float] | np.ndarray) -> Estimate:
     """Under 6 samples no interval reaches the confidence level, and this is their range."""
     ordered = np.sort(samples)
-    outside = max(0, int(binom.ppf((1 - CONFIDENCE) / 2, len(ordered), 0.5)) - 1)
+    # The binomial distribution, without the second that importing scipy.stats would add to a worker's start.
+    tails = bdtr(np.arange(len(ordered) // 2), len(ordered), 0.5)
+    outside = max(0, int((tails < (1 - CONFIDENCE) / 2).sum()) - 1)
     return Estimate(float(np.median(ordered)), float(ordered[outside]), float(ordered[-1 - outside]))

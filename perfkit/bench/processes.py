@@ -59,7 +59,7 @@ class Processes(Site):
             if not self._is_reusable(env, variables):
                 self.stop(env)
             # Moving it to the end keeps the workers in order of use.
-            self._children[env] = self._children.pop(env, None) or _Child(variables)
+            self._children[env] = self._children.pop(env) if env in self._children else _Child(variables)
 
     def call(self, env: Env, timeout_s: float, *request: Any) -> Any:
         return unpacked(self.exchange(env, timeout_s, packed(request)))
@@ -161,7 +161,8 @@ class _Child:
         self._status()
 
     def let_go(self) -> None:
-        for stream in filter(None, (self._guard.stdin, self._connection, self._output)):
+        streams: list[Any] = [self._guard.stdin, self._connection, self._output]
+        for stream in streams:
             stream.close()
 
     def _status(self) -> int | None:

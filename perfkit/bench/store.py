@@ -22,8 +22,9 @@ FORMAT, VERSION = "perfkit-results", 1
 StorePath = str | os.PathLike[str]
 
 _OPENING = json.dumps({"format": FORMAT})[:-1].encode()
-_POINT = ("case", "variant", "chip", "cache", "timer", "stage")
+_POINT = ("case", "variant", "chip", "cache", "timer")
 _BLOCK_BYTES = 2**16
+_NAMED_LINES = 10
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def load(path: StorePath, *, history: bool = False) -> pd.DataFrame:
     """The table of a store. Only `history` keeps a run whose rows were all measured again later."""
     path = checked_path(path, "load", "path")
     with _opened(path, "rb", "load", "path") as file:
-        records = list(_read(file, "load", "path"))
+        records = _read(file, "load", "path")
     return table_of(records if history else _latest(records))
 
 
@@ -63,7 +64,7 @@ class Store:
         self.path, self._op = checked_path(path, op, "store"), op
         self._holding: dict[str, list[Record]] = defaultdict(list)
         with _opened(self.path, "a+b", op, "store") as file:
-            records = list(_read(file, op, "store"))
+            records = _read(file, op, "store")
         self._latest = set(map(id, _latest(records)))
         for record in records:
             for key in record.keys:
@@ -115,30 +116,32 @@ def _opened(path: Path, mode: str, op: str, argument: str) -> Iterator[FileIO]:
         yield file
 
 
-def _read(file: FileIO, op: str, argument: str) -> Iterator[Record]:
-    damaged, is_store, path = [], False, str(file.name)
+def _read(file: FileIO, op: str, argument: str) -> list[Record]:
+    records, damaged, is_foreign, path = [], [], False, str(file.name)
     file.seek(0)
-    with open(file.fileno(), encoding="utf-8-sig", errors="replace", closefd=False) as lines:
+    with open(file.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
         for number, line in enumerate(lines, 1):
-            if not line.strip():
+            if not (line := line.strip("\ufeff \t\n")):
                 continue
             fields = _parsed(line)
-            is_store = is_store or fields.get("format") == FORMAT or _is_cut_short(line.strip().encode())
-            if not is_store:
-                reason = (
-                    f"expected a perfkit store, in UTF-8 with a run on each line, but line {number} is no run"
-                )
-                raise ContractError(op, argument, path, reason)
-            if is_integer(version := fields.get("version")) and version > VERSION:
+            version = fields.get("version", 0) if fields.get("format") == FORMAT else 0
+            if is_integer(version) and version > VERSION:
                 reason = f"line {number} has format version {version}, newer than {VERSION}: upgrade perfkit"
                 raise ContractError(op, argument, path, reason)
             try:
-                yield _record(fields)
+                records.append(_record(fields))
             except (KeyError, TypeError, ValueError, AttributeError):
                 damaged.append(number)
+                is_foreign = is_foreign or not _is_cut_short(line.encode())
+            if is_foreign and not records and len(damaged) > _NAMED_LINES:
+                break
+    if is_foreign and not records:
+        reason = "expected a perfkit store, which is UTF-8 text with a run on each line, and found no run"
+        raise ContractError(op, argument, path, reason)
     if damaged:
-        where = ", ".join(map(str, damaged[:10])) + ", ..." * (len(damaged) > 10)
-        warnings.warn(f"{path}: line {where} is torn or damaged, and was left out", stacklevel=4)
+        where = ", ".join(map(str, damaged[:_NAMED_LINES])) + ", ..." * (len(damaged) > _NAMED_LINES)
+        warnings.warn(f"{path}: line {where} is torn or damaged, and was left out", stacklevel=3)
+    return records
 
 
 def _parsed(line: str | bytes) -> dict[str, Any]:
@@ -185,6 +188,8 @@ def _latest(records: Sequence[Record]) -> list[Record]:
     kept = []
     for record in reversed(records):
         points: set[object] = {tuple(str(row.get(name)) for name in _POINT) for row in record.rows}
+        # A tuning times the same tilings again on purpose, so none of its runs replaces another.
+        points = set(record.keys) if any("stage" in row for row in record.rows) else points
         if points and not any(points <= other for other in later[next(iter(points))]):
             kept.append(record)
             for point in points:

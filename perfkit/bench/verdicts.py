@@ -82,7 +82,7 @@ def require_samples(op: str, argument: str, timed: pd.DataFrame) -> None:
 
 
 def without_false_discoveries(verdicts: pd.DataFrame) -> pd.DataFrame:
-    """Turn `p_value` into Benjamini and Hochberg's `q_value`, and withdraw the verdicts that it cannot bear."""
+    """Turn `p_value` into Benjamini and Hochberg's `q_value`, and withdraw verdicts that it cannot bear."""
     p_values = verdicts["p_value"].to_numpy(float)
     q_values, is_test = np.full(len(verdicts), np.nan), ~np.isnan(p_values)
     q_values[is_test] = stats.false_discovery_control(p_values[is_test])
@@ -107,7 +107,7 @@ def _judge(baseline_us: list[float], own_us: list[float], margin: float) -> dict
     if pairs < MIN_PAIRS:
         return judged
     excess = log_ratios * (1 if speedup >= 1 else -1) - math.log(margin)
-    return judged | {"p_value": _p_value(excess), "verdict": _verdict(lo, hi, margin)}
+    return judged | {"p_value": _p_value(excess), "verdict": verdict_of(lo, hi, margin)}
 
 
 def _p_value(excess: np.ndarray) -> float:
@@ -122,7 +122,9 @@ def _p_value(excess: np.ndarray) -> float:
     ordered, cut = np.sort(excess), int(_TRIMMED * len(excess))
     kept = ordered[cut : len(ordered) - cut]
     variance = np.clip(ordered, kept[0], kept[-1]).var() * len(ordered) / (len(kept) * (len(kept) - 1))
-    return min(by_signs, 2 * stats.t.sf(kept.mean() / math.sqrt(variance), len(kept) - 1)) if variance else 0.0
+    return (
+        min(by_signs, 2 * stats.t.sf(kept.mean() / math.sqrt(variance), len(kept) - 1)) if variance else 0.0
+    )
 
 
 def _judge_predicted(baseline: pd.Series, own: pd.Series, margin: float) -> dict[str, Any]:
@@ -131,10 +133,10 @@ def _judge_predicted(baseline: pd.Series, own: pd.Series, margin: float) -> dict
         return {"speedup": 1.0, "speedup_lo": 1.0, "speedup_hi": 1.0, "verdict": "same"}
     lo, hi = baseline["time_lo_us"] / own["time_hi_us"], baseline["time_hi_us"] / own["time_lo_us"]
     speedup = baseline["time_us"] / own["time_us"]
-    return {"speedup": speedup, "speedup_lo": lo, "speedup_hi": hi, "verdict": _verdict(lo, hi, margin)}
+    return {"speedup": speedup, "speedup_lo": lo, "speedup_hi": hi, "verdict": verdict_of(lo, hi, margin)}
 
 
-def _verdict(speedup_lo: float, speedup_hi: float, margin: float) -> str:
+def verdict_of(speedup_lo: float, speedup_hi: float, margin: float) -> str:
     if speedup_lo > margin:
         return "faster"
     if speedup_hi < 1 / margin:

@@ -9,13 +9,7 @@ import torch
 import perfkit as pk
 from perfkit.bench import worker
 from perfkit.specs.rules import Operator
-
-CASE = pk.Polar((64, 8), (8,))
-
-
-def sweep(cases=CASE, variants=None, **options):
-    quick = {"device": "cpu", "cache": "warm", "effort": pk.Effort(max_rounds=8), "progress": False}
-    return pk.sweep(cases, variants, **quick | options)
+from tests.bench.brief import CASE, sweep
 
 
 def test_the_table():

@@ -84,3 +84,24 @@ def test_predictions_are_judged_by_whether_their_intervals_overlap():
     comparison = pk.compare(rows)
     assert comparison["verdict"].tolist() == ["same", "unclear", "faster"]
     assert comparison.iloc[2][["speedup", "speedup_lo", "speedup_hi"]].tolist() == [2, 80 / 60, 3]
+
+
+def many(factors, rng, noise, rounds):
+    return pd.concat(
+        table(run, vendor=rng.lognormal(0, noise, rounds), mine=factor * rng.lognormal(0, noise, rounds))
+        for run, factor in enumerate(factors)
+    )
+
+
+def test_a_large_table_controls_its_false_discoveries():
+    rng = np.random.default_rng(0)
+    tables = [pk.compare(many([1] * 100, rng, 0.2, 30), min_effect=0) for _ in range(10)]
+    assert sum(((own["speedup_lo"] > 1) | (own["speedup_hi"] < 1)).any() for own in tables) >= 9
+    assert sum(own["verdict"].isin(["faster", "slower"]).any() for own in tables) <= 1
+
+
+def test_a_lone_win_in_ten_rounds_survives_a_large_table_and_an_outlier():
+    results = many([0.5] + [1] * 299, np.random.default_rng(0), 0.01, 10)
+    results["samples_us"].iloc[1][3] = 50.0
+    verdicts = pk.compare(results)["verdict"]
+    assert (verdicts.iloc[1], (verdicts == "faster").sum()) == ("faster", 1)

@@ -1,0 +1,167 @@
+"""The tilings that a tuning may try, and which to try next."""
+
+import dataclasses
+import itertools
+import math
+import random
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from perfkit.errors import ContractError, is_among, is_integer, is_real
+from perfkit.kernels import Variant
+from perfkit.kernels.variant import require_fields
+
+Point = tuple[int, ...]
+"""A place on each axis."""
+SpaceArgument = Mapping[str, Any] | Iterable[Variant] | None
+
+# A field with no more choices than this is searched whole. Otherwise it is searched in powers of two, this
+# many on each side of its default.
+FEW_CHOICES, OCTAVES = 12, 5
+MAX_AXIS = 100_000
+PARENTS = 3
+
+
+class Space:
+    """Every combination of the axes' values, or only those `listed`."""
+
+    def __init__(
+        self, base: Variant, axes: Mapping[str, Iterable[Any]], listed: Sequence[Variant] = ()
+    ) -> None:
+        self._base, self.axes = base, {name: _ordered(values) for name, values in axes.items()}
+        self._listed = dict.fromkeys(
+            point for one in listed if (point := self.point_of(one.tiling)) is not None
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self._listed) or math.prod(map(len, self.axes.values()))
+
+    def variant(self, point: Point) -> Variant:
+        pairs = zip(self.axes.items(), point, strict=True)
+        return self._base.with_tiling(**{name: values[place] for (name, values), place in pairs})
+
+    def point_of(self, tiling: Mapping[str, Any]) -> Point | None:
+        if any(tiling.get(name) not in values for name, values in self.axes.items()):
+            return None
+        return tuple(values.index(tiling.get(name)) for name, values in self.axes.items())
+
+    def next_points(
+        self,
+        ranked: Sequence[Point],
+        tried: Collection[Point],
+        count: int,
+        exploring: int,
+        rng: random.Random,
+    ) -> list[Point]:
+        """`count` new points: `exploring` from anywhere, and the rest next to the best so far."""
+        costs: dict[Point, float] = {}
+        for rank, parent in enumerate(ranked[:PARENTS]):
+            for point, steps in self._around(parent):
+                if point not in tried and (point in self._listed or not self._listed):
+                    costs[point] = min(costs.get(point, math.inf), steps + rank + rng.random())
+        near = sorted(costs, key=costs.__getitem__)[: count - exploring]
+        far = (point for point in self._shuffled(rng) if point not in tried and point not in near)
+        return near + list(itertools.islice(far, count - len(near)))
+
+    def _around(self, parent: Point) -> Iterator[tuple[Point, float]]:
+        """Strides of 1, 2, 4... along one axis, and a step along two, as when a product of tiles must fit."""
+        sizes = [len(values) for values in self.axes.values()]
+        moves = [
+            ({axis: sign * 2**power}, power / 2)
+            for axis, size in enumerate(sizes)
+            for power in range(size.bit_length())
+            for sign in (-1, 1)
+        ]
+        moves += [
+            (dict(zip(pair, signs, strict=True)), 1)
+            for pair in itertools.combinations(range(len(sizes)), 2)
+            for signs in itertools.product((-1, 1), repeat=2)
+        ]
+        for move, steps in moves:
+            point = tuple(place + move.get(axis, 0) for axis, place in enumerate(parent))
+            if all(0 <= place < size for place, size in zip(point, sizes, strict=True)):
+                yield point, steps
+
+    def _shuffled(self, rng: random.Random) -> Iterator[Point]:
+        if self._listed:
+            yield from rng.sample(list(self._listed), self.size)
+            return
+        # Drawing, since a space may be too large to list.
+        drawn: set[Point] = set()
+        while len(drawn) < self.size:
+            if (point := tuple(rng.randrange(len(values)) for values in self.axes.values())) not in drawn:
+                drawn.add(point)
+                yield point
+
+
+def users_space(space: SpaceArgument, base: Variant, tiling_types: Sequence[type | None]) -> Space:
+    if isinstance(space, Mapping) and space:
+        axes = {
+            name: values if isinstance(values, list | tuple | range | set) else [values]
+            for name, values in space.items()
+        }
+        for name, values in axes.items():
+            if not 0 < len(values) <= MAX_AXIS:
+                raise ContractError(
+                    "tune", "space", name, f"expected 1 to {MAX_AXIS:,} values, got {len(values):,}"
+                )
+            require_fields(tiling_types, base.with_tiling(**{str(name): 0}), "tune")
+            for value in values:
+                base.with_tiling(**{name: value})
+        return Space(base, axes)
+    listed: list[Any] = list(space) if isinstance(space, Iterable) else []
+    how = base.name, base.build, base.env
+    if not listed or not all(
+        isinstance(one, Variant) and (one.name, one.build, one.env) == how for one in listed
+    ):
+        reason = f"expected a dict of each field's values, or a list of variants of {base.name!r}"
+        raise ContractError("tune", "space", space, reason)
+    listed = [base.with_tiling(**one.tiling) for one in listed]
+    for one in listed:
+        require_fields(tiling_types, one, "tune")
+    names = dict.fromkeys(name for one in listed for name in one.tiling)
+    return Space(base, {name: [one.tiling.get(name) for one in listed] for name in names}, listed)
+
+
+def own_space(tiling_type: type, base: Variant, defaults: Sequence[Mapping[str, Any]]) -> Space:
+    """A space around the tilings that the cases get by default. A field that `base` sets stays as it is."""
+    axes = {}
+    for field in dataclasses.fields(tiling_type):
+        used = [value for tiling in defaults if is_real(value := tiling.get(field.name))]
+        if field.init and field.name not in base.tiling and (values := _values_of(field, used)):
+            axes[field.name] = values
+    if not axes:
+        reason = "expected a tiling field to search: one that is unset, and is a pk.knob, an int or a bool"
+        raise ContractError("tune", "variant", base, f"{reason}. Or pass space=")
+    return Space(base, axes)
+
+
+def _values_of(field: dataclasses.Field[Any], used: Sequence[Any]) -> list[Any]:
+    choices: Any = field.metadata.get("choices")
+    if field.metadata.get("search"):
+        return [*field.metadata["search"], *(value for value in used if is_among(value, choices))]
+    if choices is None and isinstance(field.default, bool):
+        return [False, True]
+    if choices is not None and (not isinstance(choices, range) or len(choices) <= FEW_CHOICES):
+        return list(choices)
+    usual: list[Any] = [*used, field.default]
+    centres = [value for value in usual if is_integer(value) and value > 0]
+    if choices is None and not centres:
+        return []
+    valid = range(1, 2**62) if choices is None else choices if choices.step > 0 else choices[::-1]
+    least, most = (min(centres) >> OCTAVES, max(centres) << OCTAVES) if centres else (valid[0], valid[-1])
+    wanted = [valid[0], valid[-1], *(2**power for power in range(62)), *centres]
+    nearest = (
+        min(max(round((value - valid[0]) / valid.step), 0), len(valid) - 1)
+        for value in wanted
+        if least <= value <= most
+    )
+    return [valid[place] for place in nearest]
+
+
+def _ordered(values: Iterable[Any]) -> list[Any]:
+    """In an order that does not depend on the one they were given in, so that the winner cannot."""
+    return sorted(
+        dict.fromkeys(values), key=lambda value: (0, value, "") if is_real(value) else (1, 0, str(value))
+    )

@@ -1,0 +1,82 @@
+"""Figures of a tuning."""
+
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm
+from matplotlib.patches import Rectangle
+
+from perfkit.bench.tuning import Tuning
+from perfkit.errors import ContractError, is_real, require_among
+from perfkit.results import provenance
+from perfkit.show.series import text
+from perfkit.show.style import PALETTE, finish, new_axes, plain
+
+
+def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: Axes | None = None) -> Axes:
+    """The best speed-up found at each value of two fields, by default the two that matter most."""
+    _require_tuning("plot.tiling_map", tuning)
+    spare = [name for name in tuning.importance().index if name not in (x, y)]
+    x = x or spare.pop(0)
+    y = y or (spare.pop(0) if spare else None)
+    for argument, name in (("x", x), ("y", y or x)):
+        require_among("plot.tiling_map", argument, name, tuning.fields)
+    rows = tuning.tilings.dropna(subset=[x, y or x]).to_dict("records")
+    across, down = (sorted({row.get(name, "") for row in rows}, key=_order) for name in (x, y))
+    ax = ax or new_axes(3 + 0.6 * len(across), 1.8 + 0.36 * len(down))
+    speedups = tuning.tilings["speedup"]
+    reach = max(1.25, speedups.max()) if speedups.notna().any() else 2.0
+    shades, drawn = np.full((len(down), len(across)), np.nan), set()
+    # The rows come fastest first, so the first in a cell is its best.
+    for row in rows:
+        line, column = cell = down.index(row.get(y, "")), across.index(row[x])
+        if row["variant"] in (tuning.best.label, tuning.default.label):
+            style = "-" if row["variant"] == tuning.best.label else ":"
+            outline = Rectangle((column - 0.5, line - 0.5), 1, 1, fill=False, linewidth=2, linestyle=style)
+            ax.add_patch(outline).set_clip_on(False)
+        if cell not in drawn:
+            drawn.add(cell)
+            shades[cell] = speedup = row["speedup"]
+            label = row["status"] if math.isnan(speedup) else f"{speedup:.2f}"
+            ink = "white" if abs(math.log(speedup)) > 0.6 * math.log(reach) else "black"
+            ax.text(column, line, label, ha="center", va="center", color=ink, fontsize=8)
+    ax.set_facecolor("#dddddd")
+    image = ax.imshow(shades, cmap="RdBu", norm=LogNorm(1 / reach, reach), aspect="auto", origin="lower")
+    bar = ax.figure.colorbar(image, ticks=[1 / reach, 1, reach], format="%.2f×", extend="min")
+    bar.minorticks_off()
+    bar.set_label("speed-up over the default")
+    ax.set_xticks(range(len(across)), [plain(text(value)) for value in across], fontsize=8)
+    ax.set_yticks(range(len(down)), [plain(text(value)) for value in down], fontsize=8)
+    return finish(
+        ax, _heading(tuning), f"{x}      (solid: winner, dotted: default, empty: not tried)", y or ""
+    )
+
+
+def field_importance(tuning: Tuning, ax: Axes | None = None) -> Axes:
+    """How much each field's worst value costs against its best."""
+    _require_tuning("plot.field_importance", tuning)
+    factors = tuning.importance().dropna()
+    ax = ax or new_axes(6, 1.4 + 0.35 * len(factors))
+    bars = ax.barh([plain(name) for name in factors.index], factors - 1, 0.6, left=1, color=PALETTE[0])
+    ax.bar_label(bars, [f"{factor:.2f}×" for factor in factors], padding=3, fontsize=9)
+    ax.margins(x=0.15)
+    ax.invert_yaxis()
+    return finish(ax, _heading(tuning), "time at the worst value tried ÷ time at the best", "")
+
+
+def _require_tuning(op: str, tuning: Any) -> None:
+    if not isinstance(tuning, Tuning):
+        raise ContractError(op, "tuning", type(tuning), "expected what pk.tune returns")
+
+
+def _heading(tuning: Tuning) -> str:
+    cases = tuning.trials["case"].unique()
+    subject = f"{tuning.default.label} on {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}"
+    return f"{textwrap.fill(subject, 70)}\n{textwrap.fill(provenance(tuning.trials), 70)}"
+
+
+def _order(value: Any) -> tuple[Any, ...]:
+    return (0, value) if is_real(value) else (1, str(value))
