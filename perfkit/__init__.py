@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from perfkit.bench.floor import copy_floor
     from perfkit.bench.grid import grid
     from perfkit.bench.rounds import Effort
+    from perfkit.bench.runs import compare_runs
+    from perfkit.bench.store import load
     from perfkit.bench.sweep import sweep
+    from perfkit.bench.tuner import Tuning, tune
     from perfkit.bench.verdicts import compare
     from perfkit.bench.workloads import read_cases
     from perfkit.chips import Chip, chip
@@ -31,10 +34,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Calibration", "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch",
-    "Pipeline", "Polar", "Profile", "SparseAttention", "ToolchainError", "Variant", "calibrate", "chip",
-    "compare", "compile_check", "copy_floor", "dequantise", "findings", "grid", "knob", "ops", "pack_kv",
-    "plan", "plot", "predict", "predictions", "profile", "profile_kernel", "quantisation_loss", "quantise",
-    "read_cases", "read_profile", "register", "sweep", "unpack_kv", "write_example",
+    "Pipeline", "Polar", "Profile", "SparseAttention", "ToolchainError", "Tuning", "Variant", "calibrate",
+    "chip", "compare", "compare_runs", "compile_check", "copy_floor", "dequantise", "findings", "grid",
+    "knob", "load", "ops", "pack_kv", "plan", "plot", "predict", "predictions", "profile", "profile_kernel",
+    "quantisation_loss", "quantise", "read_cases", "read_profile", "register", "sweep", "tune", "unpack_kv",
+    "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
@@ -47,7 +51,10 @@ _NAMES = {
     "bench.floor": ("copy_floor",),
     "bench.grid": ("grid",),
     "bench.rounds": ("Effort",),
+    "bench.runs": ("compare_runs",),
+    "bench.store": ("load",),
     "bench.sweep": ("sweep",),
+    "bench.tuner": ("Tuning", "tune"),
     "bench.verdicts": ("compare",),
     "bench.workloads": ("read_cases",),
     "chips": ("Chip", "chip"),
