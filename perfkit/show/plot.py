@@ -17,10 +17,11 @@ from perfkit.show.ascend_plots import parity, predicted_pipes, roofline
 from perfkit.show.profile_plots import core_balance, pipes, timeline
 from perfkit.show.series import Columns, origin_of, points, require_numbers, rows_of, text, title
 from perfkit.show.style import MARKERS, PALETTE, finish, interval, legend, new_axes, plain
+from perfkit.show.tuning_plots import field_importance, tiling_map
 
 __all__ = [
-    "bars", "core_balance", "panels", "parity", "pipes", "predicted_pipes", "roofline", "scaling",
-    "speedup_map", "timeline",
+    "bars", "core_balance", "field_importance", "panels", "parity", "pipes", "predicted_pipes", "roofline",
+    "scaling", "speedup_map", "tiling_map", "timeline",
 ]  # fmt: skip
 
 _OWN_COLOURS = {
