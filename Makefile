@@ -2,7 +2,6 @@
 # PYTHON=/path/to/python uses that environment, and installs only what it lacks.
 PRESET ?= quick
 
-NOTEBOOKS := $(notdir $(wildcard notebooks/*.ipynb))
 RUN = "$(or $(PYTHON),.venv/bin/python)" -m
 
 # torch_npu breaks `import torch` where CANN is missing. perfkit imports it itself.
@@ -14,12 +13,7 @@ export JUPYTER_PREFER_ENV_PATH = 1
 .NOTPARALLEL:
 
 report: install
-	mkdir -p reports
-	for notebook in $(NOTEBOOKS); do \
-		TQDM_DISABLE=1 $(RUN) papermill notebooks/$$notebook reports/$$notebook --cwd notebooks \
-			--no-progress-bar $(if $(DEVICE),-r device $(DEVICE)) -r preset $(PRESET) || exit 1; \
-	done
-	$(RUN) nbconvert --to html $(addprefix reports/,$(NOTEBOOKS))
+	$(RUN) perfkit notebooks --preset $(PRESET) $(if $(DEVICE),--device $(DEVICE))
 
 # Another environment's Python may have no wheel of the compiler, and its tests are then skipped.
 test: lint npu-wheel

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from perfkit.bench.sweep import sweep
     from perfkit.bench.tuner import Tuning, tune
     from perfkit.bench.verdicts import compare
-    from perfkit.bench.workloads import read_cases
+    from perfkit.bench.workloads import read_cases, write_cases
     from perfkit.chips import Chip, chip
     from perfkit.devices.capture import profile
     from perfkit.errors import CaptureError, ContractError, ToolchainError
@@ -38,7 +38,7 @@ __all__ = [
     "chip", "compare", "compare_runs", "compile_check", "copy_floor", "dequantise", "findings", "grid",
     "knob", "load", "ops", "pack_kv", "plan", "plot", "predict", "predictions", "profile", "profile_kernel",
     "quantisation_loss", "quantise", "read_cases", "read_profile", "register", "sweep", "tune", "unpack_kv",
-    "write_example",
+    "write_cases", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
@@ -56,7 +56,7 @@ _NAMES = {
     "bench.sweep": ("sweep",),
     "bench.tuner": ("Tuning", "tune"),
     "bench.verdicts": ("compare",),
-    "bench.workloads": ("read_cases",),
+    "bench.workloads": ("read_cases", "write_cases"),
     "chips": ("Chip", "chip"),
     "devices.capture": ("profile",),
     "errors": ("CaptureError", "ContractError", "ToolchainError"),

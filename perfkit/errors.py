@@ -1,6 +1,6 @@
 """perfkit's errors, and the argument checks that all layers share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -44,6 +44,11 @@ def is_among(value: Any, choices: Collection[Any]) -> bool:
         return False
     alike = (choice for choice in choices if isinstance(value, type(choice)) and not is_integer(choice))
     return any(value == choice for choice in alike)
+
+
+def as_list(items: Any) -> list[Any]:
+    """An argument that is one value or several, as a list."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def spell(choices: Collection[Any]) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from perfkit import ops
 from perfkit.devices import find_device
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, as_list
 from perfkit.specs import Case, Pipeline
 from perfkit.specs.pipeline import first_output
 
@@ -28,11 +28,11 @@ def quantisation_loss(
     """
     where = find_device(device, "quantisation_loss")
     rows = []
-    for case in cases if isinstance(cases, Iterable) else [cases]:
+    for case in as_list(cases):
         if not isinstance(case, Pipeline) or case.given or not case.visible_pairs:
             reason = "expected a pk.Pipeline that makes its own inputs and has a visible key"
             raise ContractError("quantisation_loss", "cases", case, reason)
-        for quant in (None, *([quants] if isinstance(quants, str) else quants)):
+        for quant in (None, *as_list(quants)):
             own = dataclasses.replace(case, quant=quant)
             inputs = own.inputs(where.name, seed)
             indices = _run(own.indexer, **inputs["indexer"])

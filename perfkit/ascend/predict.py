@@ -15,9 +15,8 @@ from perfkit.ascend.costs import FIXED, PIPES, TIMERS, cube_floor_us, overlaps, 
 from perfkit.ascend.plan import DEFAULT_SOC, plan, vendor_variant
 from perfkit.ascend.plans import display
 from perfkit.ascend.plans.base import Plan
-from perfkit.ascend.timings import as_list
 from perfkit.chips import Chip
-from perfkit.errors import ContractError, Unavailable, require_among
+from perfkit.errors import ContractError, Unavailable, as_list, require_among
 from perfkit.kernels.variant import Variant
 from perfkit.results import Status, results_table
 from perfkit.specs import Case, Polar

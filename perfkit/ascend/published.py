@@ -14,10 +14,10 @@ from perfkit.ascend.costs import cube_floor_us
 from perfkit.ascend.fitting import Timing
 from perfkit.ascend.plan import plan
 from perfkit.ascend.predict import prediction_of, timed_row, untimed_row
-from perfkit.ascend.timings import case_from_text
 from perfkit.errors import ContractError, require_among
 from perfkit.headers import NOT_UTF8, find_header
 from perfkit.results import Status, require_columns, results_table
+from perfkit.specs.text import case_from_text
 
 OP = "read_published"
 COLUMNS = ("case", "soc", "timer", "time_us", "code", "source", "left_out")

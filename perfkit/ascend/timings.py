@@ -1,6 +1,5 @@
 """The vendor's timings in a results table or a profile, as rows that the model can be fitted to."""
 
-import ast
 import math
 import re
 import warnings
@@ -16,33 +15,20 @@ from perfkit.ascend.costs import TIMERS
 from perfkit.ascend.fitting import Timing
 from perfkit.ascend.plan import PLANNERS, plan, vendor_variant
 from perfkit.chips import Chip
-from perfkit.errors import ContractError, is_real, require_among
+from perfkit.errors import ContractError, as_list, is_real, require_among
 from perfkit.kernels.variant import Variant
 from perfkit.profiles.cases import GivenLengths, cases_of
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.summary import launches
 from perfkit.results import Status, provenance, require_columns
-from perfkit.specs import Case, Polar
+from perfkit.specs import Polar
+from perfkit.specs.text import case_from_text
 
 OP = "calibrate"
 _CASE_TYPES = {kind.__name__: kind for kind in PLANNERS}
 _KERNEL_TYPES = [op.kernel_type.lower() for kind in PLANNERS for op in kind.operators]
 # The default label of a vendor variant. A package of unknown build could be either of polar's.
 _VENDOR_LABEL = r"vendor(\((build='(?P<build>simd|simt)')?(, )?(?P<env>env=<\w+>)?\))?"
-
-
-def case_from_text(text: str, op: str) -> Case:
-    """The case that a results table's `case` column spells out. Nothing in the text is run."""
-    try:
-        call = ast.parse(re.sub(r"(, )?inputs=<\w+>", "", text), mode="eval").body
-        if isinstance(call, ast.Call) and not call.args:
-            fields: dict[str, Any] = {str(each.arg): ast.literal_eval(each.value) for each in call.keywords}
-            return _CASE_TYPES[ast.unparse(call.func)](**fields)
-    except ContractError:
-        raise
-    except (SyntaxError, ValueError, KeyError, TypeError):
-        pass
-    raise ContractError(op, "case", text, "expected a case as it prints, such as Indexer(kv_len=8192)")
 
 
 def timings_of_results(
@@ -123,10 +109,6 @@ def runnable_variants(variants: Any) -> list[Variant] | None:
         if variant.tiling:
             raise ContractError(OP, "variants", variant, "expected no tiling fields: no board can run them")
     return listed
-
-
-def as_list(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def _vendor_variants(labels: Iterable[object]) -> Iterator[Variant]:

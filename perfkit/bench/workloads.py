@@ -1,21 +1,22 @@
-"""Cases from a CSV file: a column `op`, and a column for each field that is not left at its default."""
+"""Cases in a CSV file: a column `op`, and a column for each field that is not left at its default."""
 
 import csv
 import dataclasses
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from perfkit.errors import ContractError, spell
+from perfkit.errors import ContractError, as_list, spell
 from perfkit.headers import NOT_UTF8, find_header, plain_name
 from perfkit.specs import CASE_TYPES, Case
 
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "scalar": ()}
 # A spreadsheet may add ".0" or ",00". Three digits after the mark could be a thousands group.
 _INTEGER = r"\s*([+-]?\d+)(?:[.,]0{1,2})?\s*"
+_FORMULA = r"['\s]*[=+@-]"
 _IGNORED_COLUMNS = ("", "note", "notes", "comment", "comments", "remarks", "description", "source")
 
 
@@ -24,6 +25,8 @@ def read_cases(path: str | os.PathLike[str]) -> list[Case]:
     path = Path(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ContractError("read_cases", "path", str(path), f"expected a file: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ContractError("read_cases", "path", str(path), NOT_UTF8) from error
     cases = []
@@ -36,6 +39,33 @@ def read_cases(path: str | os.PathLike[str]) -> list[Case]:
     if not cases:
         raise ContractError("read_cases", "path", str(path), "expected at least one row under the header")
     return cases
+
+
+def write_cases(cases: Iterable[Case], path: str | os.PathLike[str]) -> None:
+    """A new workload file. One that exists may hold hand edits, so it is never replaced."""
+    rows = []
+    for case in as_list(cases):
+        if not isinstance(case, Case) or case.given:
+            raise ContractError("write_cases", "cases", case, "expected a case that makes its own inputs")
+        rows.append({"op": type(case).__name__} | {name: _cell(own) for name, own in case.fields().items()})
+    if not rows:
+        raise ContractError("write_cases", "cases", rows, "expected at least one case")
+    try:
+        with Path(path).open("x", encoding="utf-8", newline="") as file:
+            writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
+            writer.writeheader()
+            writer.writerows(rows)
+    except OSError as error:
+        raise ContractError(
+            "write_cases", "path", str(path), f"expected a new file: {error.strerror}"
+        ) from error
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(str, value))}]"
+    # An apostrophe keeps a spreadsheet from running the text as a formula.
+    return "" if value is None else re.sub(f"^(?={_FORMULA})", "'", str(value))
 
 
 def _records(text: str, path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -104,7 +134,7 @@ def _case(cells: dict[str, str]) -> Case:
 def _value(field: dataclasses.Field[Any], cell: str) -> Any:
     """The cell as the field's kind of value. Text that fits none is left for the case to refuse."""
     if field.name == "name":
-        return cell
+        return re.sub(f"^'(?={_FORMULA})", "", cell)
     word = cell.lower()
     if field.type is bool and word in ("0", "1"):
         return word == "1"

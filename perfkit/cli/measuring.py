@@ -1,0 +1,124 @@
+"""Commands that read, measure and report."""
+
+import runpy
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+import perfkit as pk
+from perfkit.cli.setting_up import Device
+from perfkit.cli.terminal import as_text, show
+from perfkit.errors import ContractError
+
+Cases = Annotated[str, Argument(help="A workload CSV, or one case such as 'Indexer(kv_len=8192)'.")]
+Only = Annotated[str, Option(help="Keep the cases whose text, such as their name or class, contains this.")]
+Cache = Annotated[str, Option(help="cold or warm.")]
+Store = Annotated[Path | None, Option(help="A file for the results. The same command resumes from it.")]
+Kernels = Annotated[Path | None, Option(exists=True, dir_okay=False, help="A script that calls pk.register.")]
+
+
+def read(
+    path: Annotated[Path, Argument(help="A profiler's file, or any folder above it.")],
+    top: Annotated[int, Option(min=1, help="How many rows and findings to show.")] = 10,
+    baseline: Annotated[Path | None, Option(help="Another profile, to show what changed since.")] = None,
+    cases: Annotated[Path | None, Option(help="A new workload CSV for the operators' launches.")] = None,
+    kv_len: Annotated[int | None, Option(help="The real key length, which a profile lacks.")] = None,
+    q_len: Annotated[int | None, Option(help="The real query length of each request.")] = None,
+) -> None:
+    """Summarise a profile, and say what limits its kernels."""
+    profile = pk.read_profile(path)
+    columns = ["capture", "op", "input_shapes", "calls", "total_us", "median_us", "share"]
+    show(profile, as_text(profile.summary().head(top), columns), pk.findings.diagnosis(profile, top))
+    if baseline:
+        changes = profile.compare(pk.read_profile(baseline)).head(top)
+        show("", as_text(changes, list(changes)))
+    if cases:
+        pk.write_cases(found := profile.cases(kv_len, q_len), cases)
+        show("", f"Wrote {len(found)} case(s). Next: perfkit sweep {cases} --store run.jsonl")
+
+
+def sweep(
+    cases: Cases,
+    variant: Annotated[
+        list[str] | None, Option("--variant", "-v", help="Such as 'simd(tile=256)'. Repeat it; unset, all.")
+    ] = None,
+    device: Device = None,
+    store: Store = None,
+    only: Only = "",
+    cache: Cache = "cold",
+    counters: Annotated[list[str] | None, Option(help="A counter group, such as pipe. Repeat it.")] = None,
+    budget_s: Annotated[float, Option(help="Sampling time for each case and variant.")] = 5,
+    kernels: Kernels = None,
+) -> None:
+    """Check and time variants on a workload. Exits with 1 if nothing is timed."""
+    chosen = [_variant(text, "sweep") for text in variant] if variant else None
+    listed, effort = _cases(cases, only, kernels, "sweep"), pk.Effort(budget_s=budget_s)
+    results = pk.sweep(listed, chosen, device, cache, counters or None, store, effort=effort)
+    compared = pk.compare(results)
+    for case, rows in compared.groupby("case", sort=False):
+        columns = ["variant", "status", "time_us", "time_lo_us", "time_hi_us", "speedup", "verdict"]
+        show(f"{case}\n{as_text(rows, columns)}\n")
+    show(pk.findings.status(results))
+    raise Exit(0 if (results["status"] == "ok").any() else 1)
+
+
+def tune(
+    cases: Cases,
+    variant: Annotated[str, Argument(help="Such as simd. Fields that it sets stay: 'simd(cores=1)'.")],
+    device: Device = None,
+    store: Store = None,
+    only: Only = "",
+    cache: Cache = "cold",
+    budget_s: Annotated[float, Option(help="Time for the whole search.")] = 30,
+    save: Annotated[Path | None, Option(help="A JSON file for the tuning, which `report` takes.")] = None,
+    kernels: Kernels = None,
+) -> None:
+    """Find the tiling that is best across the cases."""
+    listed = _cases(cases, only, kernels, "tune")
+    tuning = pk.tune(listed, _variant(variant, "tune"), device, store, budget_s=budget_s, cache=cache)
+    show(tuning)
+    if save:
+        tuning.save(save)
+
+
+def compare(
+    old: Annotated[Path, Argument(help="A store.")],
+    new: Annotated[Path, Argument(help="A later store of the same cases.")],
+    min_effect: Annotated[float, Option(help="The smallest change that counts.")] = 0.02,
+    drift: Annotated[float, Option(help="How far the same code's time may move between runs.")] = 0.1,
+) -> None:
+    """Compare two stored runs. Exits with 1 on a regression."""
+    from perfkit.bench.runs import summary
+
+    show(summary(comparison := pk.compare_runs(old, new, min_effect, drift)))
+    raise Exit(1 if comparison["regression"].any() else 0)
+
+
+def report(
+    sources: Annotated[list[Path], Argument(help="Stores, saved tunings and profiles.")],
+    output: Annotated[Path, Option("--output", "-o", help="An .html or .md file.")] = Path("report.html"),
+) -> None:
+    """Write one report for a review."""
+    pk.report(sources, output)
+    show(f"Wrote {output}")
+
+
+def _cases(text: str, only: str, kernels: Path | None, op: str) -> list[Any]:
+    from perfkit.specs.text import case_from_text
+
+    if kernels:
+        runpy.run_path(str(kernels))
+    listed = [case_from_text(text, op)] if text.rstrip().endswith(")") else pk.read_cases(text)
+    if not (kept := [case for case in listed if only.lower() in repr(case).lower()]):
+        raise ContractError(op, "only", only, f"expected part of a case's text, such as {listed[0]!r}")
+    return kept
+
+
+def _variant(text: str, op: str) -> Any:
+    from perfkit.specs.text import parse_call
+
+    name, fields = parse_call(text, op, "variant", "simd(tile=256)")
+    if "name" in fields:
+        raise ContractError(op, "variant", text, "expected the name before the brackets")
+    return pk.Variant(name, **fields)

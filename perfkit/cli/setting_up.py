@@ -1,0 +1,70 @@
+"""Commands that set up a folder or a machine, and check it."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from perfkit.cli.terminal import show
+from perfkit.errors import ContractError, require_among
+
+Device = Annotated[
+    str | None, Option(help="npu, cuda or cpu, or one such as npu:1. Unset, the best there is.")
+]
+
+
+def init(folder: Annotated[Path, Argument(help="Created if need be.")] = Path()) -> None:
+    """Copy the notebooks and their data. Nothing is overwritten."""
+    from perfkit.suite.copying import copy_suite
+
+    copied, kept = copy_suite(folder)
+    show(f"Copied {len(copied)} files to {folder}, and left {len(kept)} that were there as they are.")
+    show(f"Next: jupyter lab {folder / 'notebooks'}, or perfkit notebooks {folder}")
+
+
+def notebooks(
+    folder: Annotated[Path, Argument(help="Where `perfkit init` put them.")] = Path(),
+    device: Annotated[str | None, Option(help="Unset, each notebook keeps its own.")] = None,
+    preset: Annotated[str, Option(help="quick or full.")] = "quick",
+    output: Annotated[Path | None, Option("--output", "-o", help="Unset, reports/ in the folder.")] = None,
+) -> None:
+    """Execute the notebooks to HTML. Exits with 1 if one fails."""
+    require_among("notebooks", "preset", preset, ("quick", "full"))
+    try:
+        from perfkit.suite.executing import execute_suite
+    except ModuleNotFoundError as error:
+        reason = "it is not installed: pip install jupyterlab ipywidgets papermill nbconvert"
+        raise ContractError("notebooks", "environment", error.name, reason) from error
+    parameters = {"preset": preset}
+    if device is not None:
+        from perfkit.devices import find_device
+
+        parameters["device"] = find_device(device, "notebooks").name
+    output, failures = output or folder / "reports", 0
+    for page in execute_suite(folder, output, parameters):
+        show(f"{page.name}: {page.failure or 'done'}")
+        failures += bool(page.failure)
+    show(f"Open {output / 'index.html'}")
+    raise Exit(1 if failures else 0)
+
+
+def doctor() -> None:
+    """List devices, versions and operators, with fixes."""
+    from perfkit.checkup.doctor import examine
+
+    show(examine())
+
+
+def selftest(device: Device = None) -> None:
+    """Check every variant, the timers and a capture. Exits with 1 if one fails."""
+    from perfkit.checkup.selftest import self_test
+
+    show(summary := self_test(device))
+    raise Exit(0 if summary.ok else 1)
+
+
+def install() -> None:
+    """Put the compiler (700 MB) in your cache folder. Your environment is left alone."""
+    from perfkit.ascend import toolchain
+
+    show(f"Huawei's compiler is in {toolchain.install()}")
