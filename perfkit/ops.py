@@ -1,9 +1,9 @@
-"""The five operators, with torch's and torch_npu's own signatures and results.
+"""The five operators, as drop-in replacements for `torch.polar` and the `torch_npu.npu_*` functions.
 
 Each checks its contract, picks a kernel for the tensors' device, and calls it. All take three more
 arguments:
 
-- `variant`: a name or a `Variant`. Unset, it is `vendor` on an NPU and perfkit's own kernel elsewhere.
+- `variant`: which implementation runs. An NPU defaults to the vendor's, and other devices to perfkit's own.
 - `soc`: the chip whose rules apply. Unset, that is the tensors' NPU; off an NPU, either family may accept.
 - `check_contents`: also check lengths, block tables and indices, which synchronises a device.
 

@@ -30,10 +30,4 @@ def cann_version() -> str:
 
 
 def custom_op_path() -> str:
-    return without_home(os.environ.get("ASCEND_CUSTOM_OPP_PATH", ""))
-
-
-def without_home(text: str) -> str:
-    """Results and bug reports are shared, and a home folder's path holds the user's name."""
-    home = str(Path.home()).rstrip("/")
-    return re.sub(rf"(?<![\w.-]){re.escape(home)}(?![\w.-])", "~", text) if home else text
+    return os.environ.get("ASCEND_CUSTOM_OPP_PATH", "")

@@ -42,7 +42,7 @@ class Compiled:
     ub_bytes: int | None = None
     """The planned use of the unified buffer. Only the 950's compiler reports it."""
     scalar_loops: int = 0
-    """Loads and stores that became a loop over rows or elements, as a gather must."""
+    """Operations that became a loop over rows or elements, as a gather from memory must."""
 
     def __str__(self) -> str:
         uses = "" if self.ub_bytes is None else f"{self.ub_bytes:,} bytes of unified buffer, "
@@ -99,13 +99,15 @@ def compile_launch(launch: str, timeout_s: float) -> Compiled:
 def _verdict(kernel: str, status: int, log: str, work: Path) -> Compiled:
     if status == 0 and (work / "planned.mlir").exists():
         sizes = [int(bits) // 8 for bits in re.findall(r"Allocated UB size = (\d+) bits", log)]
-        loops = (work / "lowered.mlir").read_text().count("ExtractedLoadOrStore")
-        return Compiled(kernel, ub_bytes=max(sizes, default=None), scalar_loops=loops)
+        # The front end marks the accesses that it unrolls. The back end adds loops of its own, as for cumsum.
+        marked = (work / "lowered.mlir").read_text().count("ExtractedLoadOrStore")
+        looped = re.findall(r"memref\.store .*\[.*%arg\d+.*<ub>", (work / "planned.mlir").read_text())
+        return Compiled(kernel, ub_bytes=max(sizes, default=None), scalar_loops=max(marked, len(looped)))
     if overflows := re.findall(r"(\w+) overflow, requires (\d+) bits while (\d+) bits available", log):
         buffer, needed, available = overflows[-1][0], *(int(bits) // 8 for bits in overflows[-1][1:])
         reason = f"needs {needed:,} bytes of {_BUFFERS.get(buffer, buffer)}, and {available:,} are available"
         return Compiled(kernel, reason, needed, available)
-    if complaints := re.findall(r"(?:error:|Assertion|Unknown command line) .*", log):
+    if complaints := re.findall(r"(?:error:|LLVM ERROR:|Assertion|Unknown command line) .*", log):
         return Compiled(kernel, f"the compiler says {'; '.join(dict.fromkeys(complaints))[:400]}")
     if "Failed to run BiShengIR pipeline" in log:
         return Compiled(kernel, "the compiler fails with no reason, as on 950 it does for an oversize tile")

@@ -1,11 +1,12 @@
-"""A list of checks, as text for a terminal or a bug report."""
+"""One check's outcome, as text for a terminal or a bug report."""
 
 import textwrap
 from typing import NamedTuple
 
-from perfkit.software import without_home
+from perfkit.bench.plain import anonymous
 
 OK, MISSING, SKIPPED, FAILED = "ok", "missing", "skipped", "FAILED"
+_MARGIN = 46
 
 
 class Check(NamedTuple):
@@ -14,18 +15,7 @@ class Check(NamedTuple):
     found: str
     fix: str = ""
 
-
-class Summary(NamedTuple):
-    checks: list[Check]
-    conclusion: str
-
-    @property
-    def ok(self) -> bool:
-        return all(check.state != FAILED for check in self.checks)
-
     def __str__(self) -> str:
-        width, lines = max(len(check.subject) for check in self.checks), []
-        for state, subject, found, fix in self.checks:
-            text = textwrap.indent(found + (fix and f"\nFix: {fix}"), " " * (width + 11))
-            lines.append(f"{state:<9}{subject:<{width + 2}}{text.lstrip()}")
-        return without_home("\n".join([*lines, "", self.conclusion]))
+        heading = f"{self.state:<9}{self.subject} ".ljust(_MARGIN)
+        text = textwrap.indent(self.found + (self.fix and f"\nFix: {self.fix}"), " " * _MARGIN)
+        return anonymous(heading + text.lstrip())

@@ -10,7 +10,7 @@ import torch
 
 from perfkit import software
 from perfkit.ascend import toolchain
-from perfkit.checkup.checks import MISSING, OK, Check, Summary
+from perfkit.checkup.checks import MISSING, OK, Check
 from perfkit.chips import Family, family_of
 from perfkit.devices import Device, find_device, has_npu
 from perfkit.errors import ContractError
@@ -25,31 +25,26 @@ _SMALLEST = [
 ]
 
 
-def examine() -> Summary:
+def examine() -> list[Check]:
     loader = _torch_npu()
-    npus = _devices("npu") if loader.state == OK else []
+    npu_line, npus = _npus(loader)
     gpus = _devices("cuda")
-    no_npu = "finish the torch_npu and CANN lines" if has_npu() else "run where `npu-smi info` lists a chip"
+    compiler = str(toolchain.folder()) if toolchain.is_installed() else ""
     checks = [
         *versions(),
         _listing("cpu", _devices("cpu"), ""),
         _listing("cuda", gpus, "only for a GPU: install its driver and a CUDA build of torch"),
-        _listing("npu", npus, no_npu + "; a container needs the /dev/davinci* devices passed in"),
+        npu_line,
         _present("CANN", software.cann_version(), _SOURCE_CANN),
-        _present(
-            "msprof", shutil.which("msprof") or "", "it comes with CANN's toolkit: source its set_env.sh"
-        ),
+        _present("msprof", shutil.which("msprof") or "", "it comes with CANN: source its set_env.sh"),
         loader,
         _triton(npus, gpus),
         *(_operator(case, loader, npus) for case in _SMALLEST),
-        _present(
-            "compile check", str(toolchain.folder()) * toolchain.is_installed(), "perfkit toolchain install"
-        ),
+        _present("compile check", compiler, "perfkit toolchain install"),
     ]
     if path := software.custom_op_path():
         checks.append(Check(OK, "custom operators", f"{path}, which take the place of CANN's own"))
-    best = next(iter([*npus, *gpus]), find_device("cpu")).kind
-    return Summary(checks, f"The CPU needs none of what is missing. Next: perfkit selftest --device {best}")
+    return checks
 
 
 def versions() -> Iterator[Check]:
@@ -70,8 +65,29 @@ def _listing(kind: str, devices: list[Device], fix: str) -> Check:
     return _present(kind, "\n".join(f"{device.name}: {device.chip}" for device in devices), fix)
 
 
+def _npus(loader: Check) -> tuple[Check, list[Device]]:
+    """The NPUs count only if the first one can be used."""
+    if not (npus := _devices("npu") if loader.state == OK else []):
+        fix = "mend torch_npu and CANN below" if has_npu() else "run where `npu-smi info` lists a chip"
+        return _present("npu", "", f"{fix}; a container needs the /dev/davinci* devices passed in"), []
+    try:
+        torch.ones(1, device=npus[0].name).item()
+        family_of(npus[0].chip, "doctor")
+    except RuntimeError as error:
+        fix = "see `npu-smi info`: the driver must match CANN, you must be in its group, and the chip be free"
+        return Check(MISSING, "npu", f"{npus[0].name} fails: {_first_line(error)}", fix), []
+    except ContractError:
+        return Check(MISSING, "npu", f"{npus[0].chip} is not supported", "use an A2, an A3 or a 950"), []
+    return _listing("npu", npus, ""), npus
+
+
+def _first_line(error: Exception) -> str:
+    return str(getattr(error, "reason", error)).strip().partition("\n")[0]
+
+
 def _torch_npu() -> Check:
-    install = f"pip install torch-npu=={torch.__version__.split('+')[0]}, the release that matches torch"
+    # The star takes the post releases, which is where 2.7.1 got the attention operators.
+    install = f"pip install -U 'torch-npu=={torch.__version__.split('+')[0]}.*', to match torch"
     try:
         return Check(OK, "torch_npu", importlib.import_module("torch_npu").__version__)
     except (ImportError, OSError, RuntimeError) as error:
@@ -79,7 +95,7 @@ def _torch_npu() -> Check:
             return _present("torch_npu", "", install)
         fix = install if os.environ.get("ASCEND_HOME_PATH") else _SOURCE_CANN
         fix += ". Until then, set TORCH_DEVICE_BACKEND_AUTOLOAD=0, or `import torch` fails too"
-        return Check(MISSING, "torch_npu", f"{version} does not load: {str(error).splitlines()[0]}", fix)
+        return Check(MISSING, "torch_npu", f"{version} does not load: {_first_line(error)}", fix)
 
 
 def _triton(npus: list[Device], gpus: list[Device]) -> Check:
@@ -111,5 +127,4 @@ def _operator(case: Case, loader: Check, npus: list[Device]) -> Check:
             vendor.installed(case.operator)
         return Check(OK, name, "resolves; there is no NPU to call it on")
     except (ContractError, RuntimeError) as error:
-        found = str(getattr(error, "reason", error)).strip().splitlines()[0]
-        return Check(MISSING, name, found, "update torch_npu and CANN's ops package together")
+        return Check(MISSING, name, _first_line(error), "update torch_npu and CANN's ops package together")

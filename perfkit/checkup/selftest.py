@@ -9,11 +9,11 @@ import pandas as pd
 from perfkit import ops
 from perfkit.bench.rounds import Effort
 from perfkit.bench.sweep import sweep
-from perfkit.checkup.checks import FAILED, OK, SKIPPED, Check, Summary
+from perfkit.checkup.checks import FAILED, OK, SKIPPED, Check
 from perfkit.checkup.doctor import versions
 from perfkit.devices import Device, find_device
 from perfkit.devices.capture import profile
-from perfkit.errors import ContractError
+from perfkit.errors import CaptureError, ContractError
 from perfkit.kernels import Variant, kernels_of
 from perfkit.profiles.columns import counter_names
 from perfkit.results import Status
@@ -21,6 +21,7 @@ from perfkit.specs import Case, Indexer, Pipeline, Polar, SparseAttention
 
 # Long enough that launching it is a small part of its time, on any device.
 _TIMED = Polar((2**24,), (2**24,), preallocate=True)
+_ONCE = Effort(budget_s=30, max_rounds=1)
 # A timer that is further than this from the host's clock has the wrong unit, or does not wait.
 _CLOCK_FACTOR = 4
 # The paths that no default tiling takes at these sizes.
@@ -30,17 +31,23 @@ _OTHER_TILINGS: dict[type, list[Variant]] = {
 }
 
 
-def self_test(device: str | None = None) -> Summary:
-    where, start_s = find_device(device, "selftest"), time.perf_counter()
-    checks = [*versions(), Check(OK, "device", f"{where.name}: {where.chip}")]
-    software = where.software().items()
-    checks += [Check(OK, name, found or "none") for name, found in software if name != "torch_version"]
-    checks += _variants(where)
-    checks += [_attempt(f"{timer} timer", partial(_timer, where, timer)) for timer in where.timers]
-    checks.append(_attempt("capture", partial(_capture, where)))
-    failed, skipped = (sum(check.state == state for check in checks) for state in (FAILED, SKIPPED))
-    verdict = f"{failed} failed: please put all of this in a bug report" if failed else "Nothing failed"
-    return Summary(checks, f"{verdict}. {skipped} skipped. It took {time.perf_counter() - start_s:.0f} s.")
+def self_test(device: str | None = None) -> Iterator[Check]:
+    """Checks come one by one, so that those before a crash are not lost with it."""
+    where = find_device(device, "selftest")
+    yield from versions()
+    yield Check(OK, "device", f"{where.name}: {where.chip}")
+    for name, found in where.software().items():
+        if name != "torch_version":
+            yield Check(OK, name, found or "none")
+    if not (cases := cases_for(where)):
+        yield Check(FAILED, "chip", "perfkit knows the operators of Ascend A2, A3 and 950 only")
+    for kind in dict.fromkeys(map(type, cases)):
+        own = [case for case in cases if type(case) is kind]
+        yield from _attempt(kind.__name__, partial(_variants, where, own))
+    for timer in where.timers:
+        yield from _attempt(f"{timer} timer", partial(_timer, where, timer))
+    yield from _attempt("default sweep", partial(_default_sweep, where))
+    yield from _attempt("capture", partial(_capture, where))
 
 
 def cases_for(device: Device) -> list[Case]:
@@ -71,17 +78,21 @@ def _is_allowed(case: Case, device: Device) -> bool:
     return True
 
 
-def _variants(device: Device) -> Iterator[Check]:
+def _variants(device: Device, cases: list[Case]) -> Iterator[Check]:
     # Not the kernel timer: a profiler that fails must not hide whether the results are right.
     timer = next(timer for timer in device.timers if timer != "kernel")
-    cases, effort, tables = cases_for(device), Effort(budget_s=30, max_rounds=1), []
-    for kind in dict.fromkeys(map(type, cases)):
-        own = [case for case in cases if type(case) is kind]
-        names = [kernel.name for kernel in kernels_of(kind, device.kind)]
-        variants: list[str | Variant] = [*names, *_OTHER_TILINGS.get(kind, [])]
-        tables.append(sweep(own, variants, device.name, "warm", timer=timer, effort=effort))
-    for (op, variant), rows in pd.concat(tables).groupby(["op", "variant"], sort=False):
+    variants = [Variant(kernel.name) for kernel in kernels_of(type(cases[0]), device.kind)]
+    variants += _OTHER_TILINGS.get(type(cases[0]), [])
+    results = sweep(cases, variants, device.name, "warm", timer=timer, effort=_ONCE, progress=False)
+    for (op, variant), rows in results.groupby(["op", "variant"], sort=False):
         yield _outcome(f"{op} {variant}", rows)
+
+
+def _default_sweep(device: Device) -> Iterator[Check]:
+    """The path that users take: a cold cache, and perfkit's own kernels under the device's own timer."""
+    for case, variant in ((_TIMED, "simd"), (SparseAttention(kv_len=4096), "tiled")):
+        rows = sweep(case, variant, device.name, effort=_ONCE, progress=False)
+        yield _outcome(f"cold sweep of {variant}", rows)
 
 
 def _outcome(subject: str, rows: pd.DataFrame) -> Check:
@@ -94,19 +105,18 @@ def _outcome(subject: str, rows: pd.DataFrame) -> Check:
     return Check(state, subject, "\n".join(lines))
 
 
-def _attempt(subject: str, check: Callable[[], tuple[bool, str]]) -> Check:
+def _attempt(subject: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Check]:
     try:
-        passed, found = check()
+        yield from checks()
     except Exception as error:
-        passed, found = False, f"{type(error).__name__}: {error}"
-    return Check(OK if passed else FAILED, subject, found)
+        yield Check(FAILED, subject, f"{type(error).__name__}: {error}")
 
 
-def _timer(device: Device, timer: str) -> tuple[bool, str]:
+def _timer(device: Device, timer: str) -> Iterator[Check]:
     effort = Effort(budget_s=30, max_rounds=5)
     row = sweep(_TIMED, "vendor", device.name, "warm", timer=timer, effort=effort, progress=False).iloc[0]
     if row["status"] != Status.OK:
-        return False, f"{row['status']}: {row['reason']}"
+        raise CaptureError(row["reason"])
     inputs, clock_us = _TIMED.inputs(device.name), []
     for _ in range(5):
         device.synchronise()
@@ -116,13 +126,15 @@ def _timer(device: Device, timer: str) -> tuple[bool, str]:
         clock_us.append((time.perf_counter() - start_s) * 1e6)
     timer_us = min(row["samples_us"])
     agrees = 1 / _CLOCK_FACTOR < timer_us / min(clock_us) < _CLOCK_FACTOR
-    return agrees, f"{timer_us:,.0f} µs for a call that takes {min(clock_us):,.0f} µs by the host's clock"
+    found = f"{timer_us:,.0f} µs for a call that takes {min(clock_us):,.0f} µs by the host's clock"
+    yield Check(OK if agrees else FAILED, f"{timer} timer", found)
 
 
-def _capture(device: Device) -> tuple[bool, str]:
+def _capture(device: Device) -> Iterator[Check]:
     call = partial(ops.polar, **_TIMED.inputs(device.name), variant="vendor")
     call()
     kernels = profile(device.name).run(call).kernels
     counters = kernels[counter_names(kernels)].notna().any().sum()
     passed = kernels["duration_us"].sum() > 0 and (counters > 0 or not device.has_counters)
-    return passed, f"{len(kernels)} kernel(s) with {counters} counters: {', '.join(kernels['name'].unique())}"
+    found = f"{len(kernels)} kernel(s) with {counters} counters: {', '.join(kernels['name'].unique())}"
+    yield Check(OK if passed else FAILED, "capture", found)

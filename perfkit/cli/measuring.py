@@ -32,10 +32,11 @@ def read(
     show(profile, as_text(profile.summary().head(top), columns), pk.findings.diagnosis(profile, top))
     if baseline:
         changes = profile.compare(pk.read_profile(baseline)).head(top)
-        show("", as_text(changes, list(changes)))
+        columns = ["op", "input_shapes", "status", "baseline_total_us", "total_us", "change_us", "ratio"]
+        show("\nAgainst the baseline:", as_text(changes, columns))
     if cases:
         pk.write_cases(found := profile.cases(kv_len, q_len), cases)
-        show("", f"Wrote {len(found)} case(s). Next: perfkit sweep {cases} --store run.jsonl")
+        show(f"\nWrote {len(found)} case(s). Next: perfkit sweep {cases} --store run.jsonl")
 
 
 def sweep(

@@ -52,15 +52,21 @@ def doctor() -> None:
     """List devices, versions and operators, with fixes."""
     from perfkit.checkup.doctor import examine
 
-    show(examine())
+    show("\n".join(map(str, examine())), "The CPU needs none of what is missing. Next: perfkit selftest")
 
 
 def selftest(device: Device = None) -> None:
     """Check every variant, the timers and a capture. Exits with 1 if one fails."""
+    from perfkit.checkup.checks import FAILED, SKIPPED
     from perfkit.checkup.selftest import self_test
 
-    show(summary := self_test(device))
-    raise Exit(0 if summary.ok else 1)
+    states = []
+    for check in self_test(device):
+        show(check)
+        states.append(check.state)
+    advice = " Please put all of this in a bug report." * (FAILED in states)
+    show(f"\n{states.count(FAILED)} failed and {states.count(SKIPPED)} skipped, of {len(states)}.{advice}")
+    raise Exit(1 if FAILED in states else 0)
 
 
 def install() -> None:

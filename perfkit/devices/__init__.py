@@ -20,7 +20,7 @@ _DEVICE_NODES = Path("/dev")
 
 
 def find_device(device: str | torch.device | None = None, op: str = "sweep") -> Device:
-    """The named device. None takes the NPU, else CUDA, else the CPU; an unusable NPU is an error."""
+    """Unnamed, the order of preference is NPU, CUDA, CPU. An NPU that will not load is never passed over."""
     name = _best_kind() if device is None else str(device)
     match = re.fullmatch(r"(cpu|cuda|npu)(?::(\d+))?", name.lower())
     if not match:

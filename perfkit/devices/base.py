@@ -21,7 +21,7 @@ _ONE_CAPTURE = threading.Lock()
 
 
 class Device(ABC):
-    """Owns synchronising, timing, cache flushing and the profiler hook."""
+    """Waits for work, times it, empties the cache, and records a profile."""
 
     kind: str
     name: str

@@ -34,7 +34,7 @@ CHECKED_ROWS = range(16, 1025)
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class BatchCase(Case):
-    """Lengths are per request: an int for all, or a tuple for a ragged batch, which also sets `batch`."""
+    """One length applies to every request. A tuple gives each its own, and also sets `batch`."""
 
     batch: int = 1
     q_len: Lengths = 1

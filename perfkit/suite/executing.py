@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import jinja2
 import nbformat
 import papermill
 from nbconvert import HTMLExporter
+from traitlets.config import Config
 
 from perfkit.errors import ContractError
 
@@ -46,7 +48,12 @@ def _execute(path: Path, executed: Path, parameters: dict[str, str]) -> Page:
         raise ContractError("notebooks", "folder", path.name, f"expected a notebook: {error}") from error
     own, failure = {name: value for name, value in parameters.items() if name in declared}, ""
     try:
-        papermill.execute_notebook(path, executed, own, cwd=path.parent, progress_bar=False)
+        # Private sockets in place of ports, which others on a shared server could read. Their path is short.
+        with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
+            config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
+            papermill.execute_notebook(
+                path, executed, own, cwd=path.parent, progress_bar=False, config=config
+            )
     except papermill.PapermillExecutionError as error:
         failure = f"{error.ename}: {error.evalue}"
     except RuntimeError as error:

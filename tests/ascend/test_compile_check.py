@@ -87,11 +87,12 @@ def test_an_oversize_tile_fails_with_its_bytes(installed):
     assert pk.compile_check(pk.SparseAttention(q_len=64, kv_len=8192), huge, A3).needed_bytes > 196608
 
 
-def test_a_tile_that_crashes_the_compiler_fails(installed):
-    check = pk.compile_check(
-        pk.Indexer(kv_len=8192), Variant("tiled", select_tile=4096, multibuffer=False), A2
+def test_a_crash_of_the_compiler_is_a_verdict(installed, monkeypatch):
+    log = "PLEASE submit a bug report and include the crash backtrace.\n #0 0x00005627c7a91615 (/a/path)"
+    monkeypatch.setattr(compiler, "run_logged", lambda *_, **__: (-6, log))
+    assert pk.compile_check(VECTORS, Variant("simd", tile=32), A2).reason.startswith(
+        "polar_simd: the compiler crashes"
     )
-    assert check.reason.startswith("indexer_select: the compiler crashes")
 
 
 def test_multibuffering_reaches_the_memory_plan(installed):

@@ -1,6 +1,9 @@
+import csv
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import perfkit as pk
 
@@ -89,3 +92,18 @@ def test_model_workloads_have_the_models_sizes(name, index_heads, heads):
         heads // 16,
     }
     assert {(case.topk, case.q_len) for case in cases} == {(2048, q_len) for q_len in (1, 2, 4, 4096)}
+
+
+@given(
+    st.from_regex(r"['=+@#a\-\", ;]{0,4}x", fullmatch=True).map(str.strip),
+    st.lists(st.integers(0, 2000), max_size=3).map(tuple),
+    st.sampled_from([None, "int8"]),
+)
+def test_written_cases_read_back_and_hold_no_formula(tmp_path_factory, name, sizes, quant):
+    cases = [pk.Polar(sizes, (), name=name), pk.SparseAttention(kv_len=sizes or 7, quant=quant, causal=False)]
+    pk.write_cases(cases, path := tmp_path_factory.mktemp("written") / "cases.csv")
+    assert pk.read_cases(path) == cases
+    with path.open(newline="") as file:
+        assert not [cell for row in csv.reader(file) for cell in row if cell.startswith(tuple("=+-@"))]
+    with pytest.raises(pk.ContractError, match="new file"):
+        pk.write_cases(cases[0], path)

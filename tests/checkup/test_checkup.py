@@ -1,6 +1,8 @@
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,12 +11,13 @@ from typer.testing import CliRunner
 import perfkit as pk
 from perfkit import cli, software
 from perfkit.checkup import doctor, selftest
+from perfkit.checkup.checks import Check
 from perfkit.devices import find_device
 from perfkit.devices.npu import Npu
 
 
-def line(summary, subject):
-    return next(check for check in summary.checks if check.subject == subject)
+def line(checks, subject):
+    return next(check for check in checks if check.subject == subject)
 
 
 @pytest.fixture
@@ -28,11 +31,11 @@ def cann(tmp_path, monkeypatch):
 def test_doctor_gives_a_fix_for_each_thing_missing(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
-    summary = doctor.examine()
-    missing = {check.subject: check.fix for check in summary.checks if check.state == "missing"}
+    checks = doctor.examine()
+    missing = {check.subject: check.fix for check in checks if check.state == "missing"}
     assert {"npu", "CANN", "torch_npu", "npu_kv_quant_sparse_flash_attention"} <= set(missing)
     assert all(missing.values())
-    assert line(summary, "torch.polar").state == "ok"
+    assert line(checks, "torch.polar").state == "ok"
     shown = CliRunner().invoke(cli.app, ["doctor"])
     assert (shown.exit_code, shown.output.count("Fix:")) == (0, len(missing))
 
@@ -51,22 +54,38 @@ def test_doctor_wants_triton_ascend_where_there_is_an_npu(monkeypatch, cann):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     monkeypatch.setitem(sys.modules, "triton.backends.ascend", None)
     monkeypatch.setattr(doctor, "has_npu", lambda: True)
-    summary = doctor.examine()
-    assert line(summary, "CANN").found == "8.5.0"
-    assert "triton-ascend" in line(summary, "Triton").fix
+    checks = doctor.examine()
+    assert line(checks, "CANN").found == "8.5.0"
+    assert "triton-ascend" in line(checks, "Triton").fix
 
 
-def test_an_npus_rows_get_its_versions_and_no_home_path(monkeypatch, cann):
+@pytest.mark.parametrize(
+    ("chip", "failure", "found"),
+    [("", RuntimeError("aclInit\nmore"), "fails: aclInit"), ("Ascend310P3", None, "not supported")],
+)
+def test_doctor_blames_an_unusable_npu_and_not_its_operators(monkeypatch, chip, failure, found):
+    monkeypatch.setattr(doctor, "_devices", lambda kind: [SimpleNamespace(name="npu:0", chip=chip)])
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=failure))
+    check, usable = doctor._npus(Check("ok", "torch_npu", "2.9.0"))
+    assert (check.state, usable) == ("missing", [])
+    assert check.found.endswith(found)
+
+
+def test_a_check_prints_no_home_path():
+    assert str(Check("ok", "msprof", f"{Path.home()}/bin/msprof")).endswith(" ~/bin/msprof")
+
+
+def test_an_npus_rows_get_its_versions(monkeypatch, cann):
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(__version__="2.9.0"))
     monkeypatch.setattr(torch, "npu", None, raising=False)
     monkeypatch.setattr(software, "version_of", {"triton-ascend": "3.2.0"}.get)
-    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", f"{Path.home()}/simd:{Path.home()}ling/simt")
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", "/opt/simd")
     assert Npu("npu", 0).software() == {
         "torch_version": torch.__version__,
         "triton_version": "triton-ascend 3.2.0",
         "torch_npu_version": "2.9.0",
         "cann_version": "8.5.0",
-        "custom_op_path": f"~/simd:{Path.home()}ling/simt",
+        "custom_op_path": "/opt/simd",
     }
 
 
@@ -85,10 +104,15 @@ def test_selftest_passes_the_built_in_variants_and_fails_a_wrong_one(monkeypatch
     pk.register(
         pk.Polar, "swapped", lambda abs, angle, out=None: torch.polar(angle.expand_as(abs * angle), abs)
     )
+    pk.register(pk.Polar, "crashing", lambda **inputs: os.abort())
     shown = CliRunner().invoke(cli.app, ["selftest", "--device", "cpu"])
     states = [text.split()[:3] for text in shown.stdout.splitlines() if text[:1].isalpha()]
     assert shown.exit_code == 1
-    assert [rest for state, *rest in states if state != "ok"] == [["polar", "swapped"], ["wall", "timer"]]
+    assert [rest for state, *rest in states if state != "ok"] == [
+        ["polar", "swapped"],
+        ["polar", "crashing"],
+        ["wall", "timer"],
+    ]
     assert {("polar", "simt"), ("kv_quant_sparse_flash_attention", "dense"), ("capture", "1")} <= {
         tuple(rest) for _, *rest in states
     }
@@ -102,16 +126,10 @@ def test_a_timer_in_the_wrong_unit_fails(monkeypatch, timer_us, agrees):
     monkeypatch.setattr(selftest, "_TIMED", pk.Polar(8, 8))
     monkeypatch.setattr(selftest, "sweep", lambda *_, **__: SimpleNamespace(iloc=[row]))
     monkeypatch.setattr(selftest, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1e3))
-    assert selftest._timer(find_device("cpu"), "wall")[0] == agrees
+    assert (next(selftest._timer(find_device("cpu"), "wall")).state == "ok") == agrees
 
 
 def test_selftest_leaves_out_only_what_a_chips_contract_refuses():
     everywhere, on_a2 = (selftest.cases_for(SimpleNamespace(soc=soc)) for soc in (None, "Ascend910B4"))
     assert selftest.cases_for(SimpleNamespace(soc="Ascend950PR_9589")) == everywhere
     assert {case.quant for case in set(everywhere) - set(on_a2)} == {"fp8"}
-
-
-def test_an_expected_error_is_one_message(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["perfkit", "selftest", "--device", "tpu"])
-    with pytest.raises(SystemExit, match=r"^error: selftest: invalid device \('tpu'\)"):
-        cli.main()

@@ -64,7 +64,7 @@ for query, key in [("BSND", "BSND"), ("BSND", "PA_BSND"), ("TND", "TND"), ("TND"
 with pytest.raises(Unavailable, match=r"torch_npu 2.13.0.* has no argument sinks"):
     call(pk.SparseAttention(**sizes, quant="int8"), sinks=torch.zeros(8))
 
-states = {check.subject: check.state for check in examine().checks}
+states = {check.subject: check.state for check in examine()}
 assert {state for subject, state in states.items() if "npu_" in subject or subject == "torch_npu"} == {"ok"}
 assert states["npu"] == "missing"
 assert Npu("npu", 0).software()["torch_npu_version"].startswith("2.13.0")

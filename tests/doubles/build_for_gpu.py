@@ -38,6 +38,11 @@ def build(case, variant, gpu):
                 "kernel": kernel.name,
                 "target": re.search(r"\.target (sm_\d+)", kernel.asm["ptx"])[1],
                 "spare_shared_bytes": shared_bytes - kernel.metadata.shared,
+                "wrapped": [
+                    name
+                    for name, kind in kernel.src.signature.items()
+                    if kind == "i32" and step.arguments[name] >= 2**31
+                ],
                 "stack_bytes": int(re.search(rb"STACK:(\d+)", usage)[1]),
                 "registers": int(re.search(rb"REG:(\d+)", usage)[1]),
                 "instructions": sorted(

@@ -1,6 +1,7 @@
 """Tiling and launching sparse attention."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from perfkit.specs.quant import LATENT_DIM, ROPE_OFFSET, SCALES_OFFSET
 from perfkit.specs.rules import Arguments
 
 MAX_SPLITS = 64
+FEW_WAVES = 3
+# What loading a unit's queries and writing its result are assumed to cost, in tiles of keys.
+UNIT_TILES = 4
 MERGE_HEADS = 8
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -40,11 +44,11 @@ class Tiling(CubeOptions):
         )
         units = layout.rows * ceil_div(layout.heads, head_tile)
         selected = min(
-            arguments["sparse_indices"].shape[-1] * arguments["sparse_block_size"], layout.most_keys
+            arguments["sparse_indices"].shape[-1] * arguments["sparse_block_size"], layout.padded_keys
         )
-        # Keys are split only as far as gives every idle core a share.
-        spare = (self.cores or target.cube_cores) // units
-        splits = self.kv_splits or max(1, min(spare, ceil_div(selected, key_tile), MAX_SPLITS))
+        splits = self.kv_splits or _splits(
+            units, ceil_div(selected, key_tile), self.cores or target.cube_cores
+        )
         cores = min(target.cube_cores, units * splits)
         shared = {"cores": cores, "head_tile": head_tile, "key_tile": key_tile, "kv_splits": splits}
         return self.filled(op, target, shared | {"multibuffer": True}, shared | {"warps": 8, "stages": 2})
@@ -96,6 +100,15 @@ def scratch_bytes(case: SparseAttention, tiling: Tiling) -> int:
     """By default only a batch too small to fill the cores is split, which takes next to nothing."""
     splits = tiling.kv_splits or 1
     return 4 * (LATENT_DIM + 2) * case.query_tokens * case.heads * splits * (splits > 1)
+
+
+@lru_cache(maxsize=256)
+def _splits(units: int, tiles: int, cores: int) -> int:
+    """The split that leaves the busiest core least to do. Several waves lose little without one."""
+    counts = range(1, 1 + (min(tiles, MAX_SPLITS) if units < FEW_WAVES * cores else 1))
+    return min(
+        counts, key=lambda count: ceil_div(units * count, cores) * (ceil_div(tiles, count) + UNIT_TILES)
+    )
 
 
 def _largest_tile(target: Target, is_quantised: bool) -> tuple[int, int]:

@@ -1,6 +1,7 @@
-"""A call's layout as the kernels take it. Only shapes are read, so this also works on meta tensors."""
+"""A call's layout as the kernels take it. It also works on meta tensors."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from perfkit.errors import Unavailable
 from perfkit.kernels.triton.target import target_of
-from perfkit.specs.layout import CAUSAL, QUERY_LENGTHS, KeyNames
+from perfkit.specs.layout import CAUSAL, QUERY_LENGTHS, KeyNames, ceil_div
 from perfkit.specs.rules import Arguments
 
 # Positions and counts are compared as float32, which is exact up to here.
@@ -29,12 +30,23 @@ class Layout:
         self._key_is_packed = arguments[names.layout] == "TND"
         self.requests = len(arguments[QUERY_LENGTHS] if self._query_is_packed else query)
         self.page_size = 0 if table is None else key.shape[1]
-        self.most_keys = key.shape[-3] * (1 if table is None else table.shape[1])
-        if self.most_keys > MAX_KEYS:
-            reason = (
-                f"Triton's kernels take up to {MAX_KEYS:,} keys a request, got room for {self.most_keys:,}"
-            )
+        self.padded_keys = key.shape[-3] * (1 if table is None else table.shape[1])
+        if (longest := self.longest(enough=MAX_KEYS)) > MAX_KEYS:
+            reason = f"Triton's kernels take up to {MAX_KEYS:,} keys a request, got room for {longest:,}"
             raise Unavailable(op, "key", tuple(key.shape), reason)
+
+    def longest(self, enough: int) -> int:
+        """A bound on a request's keys.
+
+        TND keys hold the whole batch's. Only if that is more than `enough` is it worth waiting for the
+        device, to read the lengths.
+        """
+        if not self._key_is_packed or self.padded_keys <= enough:
+            return self.padded_keys
+        sums = self._arguments[self._names.lengths]
+        if sums.is_meta:
+            return ceil_div(self.padded_keys, self.requests)
+        return max(1, *(stop - start for start, stop in pairwise([0, *sums.tolist()])))
 
     def length_arguments(self) -> dict[str, Any]:
         return {
@@ -42,10 +54,10 @@ class Layout:
             "kv_lengths": self.dense(self._names.lengths),
             "requests": self.requests,
             "padded_q_len": 0 if self._query_is_packed else self.query_dims[-1],
-            "padded_kv_len": self.most_keys,
+            "padded_kv_len": self.padded_keys,
             "QUERY_TND": self._query_is_packed,
             "KEY_TND": self._key_is_packed,
-            "CAUSAL": self._arguments["sparse_mode"] == CAUSAL,
+            "CAUSAL": bool(self._arguments["sparse_mode"] == CAUSAL),
         }
 
     def key_arguments(self) -> dict[str, Any]:

@@ -43,8 +43,9 @@ class Tiling(CubeOptions):
         most_keys = max(16, dots // (query_tile * heads)) if target.is_npu else 128
         key_tile = self.key_tile or min(128, most_keys, layout.page_size & -layout.page_size or 128)
         cores = self.cores or target.cube_cores * (1 if target.is_npu else 2)
-        query_tiles = ceil_div(min(layout.rows, _rows_at_once(layout.most_keys)), query_tile)
-        splits = min(ceil_div(UNITS_PER_CORE * cores, query_tiles), ceil_div(layout.most_keys, key_tile))
+        at_once, longest = _score_shape(layout)
+        filling = ceil_div(UNITS_PER_CORE * cores, ceil_div(at_once, query_tile))
+        splits = min(filling, ceil_div(longest, key_tile))
         shared = {"cores": cores, "query_tile": query_tile, "key_tile": key_tile, "kv_splits": splits}
         on_npu = shared | {"select_tile": 2048, "multibuffer": True}
         return self.filled(op, target, on_npu, shared | {"select_tile": 2048, "warps": 8, "stages": 2})
@@ -52,17 +53,18 @@ class Tiling(CubeOptions):
 
 def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, Tensor]:
     layout = Layout(indexer_of(arguments).name, arguments, NAMES)
-    target, query, topk = layout.target, arguments["query"], arguments["sparse_count"]
+    target, query, topk = layout.target, arguments["query"], int(arguments["sparse_count"])
     indices = query.new_empty((*layout.query_dims, 1, topk), dtype=torch.int32)
     values = query.new_empty(indices.shape) if arguments.get("return_value") else None
-    score_stride = ceil_div(layout.most_keys, tiling.key_tile) * tiling.key_tile
-    at_once = min(layout.rows, _rows_at_once(layout.most_keys))
+    at_once, longest = _score_shape(layout)
+    score_stride = ceil_div(longest, tiling.key_tile) * tiling.key_tile
     scores = query.new_empty((at_once, score_stride), dtype=torch.float32)
 
     scoring = _scoring_inputs(layout) | layout.key_arguments()
     scoring |= {"splits": tiling.kv_splits, "QUERY_TILE": tiling.query_tile, "KEY_TILE": tiling.key_tile}
-    selecting = {"indices": indices, "values": values, "topk": topk, "TILE": tiling.select_tile}
-    selecting |= layout.length_arguments()
+    selecting = {"indices": indices, "values": values, "topk": topk}
+    selecting |= layout.length_arguments() | {"SCAN_BY_GATHER": target.is_npu}
+    selecting["LEVELS"] = tiling.select_tile.bit_length() - 1
     for first in range(0, layout.rows, at_once):
         stop = min(first + at_once, layout.rows)
         group = {"scores": scores, "first_row": first, "stop_row": stop, "score_stride": score_stride}
@@ -78,8 +80,10 @@ def scratch_bytes(case: Indexer, tiling: Tiling) -> int:
     return min(WORKSPACE_BYTES, 4 * case.query_tokens * case.longest_kv_len)
 
 
-def _rows_at_once(most_keys: int) -> int:
-    return WORKSPACE_BYTES // (4 * most_keys)
+def _score_shape(layout: Layout) -> tuple[int, int]:
+    """The rows that are scored at once, and the room for each one's scores."""
+    longest = layout.longest(enough=WORKSPACE_BYTES // (4 * layout.rows))
+    return min(layout.rows, WORKSPACE_BYTES // (4 * longest)), longest
 
 
 def _padded_heads(heads: int) -> int:
@@ -94,7 +98,7 @@ def _scoring_inputs(layout: Layout) -> dict[str, Any]:
         tensor = layout.dense(name)
         if tensor is None or heads == layout.heads:
             return tensor
-        raw = tensor.view(layout.rows, layout.heads, -1).view(torch.int8)
+        raw = tensor.view(-1).view(torch.int8).view(layout.rows, layout.heads, -1)
         return torch.nn.functional.pad(raw, (0, 0, 0, heads - layout.heads)).view(tensor.dtype)
 
     (key, page_stride), (key_scale, scale_page_stride) = map(layout.pages, ("key", "key_dequant_scale"))

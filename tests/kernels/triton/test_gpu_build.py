@@ -32,6 +32,8 @@ JOBS = [
             UNPAGED,
         ]
     ),
+    (pk.Polar((), ()), Variant("simd", reuse_trig=True), "H100"),
+    (pk.Pipeline(**UNPAGED | {"kv_len": 2**22, "topk": 1}), TILED, "H100"),
     (pk.Indexer(kv_len=300, page_size=48), Variant("tiled", key_tile=64), "H100"),
     (pk.SparseAttention(kv_len=300, block_size=4, layout_kv="TND"), TILED, "H100"),
     (pk.Pipeline(q_len=64, kv_len=8192, quant="fp8"), TILED, "A10"),
@@ -46,6 +48,7 @@ def test_kernels_build_and_fit(tmp_path):
         for kernel in kernels:
             assert kernel["target"] == {"H100": "sm_90", "A10": "sm_86"}[gpu]
             assert kernel["spare_shared_bytes"] >= 0, (case, kernel)
+            assert kernel["wrapped"] == [], case
             # Accurate sine takes 32 bytes of stack. Much more would be registers that spill.
             assert kernel["stack_bytes"] <= 64, (case, kernel)
             assert "sin.approx" not in kernel["instructions"]

@@ -88,12 +88,23 @@ def test_what_a_target_lacks_is_named(case, variant, target, reason):
 
 
 @given(st.integers(1, 80), st.sampled_from([8, 16, 128]), st.sampled_from([A2, A5, GPU]))
-def test_keys_are_split_only_to_fill_idle_cores(batch, heads, target):
+def test_a_small_decode_batch_keeps_most_cores_busy(batch, heads, target):
     tiling, steps = launched(replace(ATTENTION, batch=batch, heads=heads), Variant("tiled"), target)
-    units = batch * -(-heads // tiling["head_tile"])
-    assert tiling["cores"] > min(target.cube_cores, 64) / 2
-    assert tiling["kv_splits"] == 1 or units * tiling["kv_splits"] <= target.cube_cores
+    units = batch * -(-heads // tiling["head_tile"]) * tiling["kv_splits"]
+    assert units / (-(-units // target.cube_cores) * target.cube_cores) > (0.7 if target.is_npu else 0.45)
     assert len(steps) == 1 + (tiling["kv_splits"] > 1)
+
+
+def test_prefill_is_not_split():
+    assert launched(replace(ATTENTION, q_len=4097), Variant("tiled"), A2)[0]["kv_splits"] == 1
+
+
+def test_tnd_keys_launch_as_paged_ones_do():
+    paged = pk.Indexer(batch=256, kv_len=131072)
+    launches = [
+        len(launched(case, Variant("tiled"), A2)[1]) for case in (paged, replace(paged, layout_kv="TND"))
+    ]
+    assert launches == [2, 2]
 
 
 def test_long_prefill_keeps_its_scores_within_the_workspace():

@@ -165,13 +165,13 @@ def test_attention_goldens(shared, variant, target, subtests):
                 judge_attention(golden, interpret(golden["op"], golden["kwargs"], variant, target))
 
 
-def scored(scores, topk, **tiling):
+def scored(scores, topk, target=A2, **tiling):
     """The positions that the indexer picks from these scores, each the product of two exact factors."""
     query, key = torch.zeros(1, 1, 2, 128), torch.zeros(1, len(scores), 1, 128)
     query[0, 0, :, 0], key[0, :, 0, 0] = torch.tensor([1, -1]), torch.tensor(scores)
     arguments = {"query": query.bfloat16(), "key": key.bfloat16(), "weights": torch.tensor([[[1.0, -1.0]]])}
     indices, _ = interpret(
-        "lightning_indexer", arguments | {"sparse_count": topk}, Variant("tiled", **tiling), A2
+        "lightning_indexer", arguments | {"sparse_count": topk}, Variant("tiled", **tiling), target
     )
     return indices.flatten().tolist()
 
@@ -180,25 +180,41 @@ def scored(scores, topk, **tiling):
 @given(
     st.lists(st.sampled_from([0, -0.0, 1, 1, -1, -2, 2**-120, -(2**100), 2**100]), min_size=1, max_size=80),
     st.integers(1, 50),
+    st.sampled_from([A2, GPU]),
 )
-def test_ties_go_to_the_lower_position(scores, topk):
+def test_ties_go_to_the_lower_position(scores, topk, target):
     best = sorted(sorted(range(len(scores)), key=lambda position: -scores[position])[:topk])
-    assert scored([float(score) for score in scores], topk, select_tile=32) == best + [-1] * (
+    assert scored([float(score) for score in scores], topk, target, select_tile=32) == best + [-1] * (
         topk - len(best)
     )
+
+
+def test_numpy_attributes_and_an_axis_of_one_with_any_stride():
+    case = pk.Indexer(q_len=3, kv_len=40, heads=1, topk=5)
+    inputs = case.inputs() | {"sparse_count": np.int64(5), "sparse_mode": np.int32(3)}
+    inputs["weights"] = inputs["weights"].as_strided((3, 1), (1, 3))
+    steps = []
+    result = interpret(
+        case.op, inputs, "tiled", replace(A2, run=lambda step: (steps.append(step), run(step)))
+    )
+    assert case.check(inputs, result) == 0
+    assert not [value for step in steps for value in step.arguments.values() if isinstance(value, np.generic)]
 
 
 def test_a_row_of_nan_scores_still_fills():
     assert scored([torch.nan, torch.inf, torch.nan, torch.nan], 3)[1:] in ([1, 2], [1, 3], [2, 3])
 
 
-def test_rows_are_scored_in_groups_that_fit_the_workspace(monkeypatch):
+@pytest.mark.parametrize("layout", ["PA_BSND", "TND"])
+def test_rows_are_scored_in_groups_that_fit_the_workspace(monkeypatch, layout):
     monkeypatch.setattr(indexer, "WORKSPACE_BYTES", 3 * 4 * 128)
     steps = []
     target = replace(A2, run=lambda step: (steps.append(step), run(step)))
     assert (
         check(
-            pk.Indexer(q_len=(4, 0, 4), kv_len=100, heads=16, topk=9), Variant("tiled", query_tile=2), target
+            pk.Indexer(q_len=(4, 0, 4), kv_len=(128, 5, 90), heads=16, topk=9, layout_kv=layout),
+            Variant("tiled", query_tile=2),
+            target,
         )
         == 0
     )

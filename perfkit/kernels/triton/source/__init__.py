@@ -2,6 +2,8 @@
 
 It imports nothing else of perfkit, so the compile check loads it without torch. Each kernel runs one
 program for each core, which loops over its share of the work.
+
+Scalars are annotated `tl.tensor`. Stock Triton takes `int` to mean int32, and wraps a larger value silently.
 """
 
 # Triton compiles anew for an integer that is 1 or a multiple of 16. These gain nothing from that, and

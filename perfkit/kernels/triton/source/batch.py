@@ -5,7 +5,9 @@ import triton.language as tl
 
 
 @triton.jit
-def query_rows(request: tl.tensor, q_lengths: tl.tensor, padded_q_len: int, TND: tl.constexpr) -> "tuple":
+def query_rows(
+    request: tl.tensor, q_lengths: tl.tensor, padded_q_len: tl.tensor, TND: tl.constexpr
+) -> "tuple":
     """A request's first query row, and the row after its last."""
     if TND:
         first, stop = _sum_before(q_lengths, request), tl.load(q_lengths + request)
@@ -16,7 +18,7 @@ def query_rows(request: tl.tensor, q_lengths: tl.tensor, padded_q_len: int, TND:
 
 
 @triton.jit
-def key_span(request: tl.tensor, kv_lengths: tl.tensor, page_size: int, TND: tl.constexpr) -> "tuple":
+def key_span(request: tl.tensor, kv_lengths: tl.tensor, page_size: tl.tensor, TND: tl.constexpr) -> "tuple":
     """A request's first slot and its key count. Unpaged, each request has one page, or all share one."""
     if TND:
         first = _sum_before(kv_lengths, request)
@@ -36,7 +38,7 @@ def visible_keys(row: tl.tensor, stop_row: tl.tensor, kv_len: tl.tensor, CAUSAL:
 
 @triton.jit
 def request_of(
-    row: tl.tensor, q_lengths: tl.tensor, padded_q_len: int, requests: int, TND: tl.constexpr
+    row: tl.tensor, q_lengths: tl.tensor, padded_q_len: tl.tensor, requests: tl.tensor, TND: tl.constexpr
 ) -> tl.tensor:
     """TND rows after the last prefix sum count as the last request's padding."""
     if TND:
@@ -56,7 +58,7 @@ def locate(
     request: tl.tensor,
     slots: tl.tensor,
     block_table: tl.tensor,
-    table_width: int,
+    table_width: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     TND: tl.constexpr,
 ) -> "tuple":

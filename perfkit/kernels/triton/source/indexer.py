@@ -18,19 +18,19 @@ def indexer_scores(
     query_scale: tl.tensor,
     key_scale: tl.tensor,
     scores: tl.tensor,
-    page_stride: int,
-    scale_page_stride: int,
-    first_row: int,
-    stop_row: int,
-    score_stride: int,
-    splits: int,
+    page_stride: tl.tensor,
+    scale_page_stride: tl.tensor,
+    first_row: tl.tensor,
+    stop_row: tl.tensor,
+    score_stride: tl.tensor,
+    splits: tl.tensor,
     q_lengths: tl.tensor,
     kv_lengths: tl.tensor,
     block_table: tl.tensor,
-    requests: int,
-    padded_q_len: int,
-    padded_kv_len: int,
-    table_width: int,
+    requests: tl.tensor,
+    padded_q_len: tl.tensor,
+    padded_kv_len: tl.tensor,
+    table_width: tl.tensor,
     PAGE_SIZE: tl.constexpr,
     QUERY_TND: tl.constexpr,
     KEY_TND: tl.constexpr,
@@ -44,9 +44,10 @@ def indexer_scores(
     cores, turn = tl.num_programs(0), tl.program_id(0)
     token, head_row = tl.arange(0, QUERY_TILE), tl.arange(0, QUERY_TILE * HEADS)
     lane, dim = tl.arange(0, KEY_TILE), tl.arange(0, HEAD_DIM)
-    for request in range(requests):
-        own_first, own_stop = query_rows(tl.cast(request, tl.int32), q_lengths, padded_q_len, QUERY_TND)
-        first_slot, kv_len = key_span(tl.cast(request, tl.int32), kv_lengths, padded_kv_len, KEY_TND)
+    for number in range(requests):
+        request = tl.cast(number, tl.int32)
+        own_first, own_stop = query_rows(request, q_lengths, padded_q_len, QUERY_TND)
+        first_slot, kv_len = key_span(request, kv_lengths, padded_kv_len, KEY_TND)
         start, stop = tl.maximum(own_first, first_row), tl.minimum(own_stop, stop_row)
         units = tl.cdiv(tl.maximum(stop - start, 0), QUERY_TILE) * splits
         for unit in range(turn, units, cores):
@@ -67,26 +68,14 @@ def indexer_scores(
             first = unit % splits * share
             for position in range(first, tl.minimum(first + share, visible), KEY_TILE):
                 seen = lane < visible - position
+                # A tile that lies within one page is one contiguous copy. Any other is gathered.
                 if PAGE_SIZE % KEY_TILE == 0:
-                    # The tile lies within one page, so it is one contiguous copy.
-                    page, slot = locate(
-                        tl.cast(request, tl.int32),
-                        first_slot + position,
-                        block_table,
-                        table_width,
-                        PAGE_SIZE,
-                        KEY_TND,
-                    )
-                    slots = slot + lane
+                    slot = first_slot + position
+                    page, slot_0 = locate(request, slot, block_table, table_width, PAGE_SIZE, KEY_TND)
+                    slots = slot_0 + lane
                 else:
-                    page, slots = locate(
-                        tl.cast(request, tl.int32),
-                        tl.minimum(position + lane, visible - 1),
-                        block_table,
-                        table_width,
-                        PAGE_SIZE,
-                        KEY_TND,
-                    )
+                    inside = tl.minimum(position + lane, visible - 1)
+                    page, slots = locate(request, inside, block_table, table_width, PAGE_SIZE, KEY_TND)
                 starts = page * page_stride + slots * HEAD_DIM
                 keys = tl.load(key + starts[:, None] + dim[None, :], seen[:, None], 0.0)
                 if FP8_AS_BYTES:
@@ -108,21 +97,23 @@ def indexer_select(
     scores: tl.tensor,
     indices: tl.tensor,
     values: tl.tensor,
-    first_row: int,
-    stop_row: int,
-    score_stride: int,
-    topk: int,
+    first_row: tl.tensor,
+    stop_row: tl.tensor,
+    score_stride: tl.tensor,
+    topk: tl.tensor,
     q_lengths: tl.tensor,
     kv_lengths: tl.tensor,
-    requests: int,
-    padded_q_len: int,
-    padded_kv_len: int,
+    requests: tl.tensor,
+    padded_q_len: tl.tensor,
+    padded_kv_len: tl.tensor,
     QUERY_TND: tl.constexpr,
     KEY_TND: tl.constexpr,
     CAUSAL: tl.constexpr,
-    TILE: tl.constexpr,
+    LEVELS: tl.constexpr,
+    SCAN_BY_GATHER: tl.constexpr,
 ) -> None:
     """Write each row's best positions in rising order. Among equal scores the lower positions win."""
+    TILE: tl.constexpr = 1 << LEVELS
     lane = tl.arange(0, TILE)
     for local_row in range(tl.program_id(0), stop_row - first_row, tl.num_programs(0)):
         row = first_row + tl.cast(local_row, tl.int32)
@@ -139,11 +130,12 @@ def indexer_select(
         for position in range(0, visible, TILE):
             tile = _load_scores(own_scores, position, visible, TILE)
             # Counts are floats because A2 and A3 compare integers in scalar code.
-            above = tl.cumsum(tl.where(tile >= high, 1.0, 0.0), 0)
-            at_cut = tl.minimum(tl.cumsum(tl.where(tile >= low, 1.0, 0.0), 0) - above, spare)
-            spare -= tl.max(at_cut, 0)
-            count = tl.max(above + at_cut, 0).to(tl.int32)
-            chosen = _first_reaching(above + at_cut, TILE)
+            ranks = _running_count(tile >= high, LEVELS, SCAN_BY_GATHER)
+            if spare > 0:
+                tied = tl.minimum(_running_count(tile >= low, LEVELS, SCAN_BY_GATHER) - ranks, spare)
+                ranks, spare = ranks + tied, spare - tl.max(tied, 0)
+            count = tl.minimum(tl.max(ranks, 0).to(tl.int32), wanted - written)
+            chosen = _first_reaching(ranks, LEVELS)
             tl.store(indices + out + written + lane, position + chosen, lane < count)
             if values is not None:
                 best = tl.gather(tile, chosen, 0).to(values.dtype.element_ty)
@@ -174,7 +166,9 @@ def _bracket_cut(scores: tl.tensor, visible: tl.tensor, wanted: tl.tensor, TILE:
         is_enough = count >= wanted
         low, from_low = tl.where(is_enough, middle, low), tl.where(is_enough, count, from_low)
         high, from_high = tl.where(is_enough, high, middle), tl.where(is_enough, from_high, count)
-    return _float_of(low), _float_of(high), (wanted - from_high).to(tl.float32)
+    is_tied = from_low > wanted
+    spare = tl.where(is_tied, wanted - from_high, 0).to(tl.float32)
+    return _float_of(low), _float_of(tl.where(is_tied, high, low)), spare
 
 
 @triton.jit
@@ -193,11 +187,23 @@ def _load_scores(scores: tl.tensor, position: tl.tensor, visible: tl.tensor, TIL
 
 
 @triton.jit
-def _first_reaching(counts: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def _running_count(flags: tl.tensor, LEVELS: tl.constexpr, BY_GATHER: tl.constexpr) -> tl.tensor:
+    """On an NPU `tl.cumsum` is a scalar loop, so there the sum takes doubling strides."""
+    counts, lane = tl.where(flags, 1.0, 0.0), tl.arange(0, 1 << LEVELS)
+    if BY_GATHER:
+        for level in range(LEVELS):
+            earlier = lane - (1 << level)
+            counts += tl.where(earlier.to(tl.float32) >= 0, tl.gather(counts, tl.maximum(earlier, 0), 0), 0.0)
+    else:
+        counts = tl.cumsum(counts, 0)
+    return counts
+
+
+@triton.jit
+def _first_reaching(counts: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     """For each n, the first lane whose running count passes n. A scatter would be a scalar loop on an NPU."""
-    goal, found = tl.arange(0, TILE).to(tl.float32), tl.zeros((TILE,), tl.int32)
-    step = tl.cast(TILE // 2, tl.int32)
-    while step > 0:
+    goal, found = tl.arange(0, 1 << LEVELS).to(tl.float32), tl.zeros((1 << LEVELS,), tl.int32)
+    for level in range(LEVELS):
+        step = 1 << (LEVELS - 1 - level)
         found += tl.where(tl.gather(counts, found + step - 1, 0) <= goal, step, 0)
-        step //= 2
     return found

@@ -13,8 +13,8 @@ def polar_simd(
     sines: tl.tensor,
     pairs: tl.tensor,
     outer_strides: tl.tensor,
-    tiles: int,
-    split_size: int,
+    tiles: tl.tensor,
+    split_size: tl.tensor,
     OUTER_RANK: tl.constexpr,
     STEP: tl.constexpr,
     SIZE_1: tl.constexpr,
@@ -56,7 +56,7 @@ def polar_simd(
 
 @triton.jit
 def polar_trig(
-    angles: tl.tensor, cosines: tl.tensor, sines: tl.tensor, count: int, TILE: tl.constexpr
+    angles: tl.tensor, cosines: tl.tensor, sines: tl.tensor, count: tl.tensor, TILE: tl.constexpr
 ) -> None:
     for tile in range(tl.program_id(0), tl.cdiv(tl.cast(count, tl.int64), TILE), tl.num_programs(0)):
         start = tl.cast(tile, tl.int64) * TILE
@@ -73,8 +73,8 @@ def polar_simt(
     angles: tl.tensor,
     pairs: tl.tensor,
     strides: tl.tensor,
-    per_core: int,
-    spare: int,
+    per_core: tl.tensor,
+    spare: tl.tensor,
     RANK: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
@@ -92,7 +92,7 @@ def polar_simt(
 
 
 @triton.jit
-def _input_offsets(index: tl.tensor, strides: tl.tensor, RANK: tl.constexpr) -> "tuple[tl.tensor, ...]":
+def _input_offsets(index: tl.tensor, strides: tl.tensor, RANK: tl.constexpr) -> "tuple":
     """Split a flat index into coordinates. `strides` has a row each for the output, abs and angle."""
     abs_offset, angle_offset = index * 0, index * 0
     for axis in tl.static_range(RANK):
@@ -109,7 +109,7 @@ def _load_box(
     source: tl.tensor,
     outer: tl.tensor,
     start: tl.tensor,
-    split_size: int,
+    split_size: tl.tensor,
     STEP: tl.constexpr,
     SIZE_1: tl.constexpr,
     SIZE_2: tl.constexpr,
@@ -131,13 +131,13 @@ def _load_box(
 def _box(
     outer: tl.tensor,
     start: tl.tensor,
-    split_size: int,
+    split_size: tl.tensor,
     STEP: tl.constexpr,
     SIZE_1: tl.constexpr,
     SIZE_2: tl.constexpr,
     SIZE_3: tl.constexpr,
     base: tl.tensor,
-) -> "tuple[tl.tensor, ...]":
+) -> "tuple":
     """Pointers to a tile of a contiguous tensor, and which of them are inside it."""
     offsets = tl.arange(0, STEP)
     inside = offsets < tl.cast(tl.minimum(split_size - start, STEP), tl.int32)
@@ -152,9 +152,7 @@ def _box(
 
 
 @triton.jit
-def _add_axis(
-    first: tl.tensor, offsets: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr
-) -> "tuple[tl.tensor, ...]":
+def _add_axis(first: tl.tensor, offsets: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> "tuple":
     # The next power of two, by smearing the top bit down: triton-ascend cannot call bit_length.
     TOP_3: tl.constexpr = (SIZE - 1) | (SIZE - 1) >> 1 | (SIZE - 1) >> 2
     TOP_9: tl.constexpr = TOP_3 | TOP_3 >> 3 | TOP_3 >> 6
