@@ -49,7 +49,7 @@ def main() -> int:
     show("Not fitted", unused.groupby(["source", "reason"]).size().to_frame("rows"))
     by_case, by_source = (accuracy(left_out(published, by)) for by in ("case", "source"))
     show("Leaving out one case", by_case)
-    show("Leaving out one source", by_source[by_source["sources"] > 1].filter(regex="^(?!roofline)"))
+    show("Leaving out one source", by_source[by_source["sources"] > 1].filter(regex="^(?!roofline|priors)"))
     speeds = {repr(case): min(timeit.repeat(partial(pk.predict, case), number=1)) for case in TIMED_CASES}
     show("One prediction on this machine", (pd.Series(speeds) * 1e3).to_frame("ms"))
     met = (by_case.loc[TARGET_GROUPS, list(TARGETS)] <= pd.Series(TARGETS)).all(axis=None)

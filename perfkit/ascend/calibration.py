@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from perfkit.ascend.costs import PRIORS, TIMERS, sizes_of
+from perfkit.ascend.costs import PRIORS, TIMERS, settings_of, sizes_of
 from perfkit.ascend.fitting import Constants, Timing, fit
 from perfkit.ascend.plans.base import Plan
 from perfkit.ascend.timings import runnable_variants, timings_of_profile, timings_of_results
@@ -35,17 +35,27 @@ MAX_FILE_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Evidence:
-    """The timings of one kernel on one family. 80% of left-out ones lie within `factor`."""
+    """The timings of one kernel on one family. 80% of left-out ones lie within `factor`.
+
+    `sizes` has the values that each quantity took. `chips` names a user's own boards, to which alone the
+    evidence applies. It is empty for published timings, which stand for the whole family.
+    """
 
     rows: int
     factor: float
     timers: list[str]
-    ranges: dict[str, list[float]]
+    sizes: dict[str, list[float]]
+    settings: list[str]
+    chips: list[str]
 
     def __post_init__(self) -> None:
-        numbers = [self.rows, self.factor, *(end for lo, hi in self.ranges.values() for end in (lo, hi))]
+        numbers = [self.rows, self.factor, *(size for sizes in self.sizes.values() for size in sizes)]
         if not (all(is_real(each) and 0 <= each < math.inf for each in numbers) and self.factor >= 1):
             raise ValueError(f"{self} has a number out of range")
+        if not all(isinstance(each, list) for each in (self.settings, self.chips)) or not all(
+            self.sizes.values()
+        ):
+            raise ValueError(f"{self} lacks a list")
         if not set(self.timers) <= set(TIMERS):
             raise ValueError(f"unknown timer in {self.timers}")
 
@@ -54,8 +64,8 @@ class Evidence:
 class Calibration:
     """Constants for each chip family, and evidence for each of its kernels that was timed.
 
-    `timer` is what predictions made with it default to. A kernel that it has no evidence for is predicted
-    from the published calibration.
+    `timer` is what predictions made with it default to. A kernel or chip that it has no evidence for is
+    predicted from the published calibration.
     """
 
     source: str
@@ -70,7 +80,8 @@ class Calibration:
         return cls.load(PUBLISHED_PATH)
 
     def evidence_for(self, plan: Plan) -> Evidence | None:
-        return self.evidence.get(plan.chip.family, {}).get(plan.kernel)
+        found = self.evidence.get(plan.chip.family, {}).get(plan.kernel)
+        return found if found and (not found.chips or plan.chip.name in found.chips) else None
 
     def table(self) -> pd.DataFrame:
         """The constants, with a column for each family."""
@@ -112,7 +123,8 @@ class Calibration:
         for family, kernels in saved["evidence"].items():
             constants[str(Family(family))] = own = {name: saved["constants"][family][name] for name in PRIORS}
             for name, value in own.items():
-                if not (is_real(value) and 0 < value < math.inf) or (name == "exposed" and value > 1):
+                prior = PRIORS[name]
+                if not (is_real(value) and 0 < value < math.inf and prior.least <= value <= prior.most):
                     raise ValueError(f"its {name} is {value!r}")
             evidence[family] = {kernel: Evidence(**fields) for kernel, fields in kernels.items()}
         return cls(str(saved["source"]), saved["timer"], constants, evidence)
@@ -160,7 +172,7 @@ def calibrate(
 def fitted(
     timings: Sequence[Timing], source: str, timer: str | None = None, start: Calibration | None = None
 ) -> Calibration:
-    """A calibration to these timings, from the constants of `start` or else from the priors."""
+    """A calibration to these timings, from the priors, or from `start` for the boards that gave them."""
     constants: dict[str, dict[str, float]] = {}
     evidence: dict[str, dict[str, Evidence]] = {}
     for family in dict.fromkeys(str(timing.plan.chip.family) for timing in timings):
@@ -170,18 +182,27 @@ def fitted(
         by_kernel = defaultdict(list)
         for timing, log_error in zip(own, log_errors, strict=True):
             by_kernel[timing.plan.kernel].append((timing, log_error))
-        evidence[family] = {kernel: _evidence(*zip(*rows, strict=True)) for kernel, rows in by_kernel.items()}
+        evidence[family] = {
+            kernel: _evidence(rows, is_own=start is not None) for kernel, rows in by_kernel.items()
+        }
     return Calibration(source, timer, constants, evidence)
 
 
-def _evidence(timings: Sequence[Timing], log_errors: Sequence[float]) -> Evidence:
+def _evidence(rows: Sequence[tuple[Timing, float]], is_own: bool) -> Evidence:
+    timings, log_errors = zip(*rows, strict=True)
     count, sizes = len(timings), [sizes_of(timing.plan) for timing in timings]
     # A new timing is one of count + 1, so the quantile of those seen has to be a little higher.
     reach = np.quantile(np.abs(log_errors), min(1, COVERAGE * (count + 1) / count))
     # A few timings can agree by luck.
     factor = max(math.exp(reach), WIDE ** (1 / (count + 1)))
-    ranges = {name: [float(pick(each[name] for each in sizes)) for pick in (min, max)] for name in sizes[0]}
-    return Evidence(count, factor, sorted({timing.timer for timing in timings}), ranges)
+    return Evidence(
+        count,
+        factor,
+        timers=sorted({timing.timer for timing in timings}),
+        sizes={name: sorted({float(each[name]) for each in sizes}) for name in sizes[0]},
+        settings=sorted({setting for timing in timings for setting in settings_of(timing.plan)}),
+        chips=sorted({timing.plan.chip.name for timing in timings if is_own}),
+    )
 
 
 def _as_path(path: object, op: str) -> Path:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perfkit.ascend.plans.attention import selected_keys
+from perfkit.ascend.plans.attention import ROW_BYTES, selected_keys
 from perfkit.ascend.plans.base import Plan, round_up
 from perfkit.ascend.plans.indexer import ENTRY_BYTES
 from perfkit.ascend.plans.polar import COMPOSITE_KERNELS
 from perfkit.chips import Family
 from perfkit.specs import Indexer, Polar, SparseAttention
-from perfkit.specs.attention.case import FLOPS_PER_HEAD_AND_KEY, KEY_DIM
+from perfkit.specs.attention.case import FLOPS_PER_HEAD_AND_KEY
 from perfkit.specs.indexer.contract import HEAD_DIM
 from perfkit.specs.layout import ceil_div
 from perfkit.specs.quant import LATENT_DIM
@@ -24,25 +24,29 @@ from perfkit.specs.quant import LATENT_DIM
 FIXED = "fixed"
 PIPES = ("cube", "vector", "transfer", "hbm")
 TIMERS = ("kernel", "event")
+HEAD_ROWS = "heads × query_tokens"
 
 
 class Prior(NamedTuple):
-    """What a constant is taken to be before any timing, and by what factor that may well be off."""
+    """What a constant is taken to be before any timing, by what factor that may be off, and its limits."""
 
     value: float
     factor: float
+    least: float = 0
+    most: float = math.inf
 
 
 # docs/prediction.md explains each. A slowdown is the time taken over the time at the published rate.
+# Only the rates of the cube and HBM are peaks. The other pipes rest on assumed counts, which may be too high.
 PRIORS = {
     "launch_us": Prior(15, 2),
     "event_us": Prior(15, 2),
-    "exposed": Prior(0.25, 2),
-    "cube_slowdown": Prior(1.1, 1.1),
+    "exposed": Prior(0.25, 2, most=1),
+    "cube_slowdown": Prior(1.1, 1.1, least=1),
     "vector_slowdown": Prior(1.5, 1.5),
     "merge_slowdown": Prior(1.5, 2),
     "transfer_slowdown": Prior(1, 1.5),
-    "hbm_slowdown": Prior(1.25, 1.15),
+    "hbm_slowdown": Prior(1.25, 1.15, least=1),
     "gather_cycles": Prior(100, 2),
     "vector_launch_us": Prior(2.2, 2),
     "trig_cycles": Prior(0.6, 3),
@@ -94,23 +98,51 @@ def total_us(fixed_us: Any, pipes_us: Any, exposed: Any) -> Any:
     return fixed_us + longest + exposed * (np.sum(pipes_us, -1) - longest)
 
 
-def cube_floor_us(plan: Plan) -> float:
-    """The case's FLOPs at the chip's peak. Only the indexer multiplies in 8 bits."""
-    eight_bit = isinstance(plan.case, Indexer) and plan.case.quant
-    return plan.case.flops / (plan.chip.cube_tflops * (2 if eight_bit else 1)) / 1e6
+def roofline_us(plan: Plan, cached_bytes: int = 0) -> float:
+    """The longer of the FLOPs at the cube's peak and the uncached bytes at HBM's."""
+    case, chip = plan.case, plan.chip
+    # Only the indexer multiplies in 8 bits.
+    tflops = chip.cube_tflops * (2 if isinstance(case, Indexer) and case.quant else 1)
+    return max(case.flops / tflops / 1e6, (case.bytes - cached_bytes) / chip.hbm_gb_per_s / 1e3)
 
 
 def sizes_of(plan: Plan) -> dict[str, Any]:
-    """The quantities in which a prediction can lie outside the range that was fitted."""
-    case, sizes = plan.case, {"hbm_gb_per_s": plan.chip.hbm_gb_per_s, "clock_mhz": plan.chip.clock_mhz}
+    """The quantities in which a prediction can lie far from what was fitted. A bool picks another kernel."""
+    case = plan.case
+    sizes = {"hbm_gb_per_s": plan.chip.hbm_gb_per_s, "clock_mhz": plan.chip.clock_mhz} | plan.tiling
     if isinstance(case, Polar):
-        return sizes | plan.tiling | {"elements": case.elements}
+        # A broadcast timed on a few elements, where the launch hides it, says nothing of a large one.
+        return (
+            sizes
+            | {"elements": case.elements}
+            | {
+                f"elements with {name} broadcast": case.elements * (math.prod(shape) < case.elements)
+                for name, shape in (("abs", case.abs), ("angle", case.angle))
+            }
+        )
     assert isinstance(case, Indexer | SparseAttention)
-    sizes |= {"query_tokens": case.query_tokens, "heads": case.heads} | plan.tiling
+    sizes |= {"q_len": max(q_len for q_len, _ in case.length_pairs), "query_tokens": case.query_tokens}
+    sizes |= {"heads": case.heads, HEAD_ROWS: case.heads * case.query_tokens}
     if isinstance(case, Indexer):
-        longest_q_len = max(q_len for q_len, _ in case.length_pairs)
-        return sizes | {"q_len": longest_q_len, "kv_len": case.longest_kv_len, "topk": case.topk}
+        # Keys that are not paged are copied a tile at a time, as from pages of that size.
+        page_size = case.page_size if case.layout_kv == "PA_BSND" else plan.vendors_tiling.key_tile
+        return sizes | {"kv_len": case.longest_kv_len, "topk": case.topk, "page_size": page_size}
+    # The head tile matters only through the cores that it spreads a token over.
+    del sizes["head_tile"]
+    sizes |= {"sharing a token between cores": plan.fields["cores_per_token"] > 1}
+    sizes |= {"splitting a token's keys": plan.tiling["kv_splits"] > 1}
     return sizes | {"selected_keys": int(selected_keys(case).max(initial=0)), "block_size": case.block_size}
+
+
+def settings_of(plan: Plan) -> list[str]:
+    """Choices that may change a real kernel's time in ways that the model does not see."""
+    if isinstance(plan.case, Polar):
+        return []
+    names = (
+        ("layout_kv", "selection", "page_size") if isinstance(plan.case, SparseAttention) else ("layout_kv",)
+    )
+    columns = plan.case.columns()
+    return [f"{name}={columns[name]!r}" for name in names]
 
 
 def _on_core(plan: Plan, pipe: str, name: str, cycles: Any, constant: str | None = None) -> Term:
@@ -160,10 +192,11 @@ def _attention(plan: Plan, case: SparseAttention) -> list[Term]:
     # Five passes over a step's scores, and two to rescale the output.
     passes = ceil_div(work["heads"], 2) * (5 * work["keys"] + 2 * LATENT_DIM * work["steps"])
     softmax = passes / rates.lanes + work["steps"] * rates.start_cycles
-    # The vector cores of all the cube cores that share a token share its gather. Otherwise each cube reads.
-    gathered = work["keys"] / (2 * plan.fields["cores_per_token"] if plan.fields["template"] == "V" else 1)
-    query_bytes = case.query_tokens * (2 * case.heads * (KEY_DIM + LATENT_DIM) + 4 * case.topk)
-    key_bytes = _missed_keys(case, plan.chip.l2_bytes) * case.cache_bytes_per_token
+    # The vector cores of all the cube cores that share a token share its gather: upstream gives those cores
+    # one set of gather buffers. Otherwise each cube reads.
+    sharers = plan.fields["cores_per_token"]
+    gathered = work["keys"] / (2 * sharers if plan.fields["template"] == "V" else 1)
+    key_bytes = sum(own.distinct_keys * own.requests for own in case.selected) * case.cache_bytes_per_token
     terms = [
         Term(FIXED, "launch", "launch_us", 1),
         _on_core(plan, "cube", "products", products),
@@ -171,9 +204,13 @@ def _attention(plan: Plan, case: SparseAttention) -> list[Term]:
         _on_core(plan, "transfer", "starting gathers", gathered / case.block_size, "gather_cycles"),
         _on_core(plan, "transfer", "moving keys", gathered * case.cache_bytes_per_token / rates.read_bytes),
         # A gather has few requests in flight, so the wait for memory adds to it and is not hidden.
-        _from_hbm(plan, key_bytes, "transfer", "waiting for HBM"),
-        _from_hbm(plan, query_bytes, name="queries and outputs"),
+        _from_hbm(plan, key_bytes + _evicted_bytes(case, plan.chip.l2_bytes), "transfer", "waiting for HBM"),
+        _from_hbm(plan, case.bytes - key_bytes, name="queries and outputs"),
     ]
+    if sharers > 1 and plan.fields["template"] == "V":
+        # A core writes out its part of each step, waits for the others, and reads theirs.
+        exchange = work["keys"] * ROW_BYTES / rates.read_bytes + work["steps"] * sharers * rates.start_cycles
+        terms.append(_on_core(plan, "transfer", "exchanging keys", exchange))
     if case.quant:
         terms.append(_on_core(plan, "vector", "dequantising", gathered * 3 * LATENT_DIM / rates.lanes))
     if (splits := plan.tiling["kv_splits"]) > 1:
@@ -182,16 +219,13 @@ def _attention(plan: Plan, case: SparseAttention) -> list[Term]:
     return terms
 
 
-def _missed_keys(case: SparseAttention, l2_bytes: int) -> float:
-    """The gathered keys that come from HBM: each distinct one, and the repeats that L2 cannot hold."""
-    most, missed = case.topk * case.block_size, 0.0
-    for (q_len, kv_len), count in case.length_pairs.items():
-        pairs = case.seen_pairs(q_len, kv_len, most)
-        distinct = min(pairs, kv_len if case.selection == "random" else min(kv_len, most + q_len - 1))
-        evicted = max(0, 1 - l2_bytes / max(1, distinct * case.cache_bytes_per_token))
-        missed += count * (distinct + (pairs - distinct) * evicted)
-    # A user's own indices may select fewer keys than the lengths allow.
-    return min(missed, float(selected_keys(case).sum())) if case.given else missed
+def _evicted_bytes(case: SparseAttention, l2_bytes: int) -> float:
+    """The keys that are gathered again and that L2 no longer holds. `case.bytes` has each key once."""
+    evicted = 0.0
+    for pairs, distinct, requests in case.selected:
+        share = max(0, 1 - l2_bytes / max(1, distinct * case.cache_bytes_per_token))
+        evicted += requests * (pairs - distinct) * share
+    return evicted * case.cache_bytes_per_token
 
 
 def _polar(plan: Plan, case: Polar) -> list[Term]:

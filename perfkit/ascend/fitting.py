@@ -40,14 +40,15 @@ class Timing:
 def fit(timings: Sequence[Timing], start: Constants, rescale: bool) -> tuple[dict[str, float], np.ndarray]:
     """The likeliest constants, and the log error that each timing would have in a fit without it.
 
-    A constant that the timings say little about stays near `start`. `rescale` first moves all of them by the
-    timings' common factor, as for a board that is simply slower.
+    A constant that the timings say little about stays near `start`. `rescale` first moves those that they
+    exercise by their common factor, as for a board that is simply slower.
     """
     demands = np.stack([timing.demands for timing in timings])
     times_us = np.array([timing.time_us for timing in timings])
     overlapping = np.array([overlaps(timing.plan) for timing in timings])
     centre, widths = np.log([[start[name], PRIORS[name].factor] for name in NAMES]).T
-    is_time = np.arange(len(NAMES)) != EXPOSED
+    with np.errstate(divide="ignore"):
+        least, most = np.log([[PRIORS[name].least, PRIORS[name].most] for name in NAMES]).T
 
     def log_errors(log_constants: np.ndarray) -> np.ndarray:
         constants = np.exp(log_constants)
@@ -56,16 +57,17 @@ def fit(timings: Sequence[Timing], start: Constants, rescale: bool) -> tuple[dic
         return np.log(total_us(busy_us[:, 0], busy_us[:, 1:], exposed) / times_us)
 
     if rescale:
-        centre = centre - is_time * np.median(log_errors(centre))
-    # No more than all of a pipe's time can be exposed. The loss keeps one odd row from bending the rest.
-    most = np.where(is_time, np.inf, -centre / widths)
+        centre = np.clip(centre - demands.any((0, 1)) * np.median(log_errors(centre)), least, most)
+    # The loss keeps one odd row from bending the rest.
     found = least_squares(
         lambda steps: np.append(log_errors(centre + steps * widths) / NOISE, steps),
-        np.minimum(0, most),
-        bounds=(-np.inf, most),
+        np.zeros(len(NAMES)),
+        bounds=((least - centre) / widths, (most - centre) / widths),
+        # The default method stalls when it starts on a bound, as a rescaled constant may.
+        method="dogbox",
         loss="soft_l1",
     )
-    best = centre + found.x * widths
+    best = np.clip(centre + found.x * widths, least, most)
     # A timing pulls the fit towards itself by its leverage, which hides that share of its error.
     leverages = np.square(np.linalg.qr(found.jac)[0][: len(timings)]).sum(1).clip(max=MAX_LEVERAGE)
     return dict(zip(NAMES, np.exp(best).tolist(), strict=True)), log_errors(best) / (1 - leverages)

@@ -35,6 +35,9 @@ def plan(case: Case, variant: str | Variant = "vendor", soc: str | Chip = DEFAUL
         raise Unavailable("plan", "case", case, reason)
     if variant.build and not isinstance(case, Polar):
         raise Unavailable(case.op, "build", variant.build, "expected None, since only polar has two builds")
+    if not isinstance(case, Polar) and chip.vector_cores != 2 * chip.cube_cores:
+        reason = "expected two vector cores for each cube core, which the vendor's kernel is written for"
+        raise Unavailable(case.op, "soc", chip.label, reason)
     arguments = case.operator.check(host_arguments(case), chip.family, contents=False)
     made = PLANNERS[type(case)](case, variant, chip, arguments)
     held_bytes = made.workspace_bytes + sum(

@@ -5,13 +5,25 @@ import os
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from perfkit import chips
 from perfkit.ascend.calibration import UNFITTED, WIDE, Calibration, Evidence
-from perfkit.ascend.costs import FIXED, PIPES, TIMERS, cube_floor_us, overlaps, sizes_of, terms_of, total_us
+from perfkit.ascend.costs import (
+    FIXED,
+    HEAD_ROWS,
+    PIPES,
+    TIMERS,
+    overlaps,
+    roofline_us,
+    settings_of,
+    sizes_of,
+    terms_of,
+    total_us,
+)
 from perfkit.ascend.plan import DEFAULT_SOC, plan, vendor_variant
 from perfkit.ascend.plans import display
 from perfkit.ascend.plans.base import Plan
@@ -28,8 +40,12 @@ MIN_ROWS = 3
 FAR = 4
 # The log error that each doubling beyond the fitted range is assumed to add.
 DRIFT = 0.15
+# The log error that another machine and harness are assumed to add to a fit of published timings. Too few
+# sources overlap to estimate it, so it is a little more than published reruns differ by: 6% and 11%.
+BETWEEN_SOURCES = 0.12
+SHOWN_REASONS = 2
 _PLAN_COLUMNS = ("block_dim", "idle_cores", "workspace_bytes")
-_ADDED_COLUMNS = ("bound", *(f"{name}_us" for name in (FIXED, *PIPES)), *_PLAN_COLUMNS)
+_ADDED_COLUMNS = ("calibration", "bound", *(f"{name}_us" for name in (FIXED, *PIPES)), *_PLAN_COLUMNS)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,7 +53,8 @@ class Prediction:
     """`time_us` with an interval meant to hold about 80% of real timings.
 
     `pipes` has each pipe's busy time in µs, `bound` names the longest, and `parts` says what fills them and
-    `fixed_us`. `caveat` says why the interval is wider than the fit's own, if it is.
+    `fixed_us`. `caveat` says why the interval is wider than the fit's own, if it is. `source` names the
+    timings that the calibration used was fitted to.
     """
 
     plan: Plan
@@ -56,7 +73,7 @@ class Prediction:
 
     @property
     def bound(self) -> str:
-        return max(self.pipes, key=self.pipes.__getitem__)
+        return max(self.pipes, key=self.pipes.__getitem__) if any(self.pipes.values()) else "none"
 
     def table(self) -> pd.Series:
         rows = {"time": f"{self.time_us:,.1f} µs ({self.lo_us:,.1f} to {self.hi_us:,.1f})"}
@@ -94,22 +111,34 @@ def predict(
     made = plan(case, vendor_variant(variant, "predict"), chips.chip(soc, "predict"))
     own = _loaded(calibration, "predict")
     timer = timer or own.timer or ("kernel" if isinstance(case, Polar) else "event")
-    return prediction_of(made, timer, own if own.evidence_for(made) else Calibration.published())
+    published = prediction_of(made, timer, Calibration.published())
+    if own is Calibration.published() or not own.evidence_for(made):
+        return published
+    found = prediction_of(made, timer, own)
+    # Timings too few or too far off to calibrate this case do not unseat a prediction that they agree with.
+    agrees = published.calibrated and published.lo_us <= found.time_us <= published.hi_us
+    return published if agrees and not found.calibrated else found
 
 
-def prediction_of(made: Plan, timer: str, calibration: Calibration) -> Prediction:
+def prediction_of(
+    made: Plan, timer: str, calibration: Calibration, between_sources: float = BETWEEN_SOURCES
+) -> Prediction:
     constants = calibration.constants.get(made.chip.family, UNFITTED)
     parts = {(term.pipe, term.name): term.us * constants[term.constant] for term in terms_of(made, timer)}
     pipes = {pipe: math.fsum(us for (own, _), us in parts.items() if own == pipe) for pipe in (FIXED, *PIPES)}
     fixed_us = pipes.pop(FIXED)
     time_us = float(total_us(fixed_us, list(pipes.values()), constants["exposed"] if overlaps(made) else 1))
+    # Attention's traffic is spread over two pipes, and their overlap must not outrun the one HBM.
+    time_us = max(time_us, fixed_us + roofline_us(made)) if parts else 0.0
     evidence = calibration.evidence_for(made)
-    factor, calibrated, caveat = _doubt(made, evidence)
+    factor, calibrated, caveat = _doubt(made, evidence, between_sources)
     if evidence and time_us and timer not in evidence.timers:
         # Timings by the other timer cannot tell the gaps from the launch, so half of the gaps is in doubt.
         factor = math.exp(math.hypot(math.log(factor), math.log1p(constants["event_us"] / 2 / time_us)))
         caveat = f"{caveat} No fitted timing of this kernel used the {timer} timer.".strip()
-    times_us = time_us, max(time_us / factor, min(time_us, cube_floor_us(made))), time_us * factor
+    # A repeated call may find part of its inputs in L2.
+    floor_us = min(time_us, roofline_us(made, cached_bytes=made.chip.l2_bytes))
+    times_us = time_us, max(time_us / factor, floor_us), time_us * factor
     return Prediction(made, timer, *times_us, fixed_us, pipes, parts, calibrated, caveat, calibration.source)
 
 
@@ -167,7 +196,8 @@ def _row(case: Case, variant: Variant, chip: Chip, timer: str | None, own: Calib
     row |= timed_row(found.plan, found.time_us, found.lo_us, found.hi_us)
     row |= {
         "timer": found.timer,
-        "reason": found.caveat,
+        "reason": " ".join([found.caveat, *found.plan.notes]).strip(),
+        "calibration": found.source,
         "calibrated": found.calibrated,
         "bound": found.bound,
     }
@@ -175,29 +205,43 @@ def _row(case: Case, variant: Variant, chip: Chip, timer: str | None, own: Calib
     return row | {name: getattr(found.plan, name) for name in _PLAN_COLUMNS}
 
 
-def _doubt(made: Plan, evidence: Evidence | None) -> tuple[float, bool, str]:
+def _doubt(made: Plan, evidence: Evidence | None, between_sources: float) -> tuple[float, bool, str]:
     """The factor that the interval reaches either way, whether it rests on timings, and what widened it."""
     if evidence is None or evidence.rows < MIN_ROWS:
         found = f"only {evidence.rows}" if evidence else "no"
         return WIDE, False, f"Uncalibrated: {found} timing of {made.kernel} on {made.chip.family} was fitted."
-    sizes = {name: size for name, size in sizes_of(made).items() if name in evidence.ranges}
-    outside = {name: _times_outside(size, *evidence.ranges[name]) for name, size in sizes.items()}
-    if max(outside.values(), default=1) == 1:
-        return evidence.factor, True, ""
-    name = max(outside, key=outside.__getitem__)
-    span = " to ".join(dict.fromkeys(f"{type(sizes[name])(end)}" for end in evidence.ranges[name]))
-    where = f"{name} is {sizes[name]}, and the fitted timings have {span}."
-    if outside[name] > FAR:
-        return max(WIDE, evidence.factor), False, f"Uncalibrated: {where}"
-    reach = math.hypot(math.log(evidence.factor), *(DRIFT * math.log2(times) for times in outside.values()))
-    return math.exp(reach), True, f"Extrapolated: {where}"
+    # Each way in which the plan is unlike the timed ones, and by what factor.
+    unlike = {
+        f"no fitted timing has {setting}": 2.0
+        for setting in settings_of(made)
+        if setting not in evidence.settings
+    }
+    if made.is_what_if:
+        unlike["no kernel with this tiling was timed"] = 2.0
+    for name, size in sizes_of(made).items():
+        timed = evidence.sizes.get(name, [size])
+        nearest = type(size)(min(timed, key=partial(_times_apart, size)))
+        times = _times_apart(size, nearest)
+        if min(timed) < size < max(timed):
+            # Timings on both sides vouch for what lies between them, unless the gap is very wide.
+            times /= FAR
+        if times > 1:
+            # A product's factors count already, so each of its doublings counts as half of one.
+            where = f"{name} is {size}, and the nearest fitted timing has {nearest}"
+            unlike[where] = math.sqrt(times) if name == HEAD_ROWS else times
+    reasons = "; ".join(sorted(unlike, key=unlike.__getitem__, reverse=True)[:SHOWN_REASONS])
+    if max(unlike.values(), default=1) > FAR:
+        return max(WIDE, evidence.factor), False, f"Uncalibrated: {reasons}."
+    drifts = (DRIFT * math.log2(times) for times in unlike.values())
+    reach = math.hypot(math.log(evidence.factor), 0 if evidence.chips else between_sources, *drifts)
+    return math.exp(reach), True, f"Extrapolated: {reasons}." if unlike else ""
 
 
-def _times_outside(size: float, least: float, most: float) -> float:
-    if least <= size <= most:
+def _times_apart(size: float, other: float) -> float:
+    """A switch in another position is another kernel, and so infinitely far, as 0 is from any size."""
+    if size == other:
         return 1
-    # A switch that was never timed in this position is another kernel.
-    return math.inf if isinstance(size, bool) or not (size and most) else max(least / size, size / most)
+    return max(size / other, other / size) if size and other else math.inf
 
 
 def _loaded(calibration: GivenCalibration, op: str) -> Calibration:

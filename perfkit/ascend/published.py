@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from perfkit.ascend.calibration import Calibration, fitted
-from perfkit.ascend.costs import cube_floor_us
+from perfkit.ascend.costs import roofline_us
 from perfkit.ascend.fitting import Timing
 from perfkit.ascend.plan import plan
 from perfkit.ascend.predict import prediction_of, timed_row, untimed_row
@@ -75,12 +75,18 @@ def left_out(published: pd.DataFrame, by: str = "case") -> pd.DataFrame:
 
 
 def accuracy(judged: pd.DataFrame) -> pd.DataFrame:
-    """The errors in `left_out`'s table for each operator and product, as shares of the published time."""
+    """The errors in `left_out`'s table for each operator and product, as shares of the published time.
+
+    `covered` is for the interval that `pk.predict` gives, and `covered_by_fit` for the same without the term
+    for another source's machine. `priors_median_error` is the model's with no constant fitted.
+    """
     require_columns("accuracy", judged, ("op", "product", "predicted_us", "roofline_us"))
     errors = judged.assign(
         error=(judged["predicted_us"] / judged["time_us"] - 1).abs(),
         roofline_error=(judged["roofline_us"] / judged["time_us"] - 1).abs(),
         inside=judged["time_us"].between(judged["predicted_lo_us"], judged["predicted_hi_us"]),
+        inside_fit=judged["time_us"].between(judged["fit_lo_us"], judged["fit_hi_us"]),
+        priors_error=(judged["priors_us"] / judged["time_us"] - 1).abs(),
         modified=judged["code"] == "modified",
     )
     return errors.groupby(["op", "product"]).agg(
@@ -90,6 +96,9 @@ def accuracy(judged: pd.DataFrame) -> pd.DataFrame:
         median_error=("error", "median"),
         p90_error=("error", lambda own: own.quantile(0.9)),
         covered=("inside", "mean"),
+        covered_by_fit=("inside_fit", "mean"),
+        priors_median_error=("priors_error", "median"),
+        priors_p90_error=("priors_error", lambda own: own.quantile(0.9)),
         roofline_median_error=("roofline_error", "median"),
         roofline_p90_error=("roofline_error", lambda own: own.quantile(0.9)),
     )
@@ -127,12 +136,17 @@ def _timings(rows: pd.DataFrame) -> list[Timing]:
 
 def _judged(timing: Timing, calibration: Calibration) -> dict[str, Any]:
     found = prediction_of(timing.plan, timing.timer, calibration)
-    case, chip = timing.plan.case, timing.plan.chip
+    same_source = prediction_of(timing.plan, timing.timer, calibration, between_sources=0)
     return {
-        "product": chip.product,
+        "product": timing.plan.chip.product,
         "predicted_us": found.time_us,
         "predicted_lo_us": found.lo_us,
         "predicted_hi_us": found.hi_us,
         "calibrated": found.calibrated,
-        "roofline_us": max(cube_floor_us(timing.plan), case.bytes / chip.hbm_gb_per_s / 1e3),
+        "fit_lo_us": same_source.lo_us,
+        "fit_hi_us": same_source.hi_us,
+        "priors_us": prediction_of(
+            timing.plan, timing.timer, Calibration("no timings", None, {}, {})
+        ).time_us,
+        "roofline_us": roofline_us(timing.plan),
     }

@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +36,7 @@ def test_the_shipped_calibration_is_the_fit_to_the_published_timings(published):
     pd.testing.assert_frame_equal(refitted.table(), shipped.table(), rtol=0.02, check_like=True)
     for family, kernels in refitted.evidence.items():
         for kernel, own in kernels.items():
-            assert own.ranges == shipped.evidence[family][kernel].ranges
+            assert replace(own, factor=1) == replace(shipped.evidence[family][kernel], factor=1)
             assert own.factor == pytest.approx(shipped.evidence[family][kernel].factor, rel=0.02)
 
 
@@ -46,8 +47,14 @@ def test_left_out_timings_meet_the_targets(published):
     ]
     assert (table["median_error"] <= 0.15).all()
     assert (table["p90_error"] <= 0.35).all()
-    assert 0.7 <= table["covered"].mean() <= 0.9
+    assert 0.7 <= table["covered_by_fit"].mean() <= 0.9
+    assert (table["priors_median_error"] > table["median_error"]).all()
     assert (table["roofline_median_error"] > 3 * table["median_error"]).all()
+
+
+def test_the_interval_holds_timings_from_another_source(published):
+    table = accuracy(left_out(published, by="source")).query("sources > 1")
+    assert table["covered_by_fit"].min() < 0.8 <= table["covered"].min()
 
 
 @pytest.mark.parametrize("by", ["case", "source"])
@@ -80,7 +87,7 @@ def test_a_spreadsheets_copy_reads_the_same_and_a_bad_cell_names_its_line(publis
 
 
 @pytest.mark.parametrize(
-    "truth", [{"slower": 2.5}, {"slower": 0.5}, {"launch_us": 40, "gather_cycles": 40, "hbm_slowdown": 1.6}]
+    "truth", [{"slower": 2.5}, {"slower": 0.7}, {"launch_us": 40, "gather_cycles": 40, "hbm_slowdown": 1.6}]
 )
 def test_a_sweep_recalibrates_the_cases_between_its_own(truth):
     calibration = pk.calibrate(board(QSFA, **truth))
@@ -90,6 +97,36 @@ def test_a_sweep_recalibrates_the_cases_between_its_own(truth):
     assert (set(found["calibrated"]), set(found["timer"])) == ({True}, {"kernel"})
     other = pk.Indexer(kv_len=65536)
     assert pk.predict(other, calibration=calibration).time_us == pk.predict(other, timer="kernel").time_us
+
+
+@pytest.mark.parametrize("slower", [0.3, 3])
+def test_a_fit_respects_the_peaks_and_leaves_unexercised_constants(slower, tmp_path):
+    calibration = pk.calibrate(board(pk.grid(pk.Indexer, batch=[1, 2, 4], kv_len=2048), slower=slower))
+    own, shipped = calibration.constants["950"], pk.Calibration.published().constants["950"]
+    assert min(own["hbm_slowdown"], own["cube_slowdown"]) >= 1
+    assert own["launch_us"] / shipped["launch_us"] == pytest.approx(slower, rel=0.3)
+    for name in ("event_us", "gather_cycles", "merge_slowdown", "trig_cycles"):
+        assert own[name] == pytest.approx(shipped[name])
+    calibration.save(tmp_path / "board.json")
+    assert pk.Calibration.load(tmp_path / "board.json") == calibration
+
+
+def test_a_calibration_is_for_its_own_chip_and_has_no_term_for_other_sources():
+    calibration = pk.calibrate(board(QSFA, slower=2))
+    found = pk.predictions(QSFA[0], soc=[A5, "Ascend950DT_9582"], calibration=calibration)
+    assert list(found["calibration"]) == [calibration.source, pk.Calibration.published().source]
+    assert list(found["calibrated"]) == [True, False]
+    (evidence,) = calibration.evidence["950"].values()
+    assert found["time_hi_us"][0] / found["time_us"][0] == pytest.approx(evidence.factor)
+
+
+@pytest.mark.parametrize(("slower", "calibrated"), [(1, True), (2, False)])
+def test_one_timing_unseats_the_published_calibration_only_by_disagreeing(slower, calibrated):
+    case = pk.Indexer(batch=8, kv_len=65536, heads=32)
+    results = board([case], slower=slower)
+    found = pk.predict(case, soc=A5, calibration=pk.calibrate(results))
+    assert found.calibrated == calibrated
+    assert found.time_us == pytest.approx(results["time_us"][0], rel=0.05)
 
 
 def test_timing_both_polar_builds_settles_their_verdict():
@@ -122,7 +159,7 @@ def test_own_labels_and_a_table_saved_as_csv(tmp_path):
         ({"variant": "vendor(env=<0badf00d>)"}, {}, "expected a build"),
         ({"time_us": np.nan}, {}, "above 0"),
         ({"timer": "wall"}, {}, "'kernel' or 'event'"),
-        ({"case": "Indexer(kv_len=print())"}, {}, "as it prints"),
+        ({"case": "Indexer(kv_len=print())"}, {}, "literal values"),
         ({}, {"soc": A3}, f"expected {A5}"),
         ({}, {"kv_len": 5}, "holds its lengths"),
         ({}, {"variants": pk.Variant("vendor", cores=2)}, "no tiling fields"),
@@ -171,6 +208,11 @@ def test_saving_and_loading(tmp_path, monkeypatch):
         (lambda saved: saved.update(version=2), "version 2"),
         (lambda saved: saved.pop("format"), "no 'format'"),
         (lambda saved: saved["constants"]["950"].update(launch_us=-1), "launch_us is -1"),
+        (lambda saved: saved["constants"]["950"].update(hbm_slowdown=0.5), "hbm_slowdown is 0.5"),
+        (
+            lambda saved: saved["evidence"]["950"]["lightning_indexer"]["sizes"].update(heads=[]),
+            "lacks a list",
+        ),
         (lambda saved: saved["constants"]["950"].pop("exposed"), "no 'exposed'"),
         (lambda saved: saved["evidence"]["950"]["lightning_indexer"].update(factor="1"), "out of range"),
     ],

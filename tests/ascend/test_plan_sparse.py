@@ -162,6 +162,8 @@ def test_the_vendors_largest_tiles_fit_every_chip():
         (SparseAttention(kv_len=9), {"key_tile": 512}, A5, "key_tile", "bytes of L1"),
         (SparseAttention(kv_len=9), {"head_tile": 1}, A5, "head_tile", "need 128 cores"),
         (SparseAttention(kv_len=9), {"cores": 1}, A5, "cores", "need 2 cores"),
+        (Indexer(kv_len=9), {}, pk.chip(A3, vector_cores=24), "soc", "two vector cores"),
+        (SparseAttention(kv_len=9), {}, pk.chip(A5, vector_cores=96), "soc", "two vector cores"),
         (Indexer(kv_len=9, heads=12), {}, A5, "query", "head count"),
         (Indexer(kv_len=9, quant="fp8"), {}, A3, "query", "dtype"),
         (SparseAttention(kv_len=9, heads=48), {}, A3, "query", "head count"),
@@ -196,6 +198,22 @@ def test_neighbours_change_one_field_each():
     sizes = [("head_tile", 8), ("head_tile", 32), ("key_tile", 64), ("key_tile", 256)]
     assert changes == [("cores", 16), *sizes, ("kv_splits", 2)]
     assert pk.Variant("vendor", split_keys=False) in pk.plan(Indexer(kv_len=9), soc=A3).neighbours()
+
+
+def test_neighbours_and_the_vendors_own_values_are_accepted():
+    case = SparseAttention(kv_len=100, layout_kv="TND")
+    made = pk.plan(case, soc=A3)
+    assert made.tiling["key_tile"] == 100
+    assert pk.plan(case, pk.Variant("vendor", **made.tiling), A3).tiling == made.tiling
+    tilings = [pk.plan(case, variant, A3).tiling for variant in made.neighbours()]
+    assert {each["key_tile"] for each in tilings} == {48, 100, 192}
+    assert {each["head_tile"] for each in tilings} == {64, 128}
+
+
+def test_polars_other_build_is_a_neighbour():
+    case = pk.Polar((4096,), (4096,))
+    assert pk.Variant("vendor", build="simd") in pk.plan(case, soc=A5).neighbours()
+    assert not pk.plan(case, soc=A3).neighbours()
 
 
 def test_a_plan_shows_a_table_and_a_bar_for_each_core():

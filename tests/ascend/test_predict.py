@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit import Indexer, Polar, SparseAttention
+from perfkit.specs.attention.reference import AttentionCall
 
 A3, A5 = "Ascend910_9391", "Ascend950DT_9582"
 SIMT, SIMD = (pk.Variant("vendor", build=build) for build in ("simt", "simd"))
@@ -21,6 +22,7 @@ cases = st.builds(
     heads=st.sampled_from([8, 32, 64]),
     quant=st.sampled_from([None, "int8"]),
 )
+DECODE = SparseAttention(batch=8, kv_len=8192, heads=8)
 
 
 def time_us(case, variant="vendor", soc=A5, **options):
@@ -109,6 +111,13 @@ def test_events_add_their_gaps_to_the_kernels_time():
         (Indexer(kv_len=2_000_000, heads=32), "vendor", A3, "kv_len is 2000000"),
         (Indexer(kv_len=65536, q_len=4096), "vendor", A3, "q_len is 4096"),
         (Indexer(kv_len=65536, heads=32), pk.Variant("vendor", split_keys=True), A5, "split_keys"),
+        (DECODE, pk.Variant("vendor", head_tile=4), A3, "sharing a token"),
+        (DECODE, pk.Variant("vendor", kv_splits=2), A3, "splitting a token's keys"),
+        (Indexer(batch=8, kv_len=65536, heads=32, page_size=16), "vendor", A3, "page_size is 16"),
+        (SparseAttention(q_len=64, kv_len=8192, heads=8), "vendor", A3, "q_len is 64"),
+        (Polar((2**16,), (2**16,)), "vendor", "Ascend910B4", "elements is 65536"),
+        (Polar((2**18, 64), (64,)), "vendor", "Ascend910B4", "angle broadcast"),
+        (Polar((64,), (2**18, 64)), "vendor", "Ascend910B4", "abs broadcast"),
     ],
 )
 def test_uncalibrated_predictions_are_wide_and_say_why(case, variant, soc, cause):
@@ -122,6 +131,71 @@ def test_the_interval_widens_away_from_the_fitted_range():
     found = [pk.predict(Indexer(batch=8, kv_len=65536, heads=heads), soc=A5) for heads in (32, 16, 8)]
     assert all(each.calibrated for each in found)
     assert width(found[0]) < width(found[1]) < width(found[2]) < 1.5
+
+
+@pytest.mark.parametrize(
+    ("fields", "tiling", "cause"),
+    [
+        ({"selection": "recent"}, {}, "selection='recent'"),
+        ({"page_size": 16}, {}, "page_size=16"),
+        ({"heads": 128, "batch": 64}, {}, "heads × query_tokens is 8192"),
+        ({}, {"key_tile": 496}, "no kernel with this tiling"),
+    ],
+)
+def test_what_no_timing_covers_widens_the_interval(fields, tiling, cause):
+    timed = pk.predict(DECODE, soc=A3)
+    found = pk.predict(dataclasses.replace(DECODE, **fields), pk.Variant("vendor", **tiling), A3)
+    assert (timed.caveat, found.calibrated) == ("", True)
+    assert cause in found.caveat
+    assert width(found) > 1.05 * width(timed)
+
+
+def test_an_override_that_changes_nothing_is_the_vendors_kernel():
+    assert width(pk.predict(DECODE, pk.Variant("vendor", key_tile=512), A3)) == width(
+        pk.predict(DECODE, soc=A3)
+    )
+
+
+@pytest.mark.parametrize("selection", ["random", "recent", "shared"])
+@pytest.mark.parametrize("heads", [8, 128])
+def test_neither_time_nor_interval_outruns_hbm(selection, heads):
+    chip = pk.chip("Ascend910B4", hbm_gb_per_s=100)
+    case = SparseAttention(
+        batch=400, q_len=16, kv_len=65536, heads=heads, topk=512, block_size=4, selection=selection
+    )
+    found = pk.predict(case, soc=chip)
+    assert found.time_us > case.bytes / chip.hbm_gb_per_s / 1e3
+    assert found.lo_us == pytest.approx((case.bytes - chip.l2_bytes) / chip.hbm_gb_per_s / 1e3)
+
+
+def test_cores_that_share_a_token_pay_to_exchange_its_keys():
+    alone, shared = (pk.predict(SparseAttention(batch=8, kv_len=8192, heads=n), soc=A5) for n in (64, 128))
+    assert ("transfer", "exchanging keys") not in alone.parts
+    assert shared.pipes["transfer"] > 0.65 * alone.pipes["transfer"]
+
+
+def test_a_second_row_shortens_the_merge_of_the_first():
+    one, two = (pk.predict(Indexer(q_len=q_len, kv_len=8192), soc=A3) for q_len in (8, 9))
+    merging = ("vector", "merging splits")
+    assert one.parts[merging] - two.parts[merging] > one.time_us - two.time_us > 0
+
+
+def test_a_row_says_that_its_case_does_not_fit_in_memory():
+    results = pk.predictions(pk.grid(Indexer, batch=[8, 256], kv_len=600_000), soc="Ascend910B4")
+    assert ["more than the chip's" in reason for reason in results["reason"]] == [False, True]
+
+
+def test_nothing_limits_a_case_without_work():
+    assert {pk.predict(case).bound for case in (Polar((0,), (1,)), Indexer(q_len=0, kv_len=9))} == {"none"}
+
+
+def test_given_indices_are_read_once_and_counted_as_they_overlap(monkeypatch):
+    case = SparseAttention(q_len=6, kv_len=900, heads=8, topk=64, selection="recent")
+    own, rows, selected = pk.Case.from_inputs(case.op, **case.inputs()), [], AttentionCall.selected
+    monkeypatch.setattr(AttentionCall, "selected", lambda *args: rows.append(args[-1]) or selected(*args))
+    assert pk.predictions(own, soc=A3)["time_us"][0] == time_us(case, soc=A3)
+    assert own.bytes == case.bytes < dataclasses.replace(case, selection="random").bytes
+    assert rows == list(range(6))
 
 
 def test_predictions_are_a_results_table_that_compare_judges_by_overlap():

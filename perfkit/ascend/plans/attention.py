@@ -23,7 +23,6 @@ from perfkit.errors import ContractError
 from perfkit.kernels.variant import Variant, knob
 from perfkit.specs import SparseAttention
 from perfkit.specs.attention.case import KEY_DIM
-from perfkit.specs.attention.reference import AttentionCall
 from perfkit.specs.layout import ceil_div
 from perfkit.specs.quant import LATENT_DIM
 from perfkit.specs.rules import Arguments
@@ -79,6 +78,7 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
         workspace_bytes=int(workspace),
         fields=asdict(tiling) | fields | {"padded_keys": padded_keys(arguments)},
         tiling=asdict(tiling),
+        vendors_tiling=vendors,
         cores=_deal(case, tiling, sharers, chip),
         work_column="keys",
         buffers=buffers,
@@ -88,9 +88,7 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
 def selected_keys(case: SparseAttention) -> Counts:
     """How many keys each query token attends to, in order."""
     if case.given:
-        call = AttentionCall(case.given.arguments)
-        rows = [(request, row) for request in call.batch.requests for row in request.rows]
-        return np.array([len(call.selected(*row)) for row in rows], np.int64)
+        return np.array([count for counts, _ in case.given_counts for count in counts], np.int64)
     return np.minimum(query_tiles(case, 1)[1], min(case.topk * case.block_size, case.longest_kv_len))
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from perfkit.ascend.plans import display
 from perfkit.chips import Chip
-from perfkit.errors import ContractError, Unavailable
+from perfkit.errors import ContractError, Unavailable, is_among
 from perfkit.kernels.variant import Variant, build_tiling
 from perfkit.specs import Case
 from perfkit.specs.layout import ceil_div
@@ -23,6 +23,7 @@ CORE_COUNTS = range(1, 2**15)
 SIZES = range(1, 2**31)
 ALIGNED_SIZES = range(16, 2**31, 16)
 SWITCH = (True, False)
+OTHER_BUILD = {"simt": "simd", "simd": "simt"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -30,6 +31,7 @@ class Plan:
     """How the vendor's kernel splits a case over a chip. It is computed, and nothing ran.
 
     `fields` has upstream's tiling data, and `tiling` the fields that a variant may override, as used.
+    `vendors_tiling` is the dataclass of those fields before any override.
     `cores` has a row for each core of the chip, idle ones too, whose work is in the column `work_column`.
     `buffers` has the bytes that a tile needs and those that the chip has.
     """
@@ -43,6 +45,7 @@ class Plan:
     workspace_bytes: int
     fields: dict[str, Any]
     tiling: dict[str, Any]
+    vendors_tiling: Any = None
     cores: pd.DataFrame
     work_column: str
     buffers: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -52,6 +55,10 @@ class Plan:
     @property
     def kernel(self) -> str:
         return f"{self.case.op} ({self.build})" if self.build else self.case.op
+
+    @property
+    def is_what_if(self) -> bool:
+        return any(value != getattr(self.vendors_tiling, name) for name, value in self.tiling.items())
 
     @property
     def idle_cores(self) -> int:
@@ -64,14 +71,23 @@ class Plan:
         return float(work.mean() / work.max()) if work.any() else 1.0
 
     def neighbours(self) -> list[Variant]:
-        """What-ifs one step away: each switch flipped, each size halved and doubled, and half the cores."""
+        """One step away: each switch flipped, sizes halved and doubled, half the cores, polar's other build.
+
+        Each value is one that its field takes. Whether the chip has room for it is for its plan to say.
+        """
         changes: list[dict[str, Any]] = []
-        for name, value in self.tiling.items():
+        for knob in dataclasses.fields(self.vendors_tiling) if self.tiling else ():
+            value, choices = self.tiling[knob.name], knob.metadata["choices"]
             if isinstance(value, bool):
-                changes.append({name: not value})
-            else:
-                changes += [{name: value // 2}] * (value > 1) + [{name: 2 * value}] * (name != "cores")
-        return [Variant("vendor", build=self.variant.build, **self.variant.tiling | own) for own in changes]
+                changes.append({knob.name: not value})
+                continue
+            sizes = [value // 2] if knob.name == "cores" else [value // 2, 2 * value]
+            aligned = (size - size % choices.step for size in sizes)
+            changes += [{knob.name: size} for size in aligned if size in choices]
+        found = [Variant("vendor", build=self.variant.build, **self.variant.tiling | own) for own in changes]
+        return found + (
+            [Variant("vendor", build=OTHER_BUILD[self.build])] if self.build in OTHER_BUILD else []
+        )
 
     def table(self) -> pd.Series:
         """Everything but the work of each core."""
@@ -93,7 +109,7 @@ class Plan:
         return display.as_html(self._heading(), self.table(), self.notes, self.cores[self.work_column])
 
     def _heading(self) -> str:
-        kind = "What-if plan" if self.variant.tiling else "Plan"
+        kind = "What-if plan" if self.is_what_if else "Plan"
         return f"{kind} of {self.variant.label} for {self.case!r} on {self.chip.label} (computed, not run)"
 
 
@@ -103,8 +119,15 @@ def round_up(count: Any, multiple: int) -> Any:
 
 def overridden(vendors: Any, variant: Variant, op: str, chip: Chip, cores: int) -> Any:
     """The vendor's tiling with the variant's what-if values, on a chip with this many cores."""
-    build_tiling(type(vendors), variant, op)
-    tiling = dataclasses.replace(vendors, **variant.tiling)
+    # The vendor's own value stands, even one that the field would refuse, as a tile cut to the cache is.
+    own = dataclasses.asdict(vendors)
+    changed = {
+        name: value
+        for name, value in variant.tiling.items()
+        if not (name in own and is_among(value, [own[name]]))
+    }
+    build_tiling(type(vendors), Variant(variant.name, **changed), op)
+    tiling = dataclasses.replace(vendors, **changed)
     if tiling.cores > cores:
         raise ContractError(op, "cores", tiling.cores, f"expected at most the {cores} of {chip.label}")
     return tiling

@@ -63,6 +63,7 @@ def plan_indexer(case: Indexer, variant: Variant, chip: Chip, arguments: Argumen
         workspace_bytes=tiling.cores * _core_workspace(case, tiling, vendors, chip, padded_keys(arguments)),
         fields=asdict(tiling) | {"units": int(cores["units"].sum()), "padded_keys": padded_keys(arguments)},
         tiling=asdict(tiling),
+        vendors_tiling=vendors,
         cores=cores,
         work_column="pairs",
         buffers=buffers,

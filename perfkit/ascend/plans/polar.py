@@ -81,7 +81,8 @@ def _composite(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
 
 
 def _simt(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
-    tiling = overridden(SimtTiling(chip.vector_cores), variant, case.op, chip, chip.vector_cores)
+    vendors = SimtTiling(chip.vector_cores)
+    tiling = overridden(vendors, variant, case.op, chip, chip.vector_cores)
     abs, angle = (merged_shapes if tiling.merge_axes else aligned_shapes)(case.abs, case.angle)
     shape = broadcast_shape(abs, angle)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -104,6 +105,7 @@ def _simt(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
         "workspace_bytes": 0,
         "fields": fields,
         "tiling": asdict(tiling),
+        "vendors_tiling": vendors,
         "tiling_bytes": np.hstack(list(fields.values())).astype("<i8").tobytes(),
     }
 
@@ -118,7 +120,8 @@ def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
     tile = max(64, chip.ub_bytes // bytes_per_element // 64 * 64)
     if len(dims) == 1 and case.elements < cores * max(tile, 128):
         tile = max(128, case.elements // cores // 64 * 64)
-    tiling = overridden(SimdTiling(cores, tile), variant, case.op, chip, chip.vector_cores)
+    vendors = SimdTiling(chip.vector_cores, tile)
+    tiling = overridden(vendors, variant, case.op, chip, chip.vector_cores)
     buffers = fitted_buffers({"UB": tiling.tile * bytes_per_element}, ("tile",), variant, chip, case.op)
     parts = _one_axis(case, tiling, chip) if len(dims) == 1 else _several_axes(dims, wide, tiling, chip)
     axes = {"dims": list(dims), "absStride": _strides(abs), "angleStride": _strides(angle)}
@@ -128,6 +131,7 @@ def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
         "workspace_bytes": SIMD_WORKSPACE_BYTES,
         "fields": axes | parts["fields"],
         "tiling": asdict(tiling),
+        "vendors_tiling": vendors,
         "buffers": buffers,
         "notes": ("The number of buffers, and so the tile, is derived; no upstream test asserts it.",),
     }

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -22,6 +23,14 @@ FLOPS_PER_HEAD_AND_KEY = 2 * (KEY_DIM + LATENT_DIM)
 # DeepSeek-V3.2's, before its YaRN correction. The value has no effect on speed.
 SCALE = 192**-0.5
 STATISTICS_TOLERANCE = 1e-4
+
+
+class Selected(NamedTuple):
+    """What the queries of `requests` alike requests select, for each of them."""
+
+    pairs: int
+    distinct_keys: int
+    requests: int
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -62,14 +71,12 @@ class SparseAttention(BatchCase):
     @property
     def flops(self) -> int:
         """Both products, over the selected keys."""
-        return (
-            self.heads * FLOPS_PER_HEAD_AND_KEY * sum(pairs * count for pairs, _, count in self._selected())
-        )
+        return self.heads * FLOPS_PER_HEAD_AND_KEY * sum(own.pairs * own.requests for own in self.selected)
 
     @property
     def bytes(self) -> int:
-        """A key counts once for each query that selects it, but never more than its request's whole cache."""
-        keys = sum(min(pairs, kv_len) * count for pairs, kv_len, count in self._selected())
+        """A key counts once, however many queries select it."""
+        keys = sum(own.distinct_keys * own.requests for own in self.selected)
         per_query = 2 * self.heads * (KEY_DIM + LATENT_DIM) + 4 * self.topk
         return self.query_tokens * per_query + keys * self.cache_bytes_per_token
 
@@ -83,19 +90,32 @@ class SparseAttention(BatchCase):
         )
         return cache + rows * (8 * self.heads * KEY_DIM + 4 * self.topk) + reference
 
-    def _selected(self) -> list[tuple[int, int, int]]:
-        """For each kind of request: its selected (query, key) pairs, its key length, and its count."""
+    @property
+    def selected(self) -> list[Selected]:
+        """Given indices are counted. Generated ones are taken to overlap as little as `selection` allows."""
         if self.given:
-            call = AttentionCall(self.given.arguments)
-            return [
-                (sum(len(call.selected(request, row)) for row in request.seeing_rows), request.kv_len, 1)
-                for request in call.batch.requests
-            ]
-        most = self.topk * self.block_size
-        return [
-            (self.seen_pairs(*lengths, most), lengths[1], count)
-            for lengths, count in self.length_pairs.items()
-        ]
+            return [Selected(sum(counts), distinct, 1) for counts, distinct in self.given_counts]
+        most, kinds = self.topk * self.block_size, []
+        for (q_len, kv_len), count in self.length_pairs.items():
+            pairs = self.seen_pairs(q_len, kv_len, most)
+            # Queries that choose alike differ only by the keys that the mask uncovers.
+            reach = kv_len if self.selection == "random" else most + self.causal * max(0, q_len - 1)
+            kinds.append(Selected(pairs, min(pairs, kv_len, reach), count))
+        return kinds
+
+    @cached_property
+    def given_counts(self) -> list[tuple[list[int], int]]:
+        """For each request of `from_inputs`: how many keys each query selects, and how many are distinct."""
+        assert self.given
+        call, found = AttentionCall(self.given.arguments), []
+        for request in call.batch.requests:
+            counts, is_selected = [], np.zeros(request.kv_len, bool)
+            for row in request.rows:
+                positions = call.selected(request, row).numpy()
+                is_selected[positions] = True
+                counts.append(len(positions))
+            found.append((counts, int(is_selected.sum())))
+        return found
 
     def _outline(self) -> dict[str, Any]:
         dtype, queries, keys = getattr(torch, self.dtype), (*self.query_dims, self.heads), (*self.key_dims, 1)
