@@ -25,6 +25,20 @@ def test_every_public_name_loads():
     assert not hasattr(pk, "no_such_name")
 
 
+def test_the_api_page_lists_every_public_name():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(pk.__all__)
+
+
+def test_links_between_pages_resolve():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)

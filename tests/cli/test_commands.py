@@ -1,0 +1,138 @@
+import subprocess
+import sys
+import warnings
+
+import nbformat
+import pytest
+from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
+
+import perfkit as pk
+from perfkit import cli
+
+CASE = "Polar(abs=(64, 8), angle=(8,))"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """The command's exit status, output and errors, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    for name in ("TQDM_DISABLE", "JUPYTER_PREFER_ENV_PATH"):
+        monkeypatch.setenv(name, "1")
+
+    def command(*arguments):
+        monkeypatch.setattr(sys, "argv", ["perfkit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return command
+
+
+def test_help_loads_nothing_heavy():
+    code = "import sys, perfkit.cli; print({'torch', 'pandas', 'numpy', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.filterwarnings("ignore:A profile has no sequence lengths")
+def test_an_engineers_whole_job(run, shared, tmp_path):
+    status, out, _ = run("read", shared / "profiles/dsa-910c-rows", "--cases", "cases.csv", "--kv-len", 4096)
+    assert status == 0
+    assert "LightningIndexer" in out
+    assert {case.kv_len for case in pk.read_cases("cases.csv")} == {4096}
+
+    pk.write_cases(pk.grid(pk.Polar, abs=(64, 8), angle=[(8,), (64, 1)]), "small.csv")
+    sweep = [
+        "sweep",
+        "small.csv",
+        "-v",
+        "vendor",
+        "-v",
+        "simd(tile=64)",
+        "--device",
+        "cpu",
+        "--budget-s",
+        0.2,
+    ]
+    status, out, _ = run(*sweep, "--only", "(8,)", "--store", "run.jsonl")
+    assert (status, pk.load("run.jsonl")["variant"].tolist()) == (0, ["vendor", "simd(tile=64)"])
+    assert "measured on cpu" in out
+    assert run("compare", "run.jsonl", "run.jsonl")[0] == 0
+
+    status, out, _ = run(
+        "tune", CASE, "simd(cores=1)", "--device", "cpu", "--budget-s", 1, "--save", "best.json"
+    )
+    assert (status, pk.Tuning.load("best.json").best.tiling["cores"]) == (0, 1)
+    assert "pk.Variant('simd'" in out
+    assert run("report", "run.jsonl", "best.json", shared / "profiles/dsa-910c-rows")[0] == 0
+    assert "simd(tile=64)" in (tmp_path / "report.html").read_text()
+
+
+def test_a_kernel_that_turns_wrong_is_a_regression(run, tmp_path):
+    for store, angle, status in (("old.jsonl", "angle", 0), ("new.jsonl", "-angle", 1)):
+        (tmp_path / "mine.py").write_text(
+            "import torch, perfkit as pk\n"
+            f"pk.register(pk.Polar, 'mine', lambda abs, angle: torch.polar(abs, {angle}))"
+        )
+        options = ["--kernels", "mine.py", "--device", "cpu", "--budget-s", 0.2, "--store", store]
+        assert run("sweep", CASE, "-v", "mine", *options)[0] == status
+    status, out, _ = run("compare", "old.jsonl", "new.jsonl")
+    assert (status, out.split()[0]) == (1, "REGRESSION")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["read", "nowhere"], "nowhere"),
+        (["sweep", "nowhere.csv"], "No such file"),
+        (["sweep", "Polar(8, 8)"], "named, literal values"),
+        (["sweep", "Indexer(kv=8)"], "'kv'"),
+        (["sweep", "Indexer(kv_len=__import__('os').getpid())"], "literal"),
+        (["sweep", CASE, "-v", "simd(tile=)"], "such as simd(tile=256)"),
+        (["sweep", CASE, "-v", "fast", "--device", "cpu"], "'simd'"),
+        (["sweep", CASE, "--only", "GLM"], "invalid only ('GLM')"),
+        (["tune", CASE, "vendor", "--device", "cpu"], "tiling class"),
+        (["compare", "old.jsonl", "new.jsonl"], "old.jsonl"),
+        (["report", "nowhere"], "nowhere"),
+        (["selftest", "--device", "tpu"], "invalid device ('tpu')"),
+        (["notebooks"], "perfkit init"),
+        (["notebooks", "--preset", "slow"], "'quick' or 'full'"),
+        (["init", "/dev/null/x"], "Not a directory"),
+    ],
+    ids=str,
+)
+def test_an_expected_error_is_one_message(run, arguments, message):
+    status, out, errors = run(*arguments)
+    assert (status, out, errors.count("\n")) == (2, "", 1)
+    assert errors.startswith("error: ")
+    assert message in errors
+
+
+def test_init_overwrites_nothing(run, tmp_path):
+    assert run("init", "suite")[0] == 0
+    edited, deleted = (
+        tmp_path / "suite/notebooks/03_read_a_profile.ipynb",
+        tmp_path / "suite/data/workloads/glm5.csv",
+    )
+    edited.write_text("mine")
+    deleted.unlink()
+    assert "Copied 1 files" in run("init", "suite")[1]
+    assert (edited.read_text(), deleted.exists()) == ("mine", True)
+
+
+def test_a_failing_notebook_is_listed_and_the_rest_go_on(run, tmp_path):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
+    parameters = new_code_cell("preset = 'quick'", metadata={"tags": ["parameters"]})
+    books = {
+        "a": [new_markdown_cell("# <b>First</b>"), new_code_cell("raise ValueError('<i>no</i>')")],
+        "b": [new_markdown_cell("[back](a.ipynb)"), parameters, new_code_cell("preset.upper()")],
+    }
+    for name, cells in books.items():
+        nbformat.write(new_notebook(cells=cells, metadata=kernel), f"{name}.ipynb")
+    assert run("notebooks", "-o", ".")[0] == 2
+    assert run("notebooks", "--preset", "full")[0] == 1
+    index, second = ((tmp_path / f"reports/{name}.html").read_text() for name in ("index", "b"))
+    assert '<a href="a.html">&lt;b&gt;First' in index
+    assert "ValueError: &lt;i&gt;no" in index
+    assert "FULL" in second
+    assert 'href="a.html"' in second
