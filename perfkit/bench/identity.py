@@ -4,6 +4,7 @@ import dis
 import hashlib
 import importlib.util
 import inspect
+import os
 import re
 import site
 import sys
@@ -81,7 +82,10 @@ class _Walk:
         self._modules: set[str] = set()
 
     def parts(self, value: Any) -> Iterator[Any]:
-        if type(value) in _SCALARS:
+        if isinstance(value, str | Path) and str(value).endswith(".so") and os.access(value, os.R_OK):
+            # A library that the kernel loads by its path.
+            yield from _contents([Path(value)])
+        elif type(value) in _SCALARS:
             yield value
         elif isinstance(value, bytes | bytearray):
             yield hashlib.sha256(value).hexdigest()

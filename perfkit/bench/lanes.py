@@ -36,12 +36,14 @@ def share(
                 held[:] = [pending.popleft()] if pending and not stopped.is_set() else []
             return bool(held)
 
-        for _ in range(ATTEMPTS):
+        fruitless = 0
+        while fruitless < ATTEMPTS:
             try:
                 if is_wanted():
                     with open_team(site, is_wanted) as team:
                         while take():
                             work(team, held[0])
+                            fruitless = 0
                 return
             except Cancelled:
                 return
@@ -49,6 +51,7 @@ def share(
                 pending.extendleft(held)
                 held.clear()
                 losses.append(loss)
+                fruitless += 1
 
     # One device is served from the caller's own thread, where a debugger and Ctrl-C reach it directly.
     if len(sites) == 1:

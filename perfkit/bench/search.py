@@ -4,14 +4,13 @@ import math
 import random
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from perfkit.bench.journal import Journal
-from perfkit.bench.rounds import Series
+from perfkit.bench.rounds import Effort, Series
 from perfkit.bench.run import measure
 from perfkit.bench.space import Point, Space
 from perfkit.bench.team import Job, Team
@@ -28,8 +27,8 @@ Timed = dict[Variant, np.ndarray]
 # Each race has the leader and this many newcomers, of which some come from anywhere in the space.
 NEWCOMERS, EXPLORING = 8, 2
 RACE_ROUNDS, FINALISTS, FINAL_ROUNDS = 6, 5, 40
-SEARCH_SHARE = 0.65
-MIN_GAIN = 0.01
+FINALS_SHARE, LEAST_CONFIRMING_S = 0.35, 0.5
+MIN_GAIN, PRECISION = 0.01, 0.005
 
 NOT_TRIED = Outcome(Status.SKIPPED, "the tuning's time budget ran out before its turn")
 
@@ -55,7 +54,7 @@ class Search:
 
     def start(self) -> list[dict[str, Any]]:
         """Time the default, and return its tiling for each case."""
-        self._run("default", [self._default], RACE_ROUNDS)
+        self._run("default", [self._default], 1)
         self._spent_s = 0.0
         return [row["tiling"] for row in self._rows[self._default]]
 
@@ -68,7 +67,7 @@ class Search:
         if len(own_points) == 1 and (point := own_points.pop()) is not None:
             points[self._default] = point
         exploring = NEWCOMERS // 2
-        while (left_s := SEARCH_SHARE * self._budget_s - self._spent_s) > 0:
+        while (left_s := self._left_s() - self._reserve_s()) > 0:
             ranked = [points[variant] for variant in self._ranked() if variant in points]
             chosen = space.next_points(ranked, set(points.values()), NEWCOMERS, exploring, rng)
             newcomers, exploring = {space.variant(point): point for point in chosen}, EXPLORING
@@ -83,10 +82,12 @@ class Search:
         while self._scores:
             default = [self._default] if self._default in self._scores else []
             finalists = [*self._ranked()[:FINALISTS], *default]
-            timed = self._run("final", finalists, FINAL_ROUNDS, self._left_s() * 0.6)
+            left_s = min(self._left_s() * 0.6, self._left_s() - self._confirming_s())
+            timed = self._run("final", finalists, FINAL_ROUNDS, left_s)
             # A finalist may yet fail its second check, or crash, and then the next best get their turn.
             for winner in [one for one in self._ranked() if one in timed][:1]:
-                timed = self._run("confirm", [*default, winner], FINAL_ROUNDS, self._left_s())
+                left_s = max(self._left_s(), LEAST_CONFIRMING_S)
+                timed = self._run("confirm", [*default, winner], FINAL_ROUNDS, left_s)
                 if winner in timed:
                     return _verdict(timed, self._default, winner)
         cause = next(row["reason"] for row in self._rows[self._default] if row["status"] != Status.OK)
@@ -119,6 +120,16 @@ class Search:
     def _left_s(self) -> float:
         return max(0.0, self._budget_s - self._spent_s)
 
+    def _reserve_s(self) -> float:
+        """Time to keep for the last two stages. However slow the kernel, half the budget is for searching."""
+        return min(self._budget_s / 2, max(FINALS_SHARE * self._budget_s, 2 * self._confirming_s()))
+
+    def _confirming_s(self) -> float:
+        """The least that it takes to time the leader against the default."""
+        pair = [one for one in (self._default, *self._ranked()[:1]) if one in self._scores]
+        calls = MIN_PAIRS * (2 if self._team.settings.cache == "warm" else 1)
+        return calls * sum(row["time_us"] for one in pair for row in self._rows[one]) / 1e6
+
     def _ranked(self) -> list[Variant]:
         return sorted(self._scores, key=self._scores.__getitem__)
 
@@ -145,8 +156,9 @@ class Search:
         timed = {}
         for number, variant in enumerate(variants):
             rows = list(record.rows[number * len(self._cases) :][: len(self._cases)])
-            if all(row["reason"] != NOT_TRIED.reason for row in rows):
-                self._rows[variant] = rows
+            if any(row["reason"] == NOT_TRIED.reason for row in rows):
+                continue
+            self._rows[variant] = rows
             if _is_ok(rows):
                 timed[variant] = _log_means([row["samples_us"] for row in rows])
             else:
@@ -159,7 +171,7 @@ class Search:
         deadline_s, is_race = time.perf_counter() + left_s, stage == "race"
         prepared: dict[Job, Outcome] = {}
         for job in jobs:
-            is_late = is_race and time.perf_counter() > deadline_s and len(prepared) > len(self._cases)
+            is_late = time.perf_counter() > deadline_s and len(prepared) >= 2 * len(self._cases)
             # A newcomer is called once, to be checked. Only finalists earn a warm-up and a second check.
             known = self._outcomes.get(job) if stage != "final" else None
             prepared[job] = known or (NOT_TRIED if is_late else self._team.prepare(job, warm=not is_race))
@@ -172,18 +184,14 @@ class Search:
                 if all((case, variant) in series for case in self._cases)
             }
             done = min(map(len, timed.values()), default=0)
-            if time.perf_counter() > deadline_s and done >= (2 if is_race else MIN_PAIRS):
+            if time.perf_counter() > deadline_s and done >= (MIN_PAIRS if stage == "confirm" else 2):
                 return []
             kept = (
-                timed
-                if stage in ("default", "confirm")
-                else _contenders(timed, jobs[0][1], 0 if is_race else MIN_PAIRS)
+                timed if stage == "confirm" else _contenders(timed, jobs[0][1], 0 if is_race else MIN_PAIRS)
             )
             return [job for job in series if job[1] in kept]
 
-        effort = replace(
-            self._team.settings.effort, min_rounds=rounds // 2, max_rounds=rounds, precision=0.005
-        )
+        effort = Effort(math.inf, PRECISION, max(1, rounds // 2), rounds)
         return [row | {"stage": stage} for row in measure(self._team, prepared, effort, staying)]
 
 

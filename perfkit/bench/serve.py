@@ -1,6 +1,7 @@
 """A worker process's main loop: `python -m perfkit.bench.serve DESCRIPTOR STARTED_NS`."""
 
 import pickle
+import re
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -11,11 +12,14 @@ from perfkit.bench.sites import Host, RequestFailed
 from perfkit.bench.worker import Outcome, outcome_of
 from perfkit.results import Status
 
+_MAPS = Path("/proc/self/maps")
+
 
 def is_current(started_ns: int) -> bool:
-    """Whether every module and operator package that this process may hold is still as it is on disk."""
+    """Whether each module, library and operator package that this process holds is as it is on disk."""
     modules = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
-    files = [Path(file) for file in modules if isinstance(file, str)] + package_files()
+    libraries = set(re.findall(r" (/.+\.so)\b", _MAPS.read_text(errors="replace"))) if _MAPS.exists() else ()
+    files = [Path(file) for file in (*modules, *libraries) if isinstance(file, str)] + package_files()
     return not any(file.exists() and file.stat().st_ctime_ns > started_ns for file in files)
 
 

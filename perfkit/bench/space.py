@@ -29,9 +29,7 @@ class Space:
         self, base: Variant, axes: Mapping[str, Iterable[Any]], listed: Sequence[Variant] = ()
     ) -> None:
         self._base, self.axes = base, {name: _ordered(values) for name, values in axes.items()}
-        self._listed = dict.fromkeys(
-            point for one in listed if (point := self.point_of(one.tiling)) is not None
-        )
+        self._listed = dict.fromkeys(sorted(self.point_of(one.tiling) or () for one in listed))
 
     @property
     def size(self) -> int:

@@ -153,9 +153,17 @@ def _parsed(line: str | bytes) -> dict[str, Any]:
 
 
 def _record(fields: dict[str, Any]) -> Record:
-    rows = [plain(row) | {"samples_us": list(map(float, row["samples_us"]))} for row in fields["rows"]]
+    rows = [
+        {
+            name: list(map(float, value)) if name == "samples_us" else plain(value)
+            for name, value in row.items()
+        }
+        for row in fields["rows"]
+    ]
     keys, places = list(map(str, fields["keys"])), list(map(int, fields["places"]))
-    is_whole = all(Status(row["status"]) and row.keys() >= {"case", "variant", "device"} for row in rows)
+    is_whole = all(
+        Status(row["status"]) and row.keys() >= {"case", "variant", "device", "samples_us"} for row in rows
+    )
     if not (
         is_whole
         and fields["version"] == VERSION

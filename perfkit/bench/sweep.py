@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -15,9 +16,10 @@ from perfkit.bench.run import measure
 from perfkit.bench.selection import checked_cases, checked_sites, checked_variants, interleaved_groups
 from perfkit.bench.settings import checked_settings
 from perfkit.bench.store import StorePath
-from perfkit.bench.team import Team, team_on
+from perfkit.bench.team import Job, Team, team_on
 from perfkit.kernels import Variant, kernels_of
 from perfkit.profiles.passes import Counters
+from perfkit.results import Row
 from perfkit.specs import Case
 
 
@@ -62,13 +64,7 @@ def sweep(
             for case in group
             for variant in chosen or [Variant(own.name) for own in kernels_of(type(case), team.kind)]
         ]
-        journal.run(
-            team,
-            jobs,
-            [places[case] for case, _ in jobs],
-            lambda: measure(team, {job: team.prepare(job) for job in jobs}, settings.effort),
-        )
-        team.release()
+        journal.run(team, jobs, [places[case] for case, _ in jobs], partial(_measured, team, jobs))
         bar.update(len(group))
 
     where = ", ".join(dict.fromkeys(site.device for site in sites))
@@ -80,6 +76,12 @@ def sweep(
     ):
         share(groups, sites, lambda site, is_wanted: team_on(site, settings, chosen, is_wanted), work)
     return journal.table()
+
+
+def _measured(team: Team, jobs: Sequence[Job]) -> list[Row]:
+    rows = measure(team, {job: team.prepare(job) for job in jobs}, team.settings.effort)
+    team.release()
+    return rows
 
 
 def progress_bar(is_shown: bool, **options: Any) -> tqdm:

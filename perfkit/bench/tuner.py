@@ -44,7 +44,7 @@ def tune(
 
     `space` is a dict of each field's values, or a list of variants. Unset, it comes from the tiling class,
     and fields that `variant` sets stay as they are. The clock of `budget_s` starts once the default has
-    compiled and passed its check. With a `store`, the same call resumes, and a larger budget goes further.
+    been compiled and checked. With a `store`, the same call resumes, and a larger budget goes further.
     """
     cases, budget_s = checked_cases(case, "tune"), require_real("tune", "budget_s", budget_s, 0)
     if len(set(map(type, cases))) != 1:

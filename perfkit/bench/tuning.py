@@ -79,7 +79,7 @@ class Tuning:
         )
 
     def save(self, path: StorePath) -> None:
-        """Write it as JSON, whole or not at all. Of an `env` only the names are kept: values may be private."""
+        """Write it as JSON, whole or not at all. Of an `env` it keeps the names: values may be private."""
         path = checked_path(path, "Tuning.save", "path")
         if path.is_file() and path.stat().st_size and _fields_in(path).get("format") != FORMAT:
             raise ContractError(

@@ -236,7 +236,7 @@ def test_writers_at_once_lose_no_line(store):
         own = Store(store, "sweep")
         for number in range(15):
             row = {"case": f"{writer}.{number}", "variant": "v", "status": "ok", "device": "cpu"}
-            own.append(Record("call", 0, ["key"], [0], [row | {"samples_us": [1.5] * 20_000}]))
+            own.append(Record("call", 0, ["key"], [0], [row | {"samples_us": [1.5] * 5000}]))
 
     with ThreadPoolExecutor(4) as writers:
         list(writers.map(write, range(4)))
@@ -299,3 +299,11 @@ def test_a_file_of_each_version_loads(version):
     assert (len(simd["samples_us"]), simd["time_us"]) == (7, sorted(simd["samples_us"])[3])
     assert math.isnan(results["time_us"][2])
     assert pk.compare(results)["pairs"].tolist() == [7, 7, 0] * 2
+
+
+def test_a_rebuilt_library_that_a_kernel_loads_changes_its_digest(tmp_path):
+    library, digests = tmp_path / "libmine.so", set()
+    for build in (b"one", b"two", b"one"):
+        library.write_bytes(build)
+        digests.add(code_digest(lambda: torch.ops.load_library(library)))
+    assert len(digests) == 2

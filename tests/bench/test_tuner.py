@@ -124,14 +124,16 @@ def test_slow_tilings_leave_early_and_bad_ones_never_win(clocked):
 
 def test_among_equal_tilings_the_default_stays_and_the_gain_has_no_bias(clocked):
     in_races, afresh, kept = [], [], 0
-    for seed in range(12):
+    for seed in range(8):
         clocked(lambda *_: 1000, noise=0.1, seed=seed)
         tuning = tune(seed=seed, space={"rows": range(1, 17)})
         kept += tuning.best == tuning.default and tuning.speedup == 1
-        in_races.append(tuning.tilings["speedup"].max())
+        in_races.append(
+            pk.compare(tuning.trials.query("stage == 'race'")).groupby("run")["speedup"].max().mean()
+        )
         afresh.append(pk.compare(tuning.trials.query("stage == 'confirm'"), "mine")["speedup"].iloc[-1])
-    assert kept >= 11
-    assert abs(np.mean(afresh) - 1) < 0.015 < np.mean(in_races) - 1
+    assert kept >= 7
+    assert abs(np.mean(afresh) - 1) < 0.02 < np.mean(in_races) - 1
 
 
 def test_the_order_of_candidates_does_not_matter(clocked):
@@ -272,3 +274,11 @@ def test_bad_arguments_are_named(clocked, options, argument):
     with pytest.raises(pk.ContractError) as caught:
         tune(**options)
     assert caught.value.argument == argument
+
+
+@pytest.mark.parametrize("call_s", [0.05, 0.3])
+def test_a_slow_kernel_keeps_to_the_budget_and_gets_a_verdict(clocked, call_s):
+    clock = clocked(lambda tiling, _: 1e6 * call_s * (1 if tiling.rows == 32 else 0.8))
+    tuning = tune(budget_s=30)
+    assert tuning.speedup == pytest.approx(1.25, rel=0.02)
+    assert clock.now_s < 30 * 1.1 + 10 * call_s

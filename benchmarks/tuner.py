@@ -1,0 +1,99 @@
+"""`pk.tune` beside exhaustive and random search: `python -m benchmarks.tuner [REPEATS]`."""
+
+import random
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import perfkit as pk
+
+SHARE_OF_TIME, WITHIN = 0.2, 1.03
+# Shorter than a default sweep, which would make 20% of the exhaustive time an easy budget.
+EXHAUSTIVE = pk.Effort(max_rounds=30)
+RANDOM = pk.Effort(max_rounds=10)
+JUDGING = pk.Effort(budget_s=20, min_rounds=120, max_rounds=120)
+
+
+def powers(least: int, most: int) -> list[int]:
+    return [2**power for power in range(least, most + 1)]
+
+
+SPACES: list[tuple[pk.Case, str, dict[str, Any]]] = [
+    (
+        pk.Polar((2048, 8, 64), (2048, 1, 64), preallocate=True),
+        "simd",
+        {
+            "cores": [1, 2],
+            "tile": [size * part for size in powers(4, 17) for part in (2, 3)],
+            "reuse_trig": [False, True],
+        },
+    ),
+    (
+        pk.Indexer(q_len=16, kv_len=2048, heads=32, topk=256),
+        "tiled",
+        {
+            "cores": [1, 2],
+            "query_tile": [1, 2, 3, 4, 6, 8, 16],
+            "key_tile": [64, 128, 192, 256, 384, 512, 1024, 2048],
+        },
+    ),
+    (
+        pk.SparseAttention(kv_len=8192, heads=64, topk=1024),
+        "tiled",
+        {"cores": [1, 2], "head_tile": powers(3, 6), "key_tile": powers(6, 10), "kv_splits": [1, 2, 4]},
+    ),
+]
+
+
+def fastest(case: pk.Case, variants: Sequence[pk.Variant], effort: pk.Effort) -> list[pk.Variant]:
+    times_us = pk.sweep(case, variants, "cpu", effort=effort, progress=False)["time_us"]
+    return [variants[place] for place in times_us.sort_values().index]
+
+
+def random_search(case: pk.Case, variants: list[pk.Variant], budget_s: float, seed: int) -> pk.Variant:
+    """Random batches, each timed beside the best so far, so that drift does not count against it."""
+    deadline_s, waiting = time.perf_counter() + budget_s, random.Random(seed).sample(variants, len(variants))
+    best = waiting.pop()
+    while waiting and time.perf_counter() < deadline_s:
+        best, waiting = fastest(case, [best, *waiting[:8]], RANDOM)[0], waiting[8:]
+    return best
+
+
+def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int) -> None:
+    variants = pk.grid(pk.Variant, name=name, **space)
+    fastest(case, variants[:4], pk.Effort(max_rounds=1))
+    start_s = time.perf_counter()
+    leaders = fastest(case, variants, EXHAUSTIVE)[:3]
+    exhaustive_s = time.perf_counter() - start_s
+    budget_s = 0.9 * SHARE_OF_TIME * exhaustive_s
+    picks: dict[str, list[tuple[pk.Variant, float]]] = {"pk.tune": [], "random search": []}
+    for seed in range(repeats):
+        start_s = time.perf_counter()
+        tuned = pk.tune(case, name, "cpu", space=space, budget_s=budget_s, seed=seed, progress=False).best
+        middle_s = time.perf_counter()
+        picks["pk.tune"].append((tuned, middle_s - start_s))
+        picks["random search"].append(
+            (random_search(case, variants, budget_s, seed), time.perf_counter() - middle_s)
+        )
+    # Every pick is judged on fresh samples, against the best of the exhaustive search's three leaders.
+    judged = dict.fromkeys([pk.Variant(name), *leaders, *(pick for own in picks.values() for pick, _ in own)])
+    results = pk.sweep(case, judged, "cpu", effort=JUDGING, progress=False).set_index("variant", drop=False)
+    best = results["time_us"][[leader.label for leader in leaders]].idxmin()
+    ratios = 1 / pk.compare(results, best)["speedup"]
+    print(
+        f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s; {best} is best, the default takes {ratios[name]:.2f}×"
+    )
+    for method, own in picks.items():
+        over, shares = np.array([(ratios[pick.label], spent_s / exhaustive_s) for pick, spent_s in own]).T
+        print(
+            f"  {method:<14} time ÷ best: median {np.median(over):.3f}, worst {over.max():.3f}; within 3% in "
+            f"{(over <= WITHIN).sum()} of {repeats}; {shares.mean():.0%} of the time, at most {shares.max():.0%}"
+        )
+
+
+if __name__ == "__main__":
+    for space in SPACES:
+        contest(*space, repeats=int(sys.argv[1]) if sys.argv[1:] else 5)

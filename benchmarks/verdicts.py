@@ -1,0 +1,100 @@
+"""How often verdicts are wrong, beside `torch.utils.benchmark`: `python -m benchmarks.verdicts [TRIALS]`."""
+
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils.benchmark import Timer
+
+import perfkit as pk
+from perfkit.bench.intervals import estimate
+from perfkit.bench.verdicts import verdict_of
+
+CASE = pk.Polar((2**14,), (2**14,))
+# The same kernel on 21 rows in place of 20 is exactly 5% more work.
+ROWS = {"base": 20, "twin": 20, "more": 21}
+# Busy and idle in turn, as a neighbour's job is. A steady load would slow every sample alike.
+LOAD = """
+import random, time
+while True:
+    end = time.time() + random.uniform(0.05, 0.5)
+    while time.time() < end:
+        pass
+    time.sleep(random.uniform(0.05, 0.5))
+"""
+
+
+def repeated(abs: Tensor, angle: Tensor, rows: int) -> Tensor:
+    return torch.polar(abs.expand(rows, -1), angle)[0]
+
+
+def by_torch(call: Callable[[], Any]) -> list[float]:
+    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
+    return timer.blocked_autorange(min_run_time=0.1).times
+
+
+def torch_verdicts() -> dict[str, str]:
+    """It gives no verdict itself. This asks that the medians' 95% intervals lie over 2% apart."""
+    inputs = CASE.inputs()
+    times = {name: estimate(by_torch(partial(repeated, **inputs, rows=rows))) for name, rows in ROWS.items()}
+    base = times["base"]
+    return {name: verdict_of(base.lo / own.hi, base.hi / own.lo, 1.02) for name, own in times.items()}
+
+
+@contextmanager
+def loaded(is_loaded: bool) -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", LOAD if is_loaded else ""]) as neighbour:
+        try:
+            yield
+        finally:
+            neighbour.kill()
+
+
+def report(method: str, verdicts: list[dict[str, str]], spent_s: float) -> None:
+    twin, more = (Counter(own[name] for own in verdicts) for name in ("twin", "more"))
+    print(
+        f"  {method:<23} false verdicts {twin['faster'] + twin['slower']:>3}, 5% found {more['slower']:>3}, "
+        f"wrong direction {more['faster']:>3}, of {len(verdicts)}; {spent_s / len(verdicts):.2f} s a trial"
+    )
+
+
+def main(trials: int) -> None:
+    variants = [pk.register(pk.Polar, name, partial(repeated, rows=rows)) for name, rows in ROWS.items()]
+    sweep = partial(pk.sweep, CASE, variants, "cpu", progress=False)
+    print(f"one call takes {sweep()['time_us'][0] / 1e3:.2f} ms on {torch.get_num_threads()} threads")
+    print(
+        "targets: false verdicts in at most 2%, 5% found in at least 90% when idle, never the wrong direction"
+    )
+    for condition in ("idle", "loaded"):
+        runs: list[pd.DataFrame] = []
+        theirs, spent_s = [], np.zeros(2)
+        with loaded(condition == "loaded"):
+            for trial in range(trials):
+                start_s = time.perf_counter()
+                runs.append(sweep(seed=trial))
+                middle_s = time.perf_counter()
+                theirs.append(torch_verdicts())
+                spent_s += middle_s - start_s, time.perf_counter() - middle_s
+        print(condition)
+        report(
+            "pk.compare",
+            [dict(pk.compare(run, "base")[["variant", "verdict"]].values) for run in runs],
+            spent_s[0],
+        )
+        report("torch.utils.benchmark", theirs, spent_s[1])
+        apart = [pk.compare_runs(old, new) for old, new in zip(runs, runs[trials // 2 :], strict=False)]
+        false = sum(table["verdict"].isin(["faster", "slower"]).any() for table in apart)
+        print(f"  pk.compare_runs: {false} of {len(apart)} pairs of identical runs had a false verdict")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 300)
