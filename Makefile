@@ -2,7 +2,6 @@
 # PYTHON=/path/to/python uses that environment, and installs only what it lacks.
 PRESET ?= quick
 
-NOTEBOOKS := $(notdir $(wildcard notebooks/*.ipynb))
 RUN = "$(or $(PYTHON),.venv/bin/python)" -m
 
 # torch_npu breaks `import torch` where CANN is missing. perfkit imports it itself.
@@ -14,14 +13,11 @@ export JUPYTER_PREFER_ENV_PATH = 1
 .NOTPARALLEL:
 
 report: install
-	mkdir -p reports
-	for notebook in $(NOTEBOOKS); do \
-		TQDM_DISABLE=1 $(RUN) papermill notebooks/$$notebook reports/$$notebook --cwd notebooks \
-			--no-progress-bar $(if $(DEVICE),-r device $(DEVICE)) -r preset $(PRESET) || exit 1; \
-	done
-	$(RUN) nbconvert --to html $(addprefix reports/,$(NOTEBOOKS))
+	$(RUN) perfkit notebooks --preset $(PRESET) $(if $(DEVICE),--device $(DEVICE))
 
+# Another environment's Python may have no wheel of the compiler, and its tests are then skipped.
 test: lint npu-wheel
+	$(if $(PYTHON),-)$(RUN) perfkit toolchain install
 	$(RUN) pytest
 	$(MAKE) report
 
@@ -38,6 +34,8 @@ lab: install
 bench: install
 	$(RUN) benchmarks.cpu_kernels
 	$(RUN) benchmarks.read_profile
+	$(RUN) benchmarks.device_kernels
+	$(RUN) benchmarks.fit_published
 
 # Refreshes the outputs that are committed in notebooks/.
 notebooks: install
@@ -62,7 +60,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x .venv/bin/pip || $$(command -v python3.11 || echo python3) -m venv .venv
-	$(RUN) pip install --quiet --constraint constraints.txt --editable ".[notebooks,dev]"
+	$(RUN) pip install --quiet --constraint constraints.txt --editable ".[notebooks,dev,interpreter]"
 	touch $@
 
 # The tests bind perfkit's calls against the real torch_npu. It stays outside .venv, where it would need CANN.

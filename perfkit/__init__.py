@@ -5,7 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from perfkit import ops
+    from perfkit.ascend.calibration import Calibration, calibrate
+    from perfkit.ascend.compile_check import compile_check
     from perfkit.ascend.msprof import profile_kernel
+    from perfkit.ascend.plan import plan
+    from perfkit.ascend.predict import predict, predictions
     from perfkit.bench.floor import copy_floor
     from perfkit.bench.grid import grid
     from perfkit.bench.rounds import Effort
@@ -14,9 +18,10 @@ if TYPE_CHECKING:
     from perfkit.bench.sweep import sweep
     from perfkit.bench.tuner import Tuning, tune
     from perfkit.bench.verdicts import compare
-    from perfkit.bench.workloads import read_cases
+    from perfkit.bench.workloads import read_cases, write_cases
+    from perfkit.chips import Chip, chip
     from perfkit.devices.capture import profile
-    from perfkit.errors import CaptureError, ContractError
+    from perfkit.errors import CaptureError, ContractError, ToolchainError
     from perfkit.kernels import Variant, knob, register
     from perfkit.profiles.example import write_example
     from perfkit.profiles.profile import Profile
@@ -28,15 +33,21 @@ if TYPE_CHECKING:
     from perfkit.studies import quantisation_loss
 
 __all__ = [
-    "CaptureError", "Case", "ContractError", "Effort", "Indexer", "Mismatch", "Pipeline", "Polar", "Profile",
-    "SparseAttention", "Tuning", "Variant", "compare", "compare_runs", "copy_floor", "dequantise", "findings",
-    "grid", "knob", "load", "ops", "pack_kv", "plot", "profile", "profile_kernel", "quantisation_loss",
-    "quantise", "read_cases", "read_profile", "register", "sweep", "tune", "unpack_kv", "write_example",
+    "Calibration", "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch",
+    "Pipeline", "Polar", "Profile", "SparseAttention", "ToolchainError", "Tuning", "Variant", "calibrate",
+    "chip", "compare", "compare_runs", "compile_check", "copy_floor", "dequantise", "findings", "grid",
+    "knob", "load", "ops", "pack_kv", "plan", "plot", "predict", "predictions", "profile", "profile_kernel",
+    "quantisation_loss", "quantise", "read_cases", "read_profile", "register", "sweep", "tune", "unpack_kv",
+    "write_cases", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
 _NAMES = {
+    "ascend.calibration": ("Calibration", "calibrate"),
+    "ascend.compile_check": ("compile_check",),
     "ascend.msprof": ("profile_kernel",),
+    "ascend.plan": ("plan",),
+    "ascend.predict": ("predict", "predictions"),
     "bench.floor": ("copy_floor",),
     "bench.grid": ("grid",),
     "bench.rounds": ("Effort",),
@@ -45,9 +56,10 @@ _NAMES = {
     "bench.sweep": ("sweep",),
     "bench.tuner": ("Tuning", "tune"),
     "bench.verdicts": ("compare",),
-    "bench.workloads": ("read_cases",),
+    "bench.workloads": ("read_cases", "write_cases"),
+    "chips": ("Chip", "chip"),
     "devices.capture": ("profile",),
-    "errors": ("CaptureError", "ContractError"),
+    "errors": ("CaptureError", "ContractError", "ToolchainError"),
     "kernels": ("Variant", "knob", "register"),
     "profiles.example": ("write_example",),
     "profiles.profile": ("Profile",),

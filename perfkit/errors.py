@@ -1,6 +1,6 @@
 """perfkit's errors, and the argument checks that all layers share."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -24,6 +24,10 @@ class CaptureError(RuntimeError):
     """A profiler did not give the capture that was asked for. The message has the cause."""
 
 
+class ToolchainError(RuntimeError):
+    """Huawei's compiler is missing or could not run, so nothing is known of the kernel."""
+
+
 def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
@@ -40,6 +44,11 @@ def is_among(value: Any, choices: Collection[Any]) -> bool:
         return False
     alike = (choice for choice in choices if isinstance(value, type(choice)) and not is_integer(choice))
     return any(value == choice for choice in alike)
+
+
+def as_list(items: Any) -> list[Any]:
+    """An argument that is one value or several, as a list."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def spell(choices: Collection[Any]) -> str:

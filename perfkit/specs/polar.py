@@ -108,6 +108,10 @@ class Polar(Case):
     def memory_bytes(self) -> int:
         return self.bytes + 160 * min(self.elements, CHECKED_ELEMENTS)
 
+    def _outline(self) -> dict[str, Any]:
+        arguments = {name: self._blank(torch.float32, *getattr(self, name)) for name in ("abs", "angle")}
+        return arguments | ({"out": self._blank(torch.complex64, *self.shape)} if self.preallocate else {})
+
     def _generate(self, generator: torch.Generator) -> dict[str, Any]:
         arguments = {
             "abs": torch.empty(self.abs, dtype=torch.float32).uniform_(0.25, 4, generator=generator),
