@@ -83,14 +83,13 @@ def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int) -> No
     results = pk.sweep(case, judged, "cpu", effort=JUDGING, progress=False).set_index("variant", drop=False)
     best = results["time_us"][[leader.label for leader in leaders]].idxmin()
     ratios = 1 / pk.compare(results, best)["speedup"]
-    print(
-        f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s; {best} is best, the default takes {ratios[name]:.2f}×"
-    )
+    print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s")
+    print(f"  the best is {best}, and the default takes {ratios[name]:.2f}× its time")
     for method, own in picks.items():
         over, shares = np.array([(ratios[pick.label], spent_s / exhaustive_s) for pick, spent_s in own]).T
         print(
-            f"  {method:<14} time ÷ best: median {np.median(over):.3f}, worst {over.max():.3f}; within 3% in "
-            f"{(over <= WITHIN).sum()} of {repeats}; {shares.mean():.0%} of the time, at most {shares.max():.0%}"
+            f"  {method:<14} time ÷ best: median {np.median(over):.3f}, worst {over.max():.3f}; "
+            f"within 3% in {(over <= WITHIN).sum()} of {repeats}; at most {shares.max():.0%} of the time"
         )
 
 

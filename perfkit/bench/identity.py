@@ -26,6 +26,7 @@ _INSTALLED = (
     site.getusersitepackages(),
     str(_PACKAGE),
 )
+_OWN_SOURCES = ("kernels/**/*.py", "specs/**/*.py", "devices/*.py", "ops.py", "chips.*")
 _SCALARS = (type(None), bool, int, float, complex, str)
 _IMPORTED = re.compile(r"^\s*(?:from\s+(\w+)|import\s+(.+))", re.MULTILINE)
 # Python's own entries in a class, which hold line numbers, addresses and caches.
@@ -40,9 +41,9 @@ def digest(*parts: Any) -> str:
 
 
 def installed_digest() -> str:
-    """Of perfkit's own kernels and cases, and of the custom operator packages in reach."""
-    own = [file for folder in ("kernels", "specs") for file in sorted((_PACKAGE / folder).rglob("*.py"))]
-    return digest(*_contents([*own, _PACKAGE / "ops.py", *package_files()]))
+    """Of perfkit's own kernels, cases and timers, and of the custom operator packages in reach."""
+    own = [file for pattern in _OWN_SOURCES for file in sorted(_PACKAGE.glob(pattern))]
+    return digest(*_contents([*own, *package_files()]))
 
 
 def code_digest(*values: Any) -> str:

@@ -127,7 +127,9 @@ def own_space(tiling_type: type, base: Variant, defaults: Sequence[Mapping[str, 
     axes = {}
     for field in dataclasses.fields(tiling_type):
         used = [value for tiling in defaults if is_real(value := tiling.get(field.name))]
-        if field.init and field.name not in base.tiling and (values := _values_of(field, used)):
+        # A default that ran without a field shows that this device lacks it.
+        is_free = field.name not in base.tiling and all(field.name in tiling for tiling in defaults)
+        if field.init and is_free and (values := _values_of(field, used)):
             axes[field.name] = values
     if not axes:
         reason = "expected a tiling field to search: one that is unset, and is a pk.knob, an int or a bool"

@@ -153,7 +153,7 @@ def _parsed(line: str | bytes) -> dict[str, Any]:
 
 
 def _record(fields: dict[str, Any]) -> Record:
-    rows = [
+    rows: list[Row] = [
         {
             name: list(map(float, value)) if name == "samples_us" else plain(value)
             for name, value in row.items()

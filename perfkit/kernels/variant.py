@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 from perfkit.errors import ContractError, is_integer, require_among
@@ -74,13 +75,17 @@ class Variant:
 
     def _settings(self) -> list[str]:
         build = [("build", self.build)] if self.build else []
-        return [f"{field}={value!r}" for field, value in (*build, *self._overrides)]
+        return [f"{field}={_as_code(value)}" for field, value in (*build, *self._overrides)]
 
     def _default_label(self) -> str:
         # A label travels into stores and reports, where a variable's value could give away a path or a token.
         env = [f"env=<{zlib.crc32(repr(self._env).encode()):08x}>"] if self._env else []
         settings = ", ".join([*self._settings(), *env])
         return f"{self.name}({settings})" if settings else self.name
+
+
+def _as_code(value: Any) -> str:
+    return f"{type(value).__name__}.{value.name}" if isinstance(value, Enum) else repr(value)
 
 
 def _checked_env(env: Any) -> tuple[tuple[str, str], ...]:

@@ -84,7 +84,6 @@ def test_another_chip_version_or_built_in_kernel_is_measured_again(sweep, monkey
     monkeypatch.setitem(vars(sys.modules["perfkit.devices"].find_device("cpu")), "chip", "another")
     runs.add(sweep()["run"][0])
     (tmp_path / "kernels/deep").mkdir(parents=True)
-    (tmp_path / "ops.py").touch()
     monkeypatch.setattr(identity, "_PACKAGE", tmp_path)
     for source in ("x = 1", "x = 2", "x = 1"):
         (tmp_path / "kernels/deep/helper.py").write_text(source)

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.bench import journal, search
+from perfkit.bench import journal, race
 from perfkit.bench.space import Space, own_space
 from perfkit.bench.tuning import VERSION
 from perfkit.devices.cpu import Cpu
@@ -76,7 +76,7 @@ def clocked(monkeypatch):
 
         pk.register(pk.Polar, "mine", kernel, Tiles)
         monkeypatch.setattr(Cpu, "time_us", lambda _, call: clock.time_us(call))
-        for module in (search, journal):
+        for module in (race, journal):
             monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock.now_s))
         return clock
 

@@ -1,0 +1,94 @@
+"""One race: tilings are timed in the same rounds, and those that fall behind leave."""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from perfkit.bench.rounds import Effort, Series
+from perfkit.bench.run import measure
+from perfkit.bench.team import Job, Team
+from perfkit.bench.verdicts import MIN_PAIRS
+from perfkit.bench.worker import Outcome
+from perfkit.kernels import Variant
+from perfkit.results import Row, Status
+from perfkit.specs import Case
+
+Timed = dict[Variant, np.ndarray]
+"""The logarithms of some tilings' times, round by round."""
+
+
+class Stage(NamedTuple):
+    """`least_rounds` are run even past the deadline, and nobody leaves before `safe_rounds`."""
+
+    name: str
+    least_rounds: int
+    safe_rounds: int
+    most_rounds: int
+
+
+DEFAULT = Stage("default", 1, 1, 1)
+RACE = Stage("race", 2, 1, 6)
+FINAL = Stage("final", 2, MIN_PAIRS, 40)
+CONFIRM = Stage("confirm", MIN_PAIRS, 40, 40)
+PRECISION = 0.005
+
+NOT_TRIED = Outcome(Status.SKIPPED, "the tuning's time budget ran out before its turn")
+
+
+class Track:
+    """Holds the cases' inputs, and the tilings that have passed their check, from one race to the next."""
+
+    def __init__(self, team: Team, cases: Sequence[Case]) -> None:
+        self._team, self._cases = team, cases
+        self._passed: dict[Job, Outcome] = {}
+
+    def race(self, stage: Stage, jobs: Sequence[Job], left_s: float, sample_s: float) -> list[Row]:
+        """The first tiling stays to the end, since the others are scored against it."""
+        deadline_s, prepared = time.perf_counter() + left_s, dict[Job, Outcome]()
+        for job in jobs:
+            entered = len(prepared) // len(self._cases)
+            if entered >= 2 and time.perf_counter() + entered * stage.least_rounds * sample_s > deadline_s:
+                prepared[job] = NOT_TRIED
+            elif job in self._passed and stage != FINAL:
+                prepared[job] = self._passed[job]
+            else:
+                # A newcomer is called once, to be checked. Only finalists earn a warm-up and a second check.
+                prepared[job] = self._team.prepare(job, warm=stage != RACE)
+        self._passed |= {job: outcome for job, outcome in prepared.items() if outcome.status == Status.OK}
+
+        def staying(series: dict[Job, Series]) -> list[Job]:
+            timed = {
+                variant: log_means([series[case, variant].samples_us for case in self._cases])
+                for _, variant in series
+                if all((case, variant) in series for case in self._cases)
+            }
+            rounds = min(map(len, timed.values()), default=0)
+            if not timed or (rounds >= stage.least_rounds and time.perf_counter() > deadline_s):
+                return []
+            kept = set(timed) if rounds < stage.safe_rounds else _contenders(timed)
+            return [job for job in series if job[1] in {*kept, jobs[0][1]} and kept != {jobs[0][1]}]
+
+        effort = Effort(math.inf, PRECISION, max(1, stage.most_rounds // 2), stage.most_rounds)
+        return [row | {"stage": stage.name} for row in measure(self._team, prepared, effort, staying)]
+
+
+def log_means(samples_us: Sequence[Sequence[float]]) -> np.ndarray:
+    """For each round, the logarithm of the geometric mean over the cases."""
+    rounds = min(map(len, samples_us))
+    return np.log([own[:rounds] for own in samples_us]).mean(axis=0)
+
+
+def gaps(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    rounds = min(len(own), len(other))
+    return own[:rounds] - other[:rounds]
+
+
+def _contenders(timed: Timed) -> set[Variant]:
+    """Those not clearly behind: by 4× after one round, 1.4× after two, 1.13× after three, down to 2%."""
+    fastest = min(timed.values(), key=np.median)
+    lead = math.log(1.02 + 3 / len(fastest) ** 3)
+    # The lower quartile, so that one interrupted call puts nobody out.
+    return {one for one, own in timed.items() if np.quantile(gaps(own, fastest), 0.25) <= lead}
