@@ -1,4 +1,7 @@
-"""How often verdicts are wrong, beside `torch.utils.benchmark`: `python -m benchmarks.verdicts [TRIALS]`."""
+"""How often verdicts are wrong, beside `torch.utils.benchmark`.
+
+`python -m benchmarks.verdicts [TRIALS [idle | loaded]]`
+"""
 
 import subprocess
 import sys
@@ -14,6 +17,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 from torch.utils.benchmark import Timer
+from tqdm import trange
 
 import perfkit as pk
 from perfkit.bench.intervals import estimate
@@ -39,7 +43,7 @@ def repeated(abs: Tensor, angle: Tensor, rows: int) -> Tensor:
 
 def by_torch(call: Callable[[], Any]) -> list[float]:
     timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    return timer.blocked_autorange(min_run_time=0.1).times
+    return timer.blocked_autorange().times
 
 
 def torch_verdicts() -> dict[str, str]:
@@ -67,18 +71,18 @@ def report(method: str, verdicts: list[dict[str, str]], spent_s: float) -> None:
     )
 
 
-def main(trials: int) -> None:
+def main(trials: int, conditions: list[str]) -> None:
     variants = [pk.register(pk.Polar, name, partial(repeated, rows=rows)) for name, rows in ROWS.items()]
     sweep = partial(pk.sweep, CASE, variants, "cpu", progress=False)
     print(f"one call takes {sweep()['time_us'][0] / 1e3:.2f} ms on {torch.get_num_threads()} threads")
     print(
         "targets: false verdicts in at most 2%, 5% found in at least 90% when idle, never the wrong direction"
     )
-    for condition in ("idle", "loaded"):
+    for condition in conditions:
         runs: list[pd.DataFrame] = []
         theirs, spent_s = [], np.zeros(2)
         with loaded(condition == "loaded"):
-            for trial in range(trials):
+            for trial in trange(trials, leave=False):
                 start_s = time.perf_counter()
                 runs.append(sweep(seed=trial))
                 middle_s = time.perf_counter()
@@ -97,4 +101,4 @@ def main(trials: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 300)
+    main(int(sys.argv[1]) if sys.argv[1:] else 300, sys.argv[2:] or ["idle", "loaded"])

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from perfkit.bench.journal import Journal
+from perfkit.bench.race import NOT_TRIED
 from perfkit.bench.rounds import Effort
 from perfkit.bench.search import Search
 from perfkit.bench.selection import checked_cases, checked_sites, checked_variants
@@ -75,6 +76,8 @@ def tune(
             bar.update(int(100 * share) - bar.n)
         verdict = search.finish()
         bar.update(100 - bar.n)
+    trials = journal.table()
+    trials = trials[trials["reason"] != NOT_TRIED.reason].reset_index(drop=True)
     return Tuning(
-        **verdict, default=default, tilings=search.table(searched), trials=journal.table(), size=searched.size
+        **verdict, default=default, tilings=search.table(searched), trials=trials, size=searched.size
     )

@@ -181,7 +181,7 @@ def test_it_resumes_from_a_store(clocked, tmp_path):
     clock.calls.clear()
     again = tune(store=store, budget_s=1.5)
     assert (clock.calls, again.best, again.speedup) == ([], whole.best, whole.speedup)
-    assert pk.load(store).equals(whole.trials)
+    assert pk.load(store).query("status != 'skipped'").reset_index(drop=True).equals(whole.trials)
     longer = tune(store=store, budget_s=2.5)
     assert set(longer.tilings["variant"]) > set(whole.tilings["variant"])
     assert longer.trials["run"].unique().tolist()[: len(kept)] == kept
