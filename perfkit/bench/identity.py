@@ -64,6 +64,17 @@ def jit_source(value: Any) -> FunctionType | None:
     return value.fn if is_kernel else None
 
 
+def compiler_of(value: Any) -> Any:
+    """What `torch.compile` applied to make this function, which holds its backend and options."""
+    if not (isinstance(value, FunctionType) and "_torchdynamo_orig_callable" in vars(value)):
+        return None
+    return next((held for held in _closure(value) if type(held).__name__ == "OptimizeContext"), None)
+
+
+def torch_operator_name(value: Any) -> str | None:
+    return str(value) if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
+
+
 def _is_installed_file(file: str) -> bool:
     return any(Path(file).is_relative_to(folder) for folder in _INSTALLED)
 
@@ -116,7 +127,9 @@ class _Walk:
             sources = [part for name in imported for part in self._module(name)]
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, sources
         if isinstance(value, FunctionType):
-            return self._function(value)
+            return *self._function(value), compiler_of(value)
+        if name := torch_operator_name(value):
+            return [name]
         if isinstance(value, type):
             if is_installed(value.__module__):
                 return [value.__module__, value.__qualname__]

@@ -7,6 +7,7 @@ import functools
 import importlib
 import io
 import linecache
+import operator
 import pickle
 import sys
 import threading
@@ -15,8 +16,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import torch
 
-from perfkit.bench.identity import is_installed, jit_source
+from perfkit.bench.identity import compiler_of, is_installed, jit_source, torch_operator_name
 from perfkit.kernels import Kernel
 
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -54,12 +56,16 @@ def _dumps(request: Any, copied: Sequence[ModuleType]) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Adds two things that kernels in notebooks are often made of, and cloudpickle cannot copy."""
+    """Adds things that kernels in notebooks are often made of, and cloudpickle cannot copy."""
 
     def reducer_override(self, value: Any) -> Any:
         if function := jit_source(value):
             options = getattr(value, "do_not_specialize", None) or None
             return _triton_kernel, (function, linecache.getlines(function.__code__.co_filename), options)
+        if compiler := compiler_of(value):
+            return operator.call, (compiler, value._torchdynamo_orig_callable)
+        if name := torch_operator_name(value):
+            return _torch_operator, (name,)
         if isinstance(value, _CACHED_FUNCTION) and not is_installed(value.__module__):
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
@@ -70,6 +76,10 @@ def _triton_kernel(function: FunctionType, source_lines: list[str], do_not_speci
     name = function.__code__.co_filename
     linecache.cache[name] = sum(map(len, source_lines)), None, source_lines, name
     return importlib.import_module("triton").jit(function, do_not_specialize=do_not_specialize)
+
+
+def _torch_operator(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

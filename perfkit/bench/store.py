@@ -99,7 +99,10 @@ class Store:
 def checked_path(path: Any, op: str, argument: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ContractError(op, argument, path, "expected the path of a file")
-    return Path(path).expanduser().absolute()
+    whole = Path(path).expanduser().absolute()
+    if whole.exists() and not whole.is_file():
+        raise ContractError(op, argument, str(path), "expected a file, and this is a folder or a device")
+    return whole
 
 
 @contextmanager

@@ -32,6 +32,8 @@ from perfkit.specs.accuracy import Mismatch
 from perfkit.specs.tensors import checksum, copied
 
 _STATUS_OF = {Mismatch: Status.WRONG, Unavailable: Status.SKIPPED, ContractError: Status.REJECTED}
+# A larger output is judged by a sample, which is quicker than copying all of it to the host.
+_REMEMBERED_BYTES = 2**25
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,7 @@ class _LoadedCase:
         self.case, self._device, self._checker = case, device, case.checker(on_host)
         self.inputs = on_host if device.kind == "cpu" else copied(on_host, device.name)
         self._written = [output.name for output in self._checker.outputs if output.name in on_host]
+        self._errors: dict[tuple[int, ...], float] = {}
         self._checksums = {
             name: checksum(value) for name, value in on_host.items() if name not in self._written
         }
@@ -196,10 +199,19 @@ class _LoadedCase:
         self._spoil_outputs()
         result = launch.function(**self.inputs)
         self._device.synchronise()
-        error = self._checker(result)
+        error = self._error_of(result)
         # An output that is passed in must hold the result too, whatever the variant returned.
         passed_in = [self.inputs[name] for name in self._written]
-        return self._checker(passed_in) if any(tensor is not result for tensor in passed_in) else error
+        return self._error_of(passed_in) if any(tensor is not result for tensor in passed_in) else error
+
+    def _error_of(self, result: Any) -> float:
+        """Most tilings give the same bits, and a checksum costs far less than judging them again."""
+        tensors = result if isinstance(result, tuple | list) else [result]
+        if not all(isinstance(one, torch.Tensor) and one.nbytes <= _REMEMBERED_BYTES for one in tensors):
+            return self._checker(result)
+        if (sums := tuple(map(checksum, tensors))) not in self._errors:
+            self._errors[sums] = self._checker(result)
+        return self._errors[sums]
 
     def changed_inputs(self) -> list[str]:
         try:

@@ -262,7 +262,12 @@ def test_a_newer_or_foreign_file_is_refused_and_left_alone(sweep, store, text, w
 
 
 def test_a_bad_path_is_refused(sweep, tmp_path):
-    for call in (lambda: sweep(store=tmp_path), lambda: sweep(store=3), lambda: pk.load(tmp_path / "none")):
+    for call in (
+        lambda: sweep(store=tmp_path),
+        lambda: sweep(store=3),
+        lambda: sweep(store=os.devnull),
+        lambda: pk.load(tmp_path / "none"),
+    ):
         with pytest.raises(pk.ContractError, match=r"expected (a|the path of a) file"):
             call()
 

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import itertools
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,7 +18,9 @@ import pytest
 import torch
 
 import perfkit as pk
+from perfkit.bench.identity import code_digest
 from perfkit.bench.processes import Processes
+from perfkit.bench.shipping import pack
 from perfkit.devices.cpu import Cpu
 from tests.bench.brief import CASE, CASES, has_ended, sweep, wait_until
 
@@ -106,6 +109,17 @@ def test_what_cannot_be_sent_is_a_row_that_says_what_to_do():
     assert results["status"].tolist() == ["failed", "ok"]
     assert "isolate=False" in results["reason"][0]
     assert sweep(CASE, "locked", isolate=False)["status"][0] == "ok"
+
+
+def test_compiled_functions_and_torch_operators_travel_with_their_options():
+    def kernel(abs, angle):
+        return operator(abs, angle)
+
+    operator, inputs = torch.ops.aten.polar.default, CASE.inputs()
+    compiled = [torch.compile(kernel, backend="eager", dynamic=dynamic) for dynamic in (True, False, True)]
+    arrived = pickle.loads(pack(compiled))
+    assert code_digest(arrived[0]) == code_digest(arrived[2]) != code_digest(arrived[1])
+    assert torch.equal(arrived[0](**inputs), torch.polar(**inputs))
 
 
 def test_a_worker_runs_the_callers_module_as_it_is_now(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Live captures: for real on the CPU, and through a stand-in profiler for the NPU's path."""
 
+import dataclasses
 import itertools
 import json
 import sys
@@ -167,6 +168,19 @@ def test_a_bad_capture_gives_no_time(profiler, lost, words):
     row = sweep("vendor").iloc[0]
     assert (row["status"], row["samples_us"]) == ("failed", [])
     assert words in row["reason"]
+
+
+def test_a_tuning_races_by_kernel_time_with_one_export_for_each_race(profiler):
+    def summing_again(abs, angle, tiling):
+        for _ in range(tiling.sums):
+            abs.sum()
+        return torch.polar(abs, angle)
+
+    tiling = dataclasses.make_dataclass("Sums", [("sums", int, pk.knob(range(4), 2))])
+    variant = pk.register(pk.Polar, "mine", summing_again, tiling)
+    tuning = pk.tune(CASE, variant, "cpu", budget_s=600, isolate=False, progress=False)
+    assert (tuning.best.tiling, tuning.speedup) == ({"sums": 0}, pytest.approx(1030 / 30))
+    assert len(profiler.exports) == tuning.trials["run"].nunique() == 4
 
 
 def test_a_block_takes_one_group_and_a_function_several(profiler):
