@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import psutil
 
-from perfkit.software import without_home
-
 
 def plain(value: Any) -> Any:
     """What JSON can give back exactly, with tuples for its arrays. Anything else becomes text."""
@@ -28,7 +26,6 @@ def plain(value: Any) -> Any:
 
 def anonymous(text: str) -> str:
     """Messages quote paths and machines, and stores get shared."""
-    text = without_home(text)
     for name, mask in _private_names().items():
         text = re.sub(rf"(?<![^\W_]|<){re.escape(name)}(?![^\W_])", mask, text)
     return text
@@ -37,7 +34,7 @@ def anonymous(text: str) -> str:
 @cache
 def _private_names() -> dict[str, str]:
     host = socket.gethostname()
-    masks = {host: "<host>", host.split(".")[0]: "<host>"}
+    masks = {str(Path.home()): "~", host: "<host>", host.split(".")[0]: "<host>"}
     masks |= {Path.home().name: "<user>", psutil.Process().username(): "<user>"}
     # A container's user may be only a number, and its home the root folder.
     return {name: mask for name, mask in masks.items() if len(name) > 1 and not name.isdigit()}
