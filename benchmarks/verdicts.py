@@ -43,7 +43,7 @@ def repeated(abs: Tensor, angle: Tensor, rows: int) -> Tensor:
 
 def by_torch(call: Callable[[], Any]) -> list[float]:
     timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    return timer.blocked_autorange().times
+    return timer.blocked_autorange(min_run_time=0.1).times
 
 
 def torch_verdicts() -> dict[str, str]:

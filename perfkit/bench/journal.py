@@ -17,7 +17,7 @@ _last_records: list[Record] = []
 
 
 def last_results() -> pd.DataFrame:
-    """The finished rows of the latest sweep or tuning, also if it was interrupted."""
+    """The finished rows of the latest sweep or tuning that has any, also if it was interrupted."""
     return table_of(_last_records)
 
 
@@ -26,7 +26,8 @@ class Journal:
         self, op: str, store: StorePath | None, sites: Sequence[Site], call: Any, retry: bool
     ) -> None:
         self._store = None if store is None else Store(store, op)
-        self._devices, self._call, self._retry = {site.device for site in sites}, digest(call), retry
+        self._devices = sorted({site.device for site in sites})
+        self._call, self._retry = digest(call, self._devices), retry
         self._records: list[Record] = []
 
     def __enter__(self) -> Self:

@@ -21,7 +21,8 @@ from perfkit.specs import Case
 
 # Each race has the leader and this many newcomers, of which some come from anywhere in the space.
 NEWCOMERS, EXPLORING = 8, 2
-FINALISTS, FINALS_SHARE, LEAST_CONFIRMING_S = 5, 0.35, 0.5
+FINALISTS = 5
+RACES_SHARE, LEAST_CONFIRMING_S = 0.65, 0.5
 MIN_GAIN = 0.01
 
 
@@ -59,7 +60,7 @@ class Search:
         if len(own_points) == 1 and (point := own_points.pop()) is not None:
             points[self._default] = point
         exploring = NEWCOMERS // 2
-        while (left_s := self._left_s() - self._reserve_s()) > 0:
+        while (left_s := self._racing_s() - self._spent_s) > 0:
             ranked = [points[variant] for variant in self._ranked() if variant in points]
             chosen = space.next_points(ranked, set(points.values()), NEWCOMERS, exploring, rng)
             newcomers, exploring = {space.variant(point): point for point in chosen}, EXPLORING
@@ -102,9 +103,10 @@ class Search:
     def _left_s(self) -> float:
         return max(0.0, self._budget_s - self._spent_s)
 
-    def _reserve_s(self) -> float:
-        """Time to keep for the last two stages. However slow the kernel, half the budget is for searching."""
-        return min(self._budget_s / 2, max(FINALS_SHARE * self._budget_s, 2 * self._confirming_s()))
+    def _racing_s(self) -> float:
+        """A slow kernel needs more time for the last two stages, but races always get half the budget."""
+        usual_s = min(RACES_SHARE * self._budget_s, self._budget_s - 2 * self._confirming_s())
+        return max(usual_s, self._budget_s / 2)
 
     def _confirming_s(self) -> float:
         return CONFIRM.least_rounds * self._sample_s([self._default, *self._ranked()[:1]])

@@ -164,7 +164,7 @@ def _record(fields: dict[str, Any]) -> Record:
         for row in fields["rows"]
     ]
     keys, places = list(map(str, fields["keys"])), list(map(int, fields["places"]))
-    is_whole = all(
+    is_whole = rows and all(
         Status(row["status"]) and row.keys() >= {"case", "variant", "device", "samples_us"} for row in rows
     )
     if not (
@@ -198,11 +198,18 @@ def _latest(records: Sequence[Record]) -> list[Record]:
     later: dict[object, list[set[object]]] = defaultdict(list)
     kept = []
     for record in reversed(records):
-        points: set[object] = {tuple(str(row.get(name)) for name in _POINT) for row in record.rows}
-        # A tuning times the same tilings again on purpose, so none of its runs replaces another.
-        points = set(record.keys) if any("stage" in row for row in record.rows) else points
-        if points and not any(points <= other for other in later[next(iter(points))]):
+        # One call may give a case to any of its devices, whereas calls on two devices are both wanted.
+        views = [_points(record, scope) for scope in (record.call, record.rows[0]["device"])]
+        if not any(points <= other for points in views for other in later[next(iter(points))]):
             kept.append(record)
-            for point in points:
-                later[point].append(points)
+            for points in views:
+                for point in points:
+                    later[point].append(points)
     return kept[::-1]
+
+
+def _points(record: Record, scope: str) -> set[object]:
+    # A tuning times the same tilings again on purpose, so none of its runs replaces another.
+    if "stage" in record.rows[0]:
+        return set(record.keys)
+    return {(str(scope), *(str(row.get(name)) for name in _POINT)) for row in record.rows}

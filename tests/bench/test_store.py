@@ -230,6 +230,18 @@ def test_a_full_disk_loses_nothing(sweep, store):
     assert sweep(CASES)[:4].equals(first)
 
 
+def test_only_a_run_of_the_same_devices_replaces_another(store):
+    for call, device in [
+        ("on 0", "npu:0"),
+        ("on 1", "npu:1"),
+        ("on 2 and 3", "npu:2"),
+        ("on 2 and 3", "npu:3"),
+    ]:
+        row = {"case": "c", "variant": "v", "status": "ok", "device": device, "samples_us": [1.0]}
+        Store(store, "sweep").append(Record(call, 0, ["key"], [0], [row]))
+    assert pk.load(store)["device"].tolist() == ["npu:0", "npu:1", "npu:3"]
+
+
 def test_writers_at_once_lose_no_line(store):
     def write(writer):
         own = Store(store, "sweep")

@@ -113,7 +113,7 @@ def test_slow_tilings_leave_early_and_bad_ones_never_win(clocked):
         )
 
     clocked(cost_us)
-    tuning = tune(space={"rows": [0, 1, 2, 4, 8, 16]})
+    tuning = tune(space={"rows": [0, 1, 2, 4, 8, 16]}, budget_s=math.inf)
     races = tuning.trials.query("stage == 'race'").set_index("variant")
     statuses = [races["status"][f"mine(rows={rows})"] for rows in (0, 1, 2, 4, 8, 16)]
     assert statuses == ["rejected", "wrong", "failed", "rejected", "ok", "ok"]
