@@ -32,7 +32,8 @@ class Stage(NamedTuple):
 DEFAULT = Stage("default", 1, 1, 1)
 RACE = Stage("race", 2, 1, 6)
 FINAL = Stage("final", 2, MIN_PAIRS, 40)
-CONFIRM = Stage("confirm", MIN_PAIRS, 40, 40)
+# Nine pairs are the fewest whose interval survives one interrupted call.
+CONFIRM = Stage("confirm", 9, 40, 40)
 PRECISION = 0.005
 
 NOT_TRIED = Outcome(Status.SKIPPED, "the tuning's time budget ran out before its turn")

@@ -32,13 +32,8 @@ class Search:
     def __init__(
         self, team: Team, journal: Journal, cases: Sequence[Case], default: Variant, budget_s: float
     ) -> None:
-        self._team, self._journal, self._cases, self._default, self._budget_s = (
-            team,
-            journal,
-            cases,
-            default,
-            budget_s,
-        )
+        self._team, self._journal, self._cases = team, journal, cases
+        self._default, self._budget_s = default, budget_s
         self._spent_s, self._history = 0.0, list[str]()
         self._track = Track(team, cases)
         self._rows: dict[Variant, list[Row]] = {}
