@@ -4,6 +4,7 @@ import dis
 import hashlib
 import importlib.util
 import inspect
+import os
 import re
 import site
 import sys
@@ -25,6 +26,7 @@ _INSTALLED = (
     site.getusersitepackages(),
     str(_PACKAGE),
 )
+_OWN_SOURCES = ("kernels/**/*.py", "specs/**/*.py", "devices/*.py", "ops.py", "chips.*")
 _SCALARS = (type(None), bool, int, float, complex, str)
 _IMPORTED = re.compile(r"^\s*(?:from\s+(\w+)|import\s+(.+))", re.MULTILINE)
 # Python's own entries in a class, which hold line numbers, addresses and caches.
@@ -39,9 +41,9 @@ def digest(*parts: Any) -> str:
 
 
 def installed_digest() -> str:
-    """Of perfkit's own kernels and cases, and of the custom operator packages in reach."""
-    own = [file for folder in ("kernels", "specs") for file in sorted((_PACKAGE / folder).rglob("*.py"))]
-    return digest(*_contents([*own, _PACKAGE / "ops.py", *package_files()]))
+    """Of perfkit's own kernels, cases and timers, and of the custom operator packages in reach."""
+    own = [file for pattern in _OWN_SOURCES for file in sorted(_PACKAGE.glob(pattern))]
+    return digest(*_contents([*own, *package_files()]))
 
 
 def code_digest(*values: Any) -> str:
@@ -60,6 +62,17 @@ def jit_source(value: Any) -> FunctionType | None:
     """The Python function behind a Triton kernel."""
     is_kernel = type(value).__name__ in ("JITFunction", "InterpretedFunction")
     return value.fn if is_kernel else None
+
+
+def compiler_of(value: Any) -> Any:
+    """What `torch.compile` applied to make this function, which holds its backend and options."""
+    if not (isinstance(value, FunctionType) and "_torchdynamo_orig_callable" in vars(value)):
+        return None
+    return next((held for held in _closure(value) if type(held).__name__ == "OptimizeContext"), None)
+
+
+def torch_operator_name(value: Any) -> str | None:
+    return str(value) if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
 
 
 def _is_installed_file(file: str) -> bool:
@@ -81,7 +94,10 @@ class _Walk:
         self._modules: set[str] = set()
 
     def parts(self, value: Any) -> Iterator[Any]:
-        if type(value) in _SCALARS:
+        if isinstance(value, str | Path) and str(value).endswith(".so") and os.access(value, os.R_OK):
+            # A library that the kernel loads by its path.
+            yield from _contents([Path(value)])
+        elif type(value) in _SCALARS:
             yield value
         elif isinstance(value, bytes | bytearray):
             yield hashlib.sha256(value).hexdigest()
@@ -111,7 +127,9 @@ class _Walk:
             sources = [part for name in imported for part in self._module(name)]
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, sources
         if isinstance(value, FunctionType):
-            return self._function(value)
+            return *self._function(value), compiler_of(value)
+        if name := torch_operator_name(value):
+            return [name]
         if isinstance(value, type):
             if is_installed(value.__module__):
                 return [value.__module__, value.__qualname__]

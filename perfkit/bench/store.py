@@ -99,7 +99,10 @@ class Store:
 def checked_path(path: Any, op: str, argument: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ContractError(op, argument, path, "expected the path of a file")
-    return Path(path).expanduser().absolute()
+    whole = Path(path).expanduser().absolute()
+    if whole.exists() and not whole.is_file():
+        raise ContractError(op, argument, str(path), "expected a file, and this is a folder or a device")
+    return whole
 
 
 @contextmanager
@@ -153,9 +156,17 @@ def _parsed(line: str | bytes) -> dict[str, Any]:
 
 
 def _record(fields: dict[str, Any]) -> Record:
-    rows = [plain(row) | {"samples_us": list(map(float, row["samples_us"]))} for row in fields["rows"]]
+    rows: list[Row] = [
+        {
+            name: list(map(float, value)) if name == "samples_us" else plain(value)
+            for name, value in row.items()
+        }
+        for row in fields["rows"]
+    ]
     keys, places = list(map(str, fields["keys"])), list(map(int, fields["places"]))
-    is_whole = all(Status(row["status"]) and row.keys() >= {"case", "variant", "device"} for row in rows)
+    is_whole = rows and all(
+        Status(row["status"]) and row.keys() >= {"case", "variant", "device", "samples_us"} for row in rows
+    )
     if not (
         is_whole
         and fields["version"] == VERSION
@@ -187,11 +198,18 @@ def _latest(records: Sequence[Record]) -> list[Record]:
     later: dict[object, list[set[object]]] = defaultdict(list)
     kept = []
     for record in reversed(records):
-        points: set[object] = {tuple(str(row.get(name)) for name in _POINT) for row in record.rows}
-        # A tuning times the same tilings again on purpose, so none of its runs replaces another.
-        points = set(record.keys) if any("stage" in row for row in record.rows) else points
-        if points and not any(points <= other for other in later[next(iter(points))]):
+        # One call may give a case to any of its devices, whereas calls on two devices are both wanted.
+        views = [_points(record, scope) for scope in (record.call, record.rows[0]["device"])]
+        if not any(points <= other for points in views for other in later[next(iter(points))]):
             kept.append(record)
-            for point in points:
-                later[point].append(points)
+            for points in views:
+                for point in points:
+                    later[point].append(points)
     return kept[::-1]
+
+
+def _points(record: Record, scope: str) -> set[object]:
+    # A tuning times the same tilings again on purpose, so none of its runs replaces another.
+    if "stage" in record.rows[0]:
+        return set(record.keys)
+    return {(str(scope), *(str(row.get(name)) for name in _POINT)) for row in record.rows}

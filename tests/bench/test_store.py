@@ -84,7 +84,6 @@ def test_another_chip_version_or_built_in_kernel_is_measured_again(sweep, monkey
     monkeypatch.setitem(vars(sys.modules["perfkit.devices"].find_device("cpu")), "chip", "another")
     runs.add(sweep()["run"][0])
     (tmp_path / "kernels/deep").mkdir(parents=True)
-    (tmp_path / "ops.py").touch()
     monkeypatch.setattr(identity, "_PACKAGE", tmp_path)
     for source in ("x = 1", "x = 2", "x = 1"):
         (tmp_path / "kernels/deep/helper.py").write_text(source)
@@ -231,12 +230,24 @@ def test_a_full_disk_loses_nothing(sweep, store):
     assert sweep(CASES)[:4].equals(first)
 
 
+def test_only_a_run_of_the_same_devices_replaces_another(store):
+    for call, device in [
+        ("on 0", "npu:0"),
+        ("on 1", "npu:1"),
+        ("on 2 and 3", "npu:2"),
+        ("on 2 and 3", "npu:3"),
+    ]:
+        row = {"case": "c", "variant": "v", "status": "ok", "device": device, "samples_us": [1.0]}
+        Store(store, "sweep").append(Record(call, 0, ["key"], [0], [row]))
+    assert pk.load(store)["device"].tolist() == ["npu:0", "npu:1", "npu:3"]
+
+
 def test_writers_at_once_lose_no_line(store):
     def write(writer):
         own = Store(store, "sweep")
         for number in range(15):
             row = {"case": f"{writer}.{number}", "variant": "v", "status": "ok", "device": "cpu"}
-            own.append(Record("call", 0, ["key"], [0], [row | {"samples_us": [1.5] * 20_000}]))
+            own.append(Record("call", 0, ["key"], [0], [row | {"samples_us": [1.5] * 5000}]))
 
     with ThreadPoolExecutor(4) as writers:
         list(writers.map(write, range(4)))
@@ -263,7 +274,12 @@ def test_a_newer_or_foreign_file_is_refused_and_left_alone(sweep, store, text, w
 
 
 def test_a_bad_path_is_refused(sweep, tmp_path):
-    for call in (lambda: sweep(store=tmp_path), lambda: sweep(store=3), lambda: pk.load(tmp_path / "none")):
+    for call in (
+        lambda: sweep(store=tmp_path),
+        lambda: sweep(store=3),
+        lambda: sweep(store=os.devnull),
+        lambda: pk.load(tmp_path / "none"),
+    ):
         with pytest.raises(pk.ContractError, match=r"expected (a|the path of a) file"):
             call()
 
@@ -299,3 +315,11 @@ def test_a_file_of_each_version_loads(version):
     assert (len(simd["samples_us"]), simd["time_us"]) == (7, sorted(simd["samples_us"])[3])
     assert math.isnan(results["time_us"][2])
     assert pk.compare(results)["pairs"].tolist() == [7, 7, 0] * 2
+
+
+def test_a_rebuilt_library_that_a_kernel_loads_changes_its_digest(tmp_path):
+    library, digests = tmp_path / "libmine.so", set()
+    for build in (b"one", b"two", b"one"):
+        library.write_bytes(build)
+        digests.add(code_digest(lambda: torch.ops.load_library(library)))
+    assert len(digests) == 2

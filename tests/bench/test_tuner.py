@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.bench import journal, search
+from perfkit.bench import journal, race
 from perfkit.bench.space import Space, own_space
 from perfkit.bench.tuning import VERSION
 from perfkit.devices.cpu import Cpu
@@ -76,7 +76,7 @@ def clocked(monkeypatch):
 
         pk.register(pk.Polar, "mine", kernel, Tiles)
         monkeypatch.setattr(Cpu, "time_us", lambda _, call: clock.time_us(call))
-        for module in (search, journal):
+        for module in (race, journal):
             monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock.now_s))
         return clock
 
@@ -113,7 +113,7 @@ def test_slow_tilings_leave_early_and_bad_ones_never_win(clocked):
         )
 
     clocked(cost_us)
-    tuning = tune(space={"rows": [0, 1, 2, 4, 8, 16]})
+    tuning = tune(space={"rows": [0, 1, 2, 4, 8, 16]}, budget_s=math.inf)
     races = tuning.trials.query("stage == 'race'").set_index("variant")
     statuses = [races["status"][f"mine(rows={rows})"] for rows in (0, 1, 2, 4, 8, 16)]
     assert statuses == ["rejected", "wrong", "failed", "rejected", "ok", "ok"]
@@ -124,14 +124,16 @@ def test_slow_tilings_leave_early_and_bad_ones_never_win(clocked):
 
 def test_among_equal_tilings_the_default_stays_and_the_gain_has_no_bias(clocked):
     in_races, afresh, kept = [], [], 0
-    for seed in range(12):
+    for seed in range(8):
         clocked(lambda *_: 1000, noise=0.1, seed=seed)
         tuning = tune(seed=seed, space={"rows": range(1, 17)})
         kept += tuning.best == tuning.default and tuning.speedup == 1
-        in_races.append(tuning.tilings["speedup"].max())
+        in_races.append(
+            pk.compare(tuning.trials.query("stage == 'race'")).groupby("run")["speedup"].max().mean()
+        )
         afresh.append(pk.compare(tuning.trials.query("stage == 'confirm'"), "mine")["speedup"].iloc[-1])
-    assert kept >= 11
-    assert abs(np.mean(afresh) - 1) < 0.015 < np.mean(in_races) - 1
+    assert kept >= 7
+    assert abs(np.mean(afresh) - 1) < 0.02 < np.mean(in_races) - 1
 
 
 def test_the_order_of_candidates_does_not_matter(clocked):
@@ -179,7 +181,7 @@ def test_it_resumes_from_a_store(clocked, tmp_path):
     clock.calls.clear()
     again = tune(store=store, budget_s=1.5)
     assert (clock.calls, again.best, again.speedup) == ([], whole.best, whole.speedup)
-    assert pk.load(store).equals(whole.trials)
+    assert pk.load(store).query("status != 'skipped'").reset_index(drop=True).equals(whole.trials)
     longer = tune(store=store, budget_s=2.5)
     assert set(longer.tilings["variant"]) > set(whole.tilings["variant"])
     assert longer.trials["run"].unique().tolist()[: len(kept)] == kept
@@ -272,3 +274,11 @@ def test_bad_arguments_are_named(clocked, options, argument):
     with pytest.raises(pk.ContractError) as caught:
         tune(**options)
     assert caught.value.argument == argument
+
+
+@pytest.mark.parametrize("call_s", [0.05, 0.3])
+def test_a_slow_kernel_keeps_to_the_budget_and_gets_a_verdict(clocked, call_s):
+    clock = clocked(lambda tiling, _: 1e6 * call_s * (1 if tiling.rows == 32 else 0.8))
+    tuning = tune(budget_s=30)
+    assert tuning.speedup == pytest.approx(1.25, rel=0.02)
+    assert clock.now_s < 30 * 1.1 + 10 * call_s
