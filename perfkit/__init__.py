@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from perfkit.profiles.profile import Profile
     from perfkit.profiles.read import read_profile
     from perfkit.show import findings, plot
+    from perfkit.show.explorer import explore
+    from perfkit.show.magic import load_ipython_extension
     from perfkit.specs import Case, Indexer, Pipeline, Polar, SparseAttention
     from perfkit.specs.accuracy import Mismatch
     from perfkit.specs.quant import dequantise, pack_kv, quantise, unpack_kv
@@ -35,10 +37,10 @@ if TYPE_CHECKING:
 __all__ = [
     "Calibration", "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch",
     "Pipeline", "Polar", "Profile", "SparseAttention", "ToolchainError", "Tuning", "Variant", "calibrate",
-    "chip", "compare", "compare_runs", "compile_check", "copy_floor", "dequantise", "findings", "grid",
-    "knob", "load", "ops", "pack_kv", "plan", "plot", "predict", "predictions", "profile", "profile_kernel",
-    "quantisation_loss", "quantise", "read_cases", "read_profile", "register", "sweep", "tune", "unpack_kv",
-    "write_example",
+    "chip", "compare", "compare_runs", "compile_check", "copy_floor", "dequantise", "explore", "findings",
+    "grid", "knob", "load", "load_ipython_extension", "ops", "pack_kv", "plan", "plot", "predict",
+    "predictions", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases", "read_profile",
+    "register", "sweep", "tune", "unpack_kv", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
@@ -64,6 +66,8 @@ _NAMES = {
     "profiles.example": ("write_example",),
     "profiles.profile": ("Profile",),
     "profiles.read": ("read_profile",),
+    "show.explorer": ("explore",),
+    "show.magic": ("load_ipython_extension",),
     "specs": ("Case", "Indexer", "Pipeline", "Polar", "SparseAttention"),
     "specs.accuracy": ("Mismatch",),
     "specs.quant": ("dequantise", "pack_kv", "quantise", "unpack_kv"),
