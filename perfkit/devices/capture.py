@@ -69,6 +69,12 @@ class Capture:
             raise AttributeError(name)
         return getattr(self.profile, name)
 
+    def __repr__(self) -> str:
+        return f"Capture({self.device!r}, {self._profile or 'no result yet'})"
+
+    def _repr_html_(self) -> str | None:
+        return self._profile._repr_html_() if self._profile else None
+
     def _finish(self, kernels: pd.DataFrame) -> Profile:
         self._profile = Profile(kernels)
         return self._profile

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from perfkit.display import as_html
 from perfkit.errors import ContractError
 from perfkit.profiles.columns import COMMUNICATION, kernel_table
 from perfkit.profiles.diagnosis import diagnose
@@ -13,6 +14,9 @@ from perfkit.profiles.summary import compare_summaries, summarise
 if TYPE_CHECKING:
     from perfkit.profiles.cases import GivenLengths
     from perfkit.specs import Case
+
+_SHOWN_ROWS = 10
+_SHOWN_COLUMNS = ["device", "op", "input_shapes", "core", "calls", "total_us", "median_us", "share"]
 
 
 def _no_kernels() -> pd.DataFrame:
@@ -69,3 +73,10 @@ class Profile:
         captures = {capture for table in tables.values() for capture in table["capture"].unique()}
         sizes = [f"{name}={len(table):,}" for name, table in tables.items()]
         return f"Profile({', '.join([f'captures={len(captures)}', *sizes, f'origin={origins}'])})"
+
+    def _repr_html_(self) -> str:
+        summary = self.summary()
+        shown = summary.head(_SHOWN_ROWS)[["capture"] * (summary["capture"].nunique() > 1) + _SHOWN_COLUMNS]
+        shown = shown.assign(share=shown["share"].map("{:.0%}".format, na_action="ignore"))
+        note = f"{len(shown)} of {len(summary):,} rows of .summary(), costliest first. See also .diagnose()."
+        return as_html(repr(self), shown, [note if len(summary) else "It has no kernel launches."])

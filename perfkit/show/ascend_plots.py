@@ -14,7 +14,18 @@ from perfkit.chips import Chip
 from perfkit.errors import ContractError
 from perfkit.results import require_columns
 from perfkit.show.series import Columns, origin_of, points, require_prediction, text
-from perfkit.show.style import MARKERS, PALETTE, finish, interval, legend, new_axes, plain
+from perfkit.show.style import (
+    BESIDE,
+    MARKERS,
+    PALETTE,
+    Look,
+    finish,
+    interval,
+    legend,
+    looks,
+    new_axes,
+    plain,
+)
 
 if TYPE_CHECKING:
     from perfkit.ascend.predict import Prediction
@@ -25,13 +36,13 @@ def roofline(
 ) -> Axes:
     """Each row's throughput against its FLOPs per byte, under a chip's roofs. `soc=None` takes the rows'."""
     require_columns("plot.roofline", results, ("flops", "bytes", "chip"))
-    rows = points("plot.roofline", results, "tflops", by=by, distinct=False)
+    rows = points("plot.roofline", results, "tflops", by=by, distinct=False, apart=True)
     rows = rows[rows["flops"] > 0]
     if soc is None and results["chip"].nunique() != 1:
         reason = "expected a chip, since the rows are not of exactly one"
         raise ContractError("plot.roofline", "soc", soc, reason)
     chip = chips.chip(results["chip"].iloc[0] if soc is None else soc, "plot.roofline")
-    ax, ridge = ax or new_axes(7.5, 4.4), chip.cube_tflops / chip.hbm_gb_per_s * 1e3
+    ax, ridge = ax or new_axes(9, 4.4), chip.cube_tflops / chip.hbm_gb_per_s * 1e3
     intensities = rows["flops"] / rows["bytes"]
     left, right = min([ridge / 10, *intensities]) / 2, max([4 * ridge, *intensities]) * 2
     roofs = [(1, "-", f"{text(chip.hbm_gb_per_s)} GB/s, {text(chip.cube_tflops)} TFLOPS at 16 bits")]
@@ -42,15 +53,12 @@ def roofline(
         corners = np.array([left, times * ridge, right])
         heights = np.minimum(corners / ridge, times) * chip.cube_tflops
         drawn += ax.plot(corners, heights, line, color="black", linewidth=1, label=label)
-    styles = zip(itertools.cycle(PALETTE), itertools.cycle(MARKERS))
-    for (label, own), (colour, marker) in zip(rows.groupby("series", sort=False), styles, strict=False):
+    for label, own, look in looks(rows, by):
         errors = [abs(end - own["tflops"]) for end in reversed(interval(own, "tflops"))]
-        where = intensities[own.index], own["tflops"]
-        drawn.append(
-            ax.errorbar(*where, errors, fmt=marker, color=colour, elinewidth=0.6, label=plain(label))
-        )
+        style: dict[str, Any] = look.line | {"linestyle": "none", "elinewidth": 0.6}
+        drawn.append(ax.errorbar(intensities[own.index], own["tflops"], errors, label=label, **style))
     _log_axes(ax)
-    legend(ax, drawn, loc="lower right")
+    legend(ax, drawn, **BESIDE)
     heading = f"Roofs of {chip.label}\n{textwrap.fill(origin_of(rows), 80) or 'nothing was timed'}"
     return finish(ax, heading, "FLOPs per byte", "TFLOPS")
 
@@ -58,22 +66,32 @@ def roofline(
 def predicted_pipes(prediction: "Prediction", ax: Axes | None = None) -> Axes:
     """What fills the fixed cost and each pipe, beside the predicted time and its interval."""
     require_prediction("plot.predicted_pipes", prediction)
-    ax, lines = ax or new_axes(8, 3.2), {"fixed": prediction.fixed_us, **prediction.pipes}
+    ax, lines = ax or new_axes(8, 3.6), {"fixed": prediction.fixed_us, **prediction.pipes}
     labels = []
     for place, pipe in enumerate(lines):
         parts = {name: us for (own, name), us in prediction.parts.items() if own == pipe and us}
         widths = np.array(list(parts.values()))
         colour = PALETTE[-1] if pipe == prediction.bound else "#888888" if pipe == "fixed" else PALETTE[0]
-        ax.barh([place] * len(parts), widths, 0.6, widths.cumsum() - widths, color=colour, edgecolor="white")
-        labels.append(f"{pipe.upper()}\n{' + '.join(parts)}".strip())
+        style: dict[str, Any] = Look(colour, is_predicted=True).bar | {
+            "linestyle": "-"
+        }  # Dashes would blur the parts.
+        ax.barh([place] * len(parts), widths, 0.6, widths.cumsum() - widths, **style)
+        labels.append(f"{pipe.upper()}\n{textwrap.fill(' + '.join(parts), 32)}".strip())
     errors = [[prediction.time_us - prediction.lo_us], [prediction.hi_us - prediction.time_us]]
-    ax.errorbar([prediction.time_us], [len(lines)], xerr=errors, fmt="o", color="black", capsize=3)
+    ax.errorbar(
+        [prediction.time_us], [len(lines)], xerr=errors, fmt="o", color="black", mfc="white", capsize=3
+    )
     ax.set_yticks(range(len(lines) + 1), [*labels, f"TIME\n{prediction.timer} timer"], fontsize=8)
     ax.set(ylim=(len(lines) + 0.5, -0.5), xlim=(0, None))
     ax.grid(axis="x", alpha=0.25)
     plan, doubt = prediction.plan, "" if prediction.calibrated else ", uncalibrated"
     subject = textwrap.shorten(f"{plan.kernel}, {plan.variant.label}", 90)
-    return finish(ax, f"{subject}\npredicted for {plan.chip.label}{doubt}", "busiest core's time (µs)", "")
+    return finish(
+        ax,
+        f"{subject}\npredicted for {plan.chip.label}{doubt}",
+        "busiest core's time (µs); the longest pipe is orange",
+        "",
+    )
 
 
 def parity(judged: pd.DataFrame, by: Columns = ("op", "product"), ax: Axes | None = None) -> Axes:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from perfkit.display import without_maths
 from perfkit.profiles.profile import Profile
 from perfkit.results import Status, require_columns
 from perfkit.show.series import (
@@ -34,8 +35,7 @@ class Finding(str):
 
     def _repr_html_(self) -> str:
         paragraphs = "".join(f"<p>{html.escape(line)}</p>" for line in self.splitlines())
-        # The classes keep MathJax from reading a label's dollar signs.
-        return f'<div class="tex2jax_ignore mathjax_ignore" style="{_STYLE}">{paragraphs}</div>'
+        return without_maths(paragraphs, _STYLE)
 
 
 def together(*findings: str) -> Finding:

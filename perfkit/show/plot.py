@@ -1,6 +1,5 @@
 """Figures of results and profiles. Each takes `ax=`, returns it, and says where its numbers came from."""
 
-import itertools
 import math
 import textwrap
 from typing import Any
@@ -10,13 +9,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
+from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from perfkit.errors import is_real
 from perfkit.show.ascend_plots import parity, predicted_pipes, roofline
 from perfkit.show.profile_plots import core_balance, pipes, timeline
-from perfkit.show.series import Columns, origin_of, points, require_numbers, rows_of, text, title
-from perfkit.show.style import MARKERS, PALETTE, finish, interval, legend, new_axes, plain
+from perfkit.show.series import Columns, axis_title, origin_of, points, require_numbers, rows_of, text
+from perfkit.show.style import BESIDE, finish, interval, legend, looks, new_axes, plain
 from perfkit.show.tuning_plots import field_importance, tiling_map
 
 __all__ = [
@@ -24,12 +24,6 @@ __all__ = [
     "scaling", "speedup_map", "tiling_map", "timeline",
 ]  # fmt: skip
 
-_OWN_COLOURS = {
-    **dict.fromkeys(("simd", "tiled"), PALETTE[0]),
-    **dict.fromkeys(("simt", "dense"), PALETTE[-1]),
-    "vendor": "#000000",
-    "reference": "#888888",
-}
 _MARKS = {"faster": "", "slower": "", "same": " =", "unclear": " ?"}
 
 
@@ -45,14 +39,18 @@ def scaling(
     results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "variant", ax: Axes | None = None
 ) -> Axes:
     """A curve of `y` against `x` for each series, with its interval. `x` may be a tiling field."""
-    rows = points("plot.scaling", results, y, x, by=by)
+    rows = points("plot.scaling", results, y, x, by=by, apart=True)
     require_numbers("plot.scaling", rows, x)
     ax = ax or new_axes(7, 4)
-    colours = _colours(rows["series"])
-    for (label, own), marker in zip(rows.groupby("series", sort=False), itertools.cycle(MARKERS)):
+    for label, own, look in looks(rows, by):
         own = own.sort_values(x)
-        ax.plot(own[x], own[y], marker=marker, markersize=4, color=colours[label], label=plain(label))
-        ax.fill_between(own[x], *interval(own, y), color=colours[label], alpha=0.2, linewidth=0)
+        ax.plot(own[x], own[y], markersize=5, label=label, **look.line)
+        lo, hi = interval(own, y)
+        ax.fill_between(
+            own[x], lo, hi, color=look.colour, alpha=0.07 if look.is_predicted else 0.2, linewidth=0
+        )
+        if len(own) == 1:  # A band of one point has no width.
+            ax.vlines(own[x], lo, hi, color=look.colour, linewidth=0.8)
     if len(rows):
         if _spans(rows[x], 8):
             ax.set_xscale("log", base=2)
@@ -60,34 +58,33 @@ def scaling(
         if rows[x].nunique() <= 9:
             ax.set_xticks(rows[x].unique())
         _scale_values(ax, "y", rows[y], log_from=4 if ax.get_xscale() == "log" else 15)
-        legend(ax, ax.lines)
+        legend(ax, ax.lines, **BESIDE if len(ax.lines) > 4 else {})
     ax.grid(alpha=0.25)
-    return _finish(ax, rows, title(x), title(y))
+    return _finish(ax, rows, axis_title(x), axis_title(y))
 
 
 def bars(
     results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "variant", ax: Axes | None = None
 ) -> Axes:
     """A group of bars of `y` for each value of `x`, with intervals."""
-    rows = points("plot.bars", results, y, x, by=by)
+    rows = points("plot.bars", results, y, x, by=by, apart=True)
     places = {value: place for place, value in enumerate(rows[x].unique())}
-    colours = _colours(rows["series"])
     # Where no two series share a value of `x`, there is nothing to set side by side.
-    slots = 1 if rows[x].is_unique else len(colours)
+    slots = 1 if rows[x].is_unique else max(1, rows["series"].nunique())
     ax, height, drawn = ax or new_axes(8, 1.6 + 0.2 * len(rows)), 0.8 / slots, []
-    for number, (label, own) in enumerate(rows.groupby("series", sort=False)):
+    for number, (label, own, look) in enumerate(looks(rows, by)):
         errors = [abs(end - own[y]) for end in interval(own, y)]
         centres = [places[value] - 0.4 + height * (number % slots + 0.5) for value in own[x]]
-        style: dict[str, Any] = {"color": colours[label], "error_kw": {"linewidth": 0.8, "ecolor": "#444444"}}
-        drawn.append(ax.barh(centres, own[y], height, xerr=errors, label=plain(label), **style))
+        style: dict[str, Any] = look.bar | {"error_kw": {"linewidth": 0.8, "ecolor": "#555555"}}
+        drawn.append(ax.barh(centres, own[y], 0.9 * height, xerr=errors, label=label, **style))
     ax.set_yticks(list(places.values()), [plain(text(value)) for value in places])
     ax.invert_yaxis()
     if len(rows):
         # A bar's length means nothing on a logarithmic axis.
         _scale_values(ax, "x", rows[y], log_from=math.inf)
-        legend(ax, drawn, loc="upper left", bbox_to_anchor=(1, 1))
+        legend(ax, drawn, **BESIDE)
     ax.grid(axis="x", alpha=0.25)
-    return _finish(ax, rows, title(y), "")
+    return _finish(ax, rows, axis_title(y), "" if rows[x].map(type).eq(str).all() else axis_title(x))
 
 
 def speedup_map(comparison: pd.DataFrame, variant: str, x: str, y: str, ax: Axes | None = None) -> Axes:
@@ -113,13 +110,18 @@ def speedup_map(comparison: pd.DataFrame, variant: str, x: str, y: str, ax: Axes
                 va="center",
                 color=ink,
             )
+            if row.get("origin") == "predicted":
+                corner = column - 0.45, line - 0.42
+                ax.add_patch(Rectangle(corner, 0.9, 0.84, fill=False, linestyle="--", edgecolor=ink))
         image = ax.imshow(shades, cmap="RdBu", norm=LogNorm(1 / reach, reach), aspect="auto")
         bar = ax.figure.colorbar(image, ticks=[1 / reach, 1, reach], format="%.2g×")
         bar.minorticks_off()
-        bar.set_label(plain(f"{rows['variant'].iloc[0]} over {', '.join(rows['baseline'].unique())}"))
+        bar.set_label(
+            plain(f"speed-up of {rows['variant'].iloc[0]}\nover {', '.join(rows['baseline'].unique())}")
+        )
     ax.set_xticks(range(len(across)), [plain(_short(value)) for value in across])
     ax.set_yticks(range(len(down)), [plain(_short(value)) for value in down])
-    return _finish(ax, rows, f"{title(x)}      (= same, ? unclear)", title(y))
+    return _finish(ax, rows, f"{axis_title(x)}      (= same, ? unclear)", axis_title(y))
 
 
 def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str) -> Axes:
@@ -144,12 +146,6 @@ def _scale_values(ax: Axes, which: str, values: pd.Series, log_from: float) -> N
 
 def _spans(values: pd.Series, ratio: float) -> bool:
     return bool(values.min() > 0 and values.max() >= ratio * values.min())
-
-
-def _colours(labels: pd.Series) -> dict[str, str]:
-    taken = {_OWN_COLOURS.get(label) for label in labels}
-    spare = itertools.cycle(colour for colour in PALETTE if colour not in taken)
-    return {label: _OWN_COLOURS.get(label) or next(spare) for label in labels.unique()}
 
 
 def _short(value: Any) -> str:

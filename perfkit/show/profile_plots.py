@@ -5,13 +5,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from perfkit.errors import require_among, require_integer
+from perfkit.errors import ContractError, require_among, require_integer
 from perfkit.profiles.columns import PIPE_RATIOS, TEXT
 from perfkit.profiles.diagnosis import kernel_rows
 from perfkit.profiles.limits import working_ratios
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.summary import launches
-from perfkit.show.style import PALETTE, finish, new_axes, plain
+from perfkit.show.style import BESIDE, PALETTE, finish, legend, new_axes, plain
 
 _ORIGINS = {"profile": "read from a profile of", "synthetic": "SYNTHETIC example, not measured on"}
 _OTHER = "#BBBBBB"
@@ -19,6 +19,7 @@ _OTHER = "#BBBBBB"
 
 def pipes(profile: Profile, top: int = 10, ax: Axes | None = None) -> Axes:
     """How busy each pipe is in the costliest kernels. Pipes overlap, so a row does not add up to 1."""
+    _require_profile("plot.pipes", profile)
     rows = kernel_rows(profile.kernels, profile.cores)
     # The scalar pipe of a kind of core that finished early looks saturated, so such cores stay blank.
     busy = pd.DataFrame([working_ratios(row.dropna()) for _, row in rows.iterrows()], rows.index)
@@ -52,6 +53,7 @@ def pipes(profile: Profile, top: int = 10, ax: Axes | None = None) -> Axes:
 
 def core_balance(profile: Profile, launch: str | None = None, ax: Axes | None = None) -> Axes:
     """Each core's time in one `msprof op` launch: the slowest, or the slowest with this `launch` label."""
+    _require_profile("plot.core_balance", profile)
     cores, ax = profile.cores, ax or new_axes(9, 3.4 if len(profile.cores) else 1)
     if cores.empty:
         return _nothing(ax, "no per-core rows in this profile: they come from msprof op")
@@ -65,7 +67,7 @@ def core_balance(profile: Profile, launch: str | None = None, ax: Axes | None = 
         centres = own["block"].to_numpy(float) - 0.4 + width * (number + 0.5)
         ax.bar(centres, own["time_us"], width, color=PALETTE[number % len(PALETTE)], label=plain(core))
     ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
-    ax.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(1, 1))
+    legend(ax, ax.containers, **BESIDE)
     name = cores["name"].fillna("unnamed kernel").iloc[0]
     return finish(ax, f"{_cut(name, 70)}\n{_heading(cores)}", "block", "time (µs)")
 
@@ -77,6 +79,7 @@ def timeline(
     ax: Axes | None = None,
 ) -> Axes:
     """Kernels over time, a lane for each stream, in the named capture or else the first."""
+    _require_profile("plot.timeline", profile)
     tasks = launches(profile.tasks).dropna(subset=["start_ns", "duration_us"])
     if tasks.empty:
         return _nothing(ax or new_axes(9, 1), "no kernel in this profile has a start time")
@@ -105,17 +108,15 @@ def timeline(
         )
     ax.set_xlim(window_us)
     ax.set_yticks(range(lanes.ngroups), [plain(lane) for lane in lanes.groups])
-    legend = colours | ({"other": _OTHER} if tasks["op"].nunique() > len(colours) else {})
-    labels = [plain(_cut(op, 34)) for op in legend]
-    ax.legend(
-        [Patch(color=colour) for colour in legend.values()],
-        labels,
-        frameon=False,
-        fontsize=9,
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-    )
+    named = colours | ({"other": _OTHER} if tasks["op"].nunique() > len(colours) else {})
+    legend(ax, [Patch(color=colour, label=plain(_cut(op, 34))) for op, colour in named.items()], **BESIDE)
     return finish(ax, f"{_cut(capture, 70)}\n{_heading(tasks)}", "time since the first kernel (µs)", "")
+
+
+def _require_profile(op: str, profile: object) -> None:
+    if not isinstance(getattr(profile, "tasks", None), pd.DataFrame):
+        reason = "expected a profile or a capture; plot.predicted_pipes draws a prediction"
+        raise ContractError(op, "profile", type(profile), reason)
 
 
 def _heading(rows: pd.DataFrame) -> str:

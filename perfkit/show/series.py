@@ -1,17 +1,19 @@
 """Picking the rows and columns that a figure or a sentence is about."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
+from perfkit.display import text
 from perfkit.errors import ContractError, is_real, require_among
 from perfkit.results import provenance, require_columns
 
 Columns = str | Sequence[str]
 
 TITLES = {
-    "time_us": "time (µs)",
+    "speedup": "speed-up (×)",
     "gb_per_s": "GB/s",
     "tflops": "TFLOPS",
     "floor_ratio": "time ÷ copy of the same bytes",
@@ -19,18 +21,15 @@ TITLES = {
     "q_len": "query tokens",
     "topk": "top-k",
 }
+_UNITS = {"kv_len": "tokens", "topk": "keys", "page_size": "tokens", "batch": "requests", "rank": "axes"}
 
 
 def title(column: str) -> str:
-    return TITLES.get(column, column.replace("_", " "))
+    return TITLES.get(column, re.sub(r"_us$", " (µs)", column).replace("_", " "))
 
 
-def text(value: Any) -> str:
-    """A value for a label: whole numbers in full, others to three digits."""
-    if not is_real(value):
-        return str(value)
-    number = float(value)
-    return f"{number:,.0f}" if number.is_integer() or abs(number) >= 100 else f"{number:.3g}"
+def axis_title(column: str) -> str:
+    return f"{title(column)} ({_UNITS[column]})" if column in _UNITS else title(column)
 
 
 def mention(column: str, value: Any) -> str:
@@ -38,10 +37,13 @@ def mention(column: str, value: Any) -> str:
     return value if isinstance(value, str) else f"{title(column)} {text(value)}"
 
 
+def is_predicted(rows: pd.DataFrame) -> pd.Series:
+    return rows.reindex(columns=["origin"])["origin"] == "predicted"
+
+
 def origin_of(rows: pd.DataFrame) -> str:
     """Where the numbers came from. Predictions name no device, and say how many no timing supports."""
-    is_predicted = rows.reindex(columns=["origin"])["origin"] == "predicted"
-    parts, predicted = [provenance(rows[~is_predicted])], rows[is_predicted]
+    parts, predicted = [provenance(rows[~is_predicted(rows)])], rows[is_predicted(rows)]
     if len(predicted):
         doubtful = len(predicted) - predicted.reindex(columns=["calibrated"])["calibrated"].eq(True).sum()
         share = "" if doubtful == len(predicted) else f"{doubtful} of {len(predicted)} "
@@ -76,11 +78,18 @@ def require_numbers(op: str, rows: pd.DataFrame, x: str) -> None:
 
 
 def points(
-    op: str, results: pd.DataFrame, y: str, *keys: str, by: Columns = (), distinct: bool = True
+    op: str,
+    results: pd.DataFrame,
+    y: str,
+    *keys: str,
+    by: Columns = (),
+    distinct: bool = True,
+    apart: bool = False,
 ) -> pd.DataFrame:
     """The rows that have a `y`, with a label in `series`. A key is a column or a tiling field.
 
     With `distinct`, rows that fall on one point raise an error, since averaging would invent a number.
+    With `apart`, rows of different origins, devices or chips never share a series.
     """
     by = [by] if isinstance(by, str) else list(by)
     require_columns(op, results, [y])
@@ -99,6 +108,7 @@ def points(
             if is_word
             else rows.dropna(subset=key)
         )
+    by += _sources(rows, by, keys) if apart else []
     rows["series"] = [_label(row, by) for row in rows.to_dict("records")]
     clashing = rows[rows.duplicated([*keys, "series"], keep=False)]
     if distinct and len(clashing):
@@ -106,6 +116,15 @@ def points(
         reason = f"expected one row for each {' and '.join(names)}; filter the table, or name more columns"
         raise ContractError(op, "results", clashing[names].iloc[0].to_dict(), reason)
     return rows
+
+
+def _sources(rows: pd.DataFrame, by: Sequence[str], keys: Sequence[str]) -> list[str]:
+    """The fewest columns that tell the rows' sources apart. A source along an axis is apart already."""
+    names, count = list[str](), 1
+    for name in ("origin", "device", "chip") if {"device", "chip"}.isdisjoint(keys) else ("origin",):
+        if name in rows and (finer := len(rows[[*names, name]].drop_duplicates())) > count:
+            names, count = [*names, name], finer
+    return [name for name in names if name not in by]
 
 
 def _label(row: dict[str, Any], by: Sequence[str]) -> str:

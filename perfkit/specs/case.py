@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
+import pandas as pd
 import torch
 
+from perfkit.display import as_html
 from perfkit.errors import ContractError, require_among, require_integer
 from perfkit.specs.accuracy import Checker
 from perfkit.specs.rules import Arguments, Operator
@@ -19,6 +21,9 @@ MAX_ELEMENTS = 2**56
 
 CASE_TYPES: dict[str, type["Case"]] = {}
 """The case class of each operator name."""
+
+CHOICES: dict[tuple[type["Case"], str], tuple[Any, ...]] = {}
+"""For a form's menus: what a case class allows in a field. Making a case fills it."""
 
 
 @dataclass(frozen=True)
@@ -135,10 +140,18 @@ class Case(ABC):
             shown.append(f"inputs=<{self.given.checksum:08x}>")
         return f"{type(self).__name__}({', '.join(shown)})"
 
+    def _repr_html_(self) -> str:
+        work = f"One call needs {self.flops:,} FLOPs, and reads and writes {self.bytes:,} bytes."
+        shown = pd.Series(
+            {name: value for name, value in self.columns().items() if value != ""}, dtype=object
+        )
+        return as_html(f"{self.op}: {self!r}", shown, [work])
+
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
     def _among(self, name: str, choices: tuple[Any, ...]) -> None:
+        CHOICES[type(self), name] = choices
         require_among(type(self).__name__, name, getattr(self, name), choices)
 
     def _integers(self, name: str, least: int) -> None:

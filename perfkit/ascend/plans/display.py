@@ -1,51 +1,21 @@
 """A plan or a prediction as text, and as a notebook's table with a picture of the work of each core."""
 
 import base64
-import html
-import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import pandas as pd
 
-from perfkit.errors import is_integer
+from perfkit import display
+from perfkit.display import as_text
+
+__all__ = ["as_html", "as_text"]
 
 _WIDTH, _HEIGHT, _MARGIN = 440, 150, 22
-_LONGEST_HEADING = 300
 _BUSY, _IDLE = "#0072B2", "#D55E00"
 
 
-def as_text(heading: str, table: pd.Series, notes: Sequence[str]) -> str:
-    width = max(map(len, table.index))
-    rows = (f"  {name:<{width}}  {_cell(value)}" for name, value in table.items())
-    return "\n".join([_short(heading), *rows, *notes])
-
-
 def as_html(heading: str, table: pd.Series, notes: Sequence[str], work: pd.Series | None = None) -> str:
-    rows = "".join(
-        f"<tr><th>{html.escape(name)}</th><td>{html.escape(_cell(value))}</td></tr>"
-        for name, value in table.items()
-    )
-    picture = "" if work is None else _picture(work)
-    remarks = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
-    # The classes keep MathJax from reading a label's dollar signs.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{html.escape(_short(heading))}</b></p>'
-        '<div style="display: flex; flex-wrap: wrap; gap: 2em; align-items: flex-start">'
-        f'<table style="margin: 0">{rows}</table>'
-        f'<div style="max-width: {_WIDTH}px">{picture}{remarks}</div></div></div>'
-    )
-
-
-def _short(heading: str) -> str:
-    """A ragged batch spells out every length, so a long heading loses its middle."""
-    if len(heading) <= _LONGEST_HEADING:
-        return heading
-    return f"{textwrap.shorten(heading, _LONGEST_HEADING // 2)} {heading[-_LONGEST_HEADING // 2 :]}"
-
-
-def _cell(value: Any) -> str:
-    return f"{value:,}" if is_integer(value) else str(value)
+    return display.as_html(heading, table, notes, "" if work is None else _picture(work))
 
 
 def _picture(work: pd.Series) -> str:
