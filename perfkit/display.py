@@ -29,11 +29,11 @@ def as_text(heading: str, table: pd.Series, notes: Sequence[str]) -> str:
 
 
 def as_html(heading: str, table: pd.Series | pd.DataFrame, notes: Sequence[str], picture: str = "") -> str:
-    """A heading over a table, with notes beside it. Only `picture` is taken as HTML."""
+    """A heading over a table, with notes beside or above it. Only `picture` is taken as HTML."""
     remarks = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
     return without_maths(
         f"<p><b>{html.escape(short(heading))}</b></p>"
-        '<div style="display: flex; flex-wrap: wrap; gap: 0 2em; align-items: flex-start">'
+        '<div style="display: flex; flex-wrap: wrap-reverse; gap: 0 2em; align-items: flex-end">'
         f'{_table(table)}<div style="flex: 1 1 16em">{picture}{remarks}</div></div>'
     )
 

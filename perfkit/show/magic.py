@@ -20,7 +20,7 @@ def load_ipython_extension(shell: Any) -> None:
     def perfkit(line: str, cell: str) -> Profile:
         from perfkit.devices.capture import profile  # Loading the extension need not wait for torch.
 
-        given = parser.parse_args(shlex.split(line, comments=True))
+        given = parser.parse_args(shlex.split(line))
         if given.name is not None and (not given.name.isidentifier() or keyword.iskeyword(given.name)):
             raise ContractError("%%perfkit", "name", given.name, "expected a name for a Python variable")
         source = shell.transform_cell(cell)

@@ -84,7 +84,8 @@ def bars(
         _scale_values(ax, "x", rows[y], log_from=math.inf)
         legend(ax, drawn, **BESIDE)
     ax.grid(axis="x", alpha=0.25)
-    return _finish(ax, rows, axis_title(y), "" if rows[x].map(type).eq(str).all() else axis_title(x))
+    are_names = all(isinstance(value, str) for value in places)
+    return _finish(ax, rows, axis_title(y), "" if are_names else axis_title(x))
 
 
 def speedup_map(comparison: pd.DataFrame, variant: str, x: str, y: str, ax: Axes | None = None) -> Axes:

@@ -11,13 +11,15 @@ import ipywidgets as widgets  # type: ignore[import-untyped]
 
 from perfkit.bench.workloads import _value as read_cell
 from perfkit.display import short, without_maths
-from perfkit.errors import ContractError, Unavailable, spell
+from perfkit.errors import ContractError, Unavailable
 from perfkit.specs import Case
 from perfkit.specs.case import CHOICES
 
 LONGEST_MENU = 24
 # What a field without a default starts at.
 FIRST_SHAPE, FIRST_SIZE = (256, 1024), 8192
+# A menu takes None for "nothing is selected", and goes blank.
+_NONE = object()
 
 
 class Form(widgets.Box):
@@ -37,14 +39,15 @@ class Form(widgets.Box):
     def fill(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
             control = self.controls[name]
-            control.value = str(value) if isinstance(control, widgets.Text) else value
+            is_text = isinstance(control, widgets.Text)
+            control.value = str(value) if is_text else _NONE if value is None else value
 
     def read(self, parse: Callable[[str, str], Any] | None = None) -> dict[str, Any]:
         """The fields that are set."""
         values = {}
         for name, control in self.controls.items():
             if not isinstance(control, widgets.Text):
-                values[name] = control.value
+                values[name] = None if control.value is _NONE else control.value
             elif typed := control.value.strip():
                 values[name] = parse(name, typed) if parse else _literal(typed)
         return values
@@ -54,26 +57,35 @@ class Form(widgets.Box):
             control.observe(on_change, "value")
         return self
 
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        """Outline the control that the block's error names."""
+        blamed = None
+        try:
+            yield
+        except ContractError as error:
+            blamed = error.argument
+            raise
+        finally:
+            for name, control in self.controls.items():
+                (control.add_class if name == blamed else control.remove_class)("perfkit-blamed")
+
 
 class Notice(widgets.HTML):
     """The place beside some controls where their error shows."""
 
     @contextmanager
-    def catching(self, *forms: Form) -> Iterator[None]:
+    def catching(self) -> Iterator[None]:
         """Show what the block raises, since a notebook hides errors from a widget's callback."""
-        self.value, blamed = "", None
+        self.value = ""
         try:
             yield
         except (Exception, KeyboardInterrupt) as error:
             is_contract = isinstance(error, ContractError)
-            blamed = getattr(error, "argument", None)
             words = short(str(error) if is_contract else f"{type(error).__name__}: {error}")
             colour = "#888888" if isinstance(error, Unavailable) else "#D55E00"
             style = f"border-left: 3px solid {colour}; padding: 0.3em 0.8em"
             self.value = without_maths(f'<span role="alert">{html.escape(words)}</span>', style)
-        for form in forms:
-            for name, control in form.controls.items():
-                (control.add_class if name == blamed else control.remove_class)("perfkit-blamed")
 
 
 def first_case(case_type: type[Case]) -> Case:
@@ -124,12 +136,12 @@ def _fields(case_type: type[Case]) -> dict[str, dataclasses.Field[Any]]:
 
 
 def _control(name: str, choices: Collection[Any] | None, may_be_unset: bool) -> widgets.ValueWidget:
-    look = {"description": name, "style": {"description_width": "6.5em"}, "layout": {"width": "15.5em"}}
+    look = {"description": name, "style": {"description_width": "7.5em"}, "layout": {"width": "16.5em"}}
     # A range may be too long even for len().
     if choices is None or (isinstance(choices, range) and choices[LONGEST_MENU:]):
-        return widgets.Text(tooltip=spell(choices) if choices else name, **look)
-    options = [(str(choice), choice) for choice in choices]
-    return widgets.Dropdown(options=[("default", None)] * may_be_unset + options, **look)
+        return widgets.Text(tooltip=repr(choices) if choices else name, **look)
+    options = [(str(choice), _NONE if choice is None else choice) for choice in choices]
+    return widgets.Dropdown(options=[("default", _NONE)] * may_be_unset + options, **look)
 
 
 def _literal(typed: str) -> Any:

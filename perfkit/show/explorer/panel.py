@@ -20,7 +20,7 @@ _STYLE = """
 .perfkit-section { border-top: 1px solid #8888; margin-top: 0.6em; padding-top: 0.3em }
 .perfkit-section .jp-RenderedHTMLCommon * { line-height: 1.35 }
 .perfkit-section .jp-RenderedHTMLCommon :is(td, th) { padding: 0.25em 0.5em }
-.perfkit-blamed :is(input, select) { outline: 2px solid #D55E00; outline-offset: -2px }
+.perfkit-blamed :is(input, select) { box-shadow: inset 0 0 0 2px #D55E00 }
 """
 
 
@@ -40,7 +40,7 @@ class Explorer(widgets.VBox):
         case_types = dict.fromkeys([*CASE_TYPES.values(), type(case)])
         operators = [(own.__name__, own) for own in case_types]
         chips = [(own.label, own) for own in dict.fromkeys([*known_chips(), chip])]
-        look = {"style": {"description_width": "6.5em"}}
+        look = {"style": {"description_width": "7.5em"}}
         self.operator = widgets.Dropdown(description="operator", options=operators, value=type(case), **look)
         self.chip = widgets.Dropdown(description="chip", options=chips, value=chip, **look)
         self.fields, self.notice = widgets.VBox(), Notice()
@@ -72,15 +72,19 @@ class Explorer(widgets.VBox):
         if case_type not in self._forms:
             self._forms[case_type] = case_form(case_type, first if case_type is type(first) else None)
             self._forms[case_type].watch(self._refresh)
-        self.fields.children = [form := self._forms[case_type]]
+        form, sections = self._forms[case_type], (self.predicted, self.measured, self.compiled)
+        if form not in self.fields.children:
+            self.fields.children = [form]
+            for section in sections:
+                section.controls.children = []
         self.case: Case | None = None
-        with self.notice.catching(form):
+        with self.notice.catching(), form.blaming():
             case = read_case(case_type, form)
             # A case made from the user's tensors keeps them for as long as its fields are left alone.
             case = first if (case_type, case.fields()) == (type(first), first.fields()) else case
             case.operator.check(case.outline(), chip.family, contents=False)
             self.case = case
-        for section in (self.predicted, self.measured, self.compiled):
+        for section in sections:
             section.case, section.chip = self.case, chip
             section.refresh()
 

@@ -53,6 +53,10 @@ class Section(widgets.VBox):
         super().__init__([title, self.controls, widgets.HBox([*actions, self.notice]), self.answer])
         self.add_class("perfkit-section")
 
+    @property
+    def ticked(self) -> list["Choice"]:
+        return [row for row in self.controls.children if row.tick.value]
+
 
 class Predicted(Section):
     prediction: Prediction | None = None
@@ -65,7 +69,7 @@ class Predicted(Section):
     def refresh(self, _: Any = None) -> None:
         self.prediction, self.notice.value = None, ""
         if self.case:
-            with self.notice.catching(*self._forms.values()):
+            with self.notice.catching():
                 self.prediction = self._predict(self.case)
         found = self.prediction
         self.answer.value = side_by_side(found._repr_html_(), found.plan._repr_html_()) if found else ""
@@ -85,8 +89,9 @@ class Predicted(Section):
             self._forms[key] = Form(choices, tiling).watch(self.refresh)
         self._forms[key].hint(tiling)
         self.controls.children = [*builds, self._forms[key]]
-        variant = found.plan.variant.with_tiling(**self._forms[key].read())
-        return predict(case, variant, self.chip) if variant.tiling else found
+        with self._forms[key].blaming():
+            variant = found.plan.variant.with_tiling(**self._forms[key].read())
+            return predict(case, variant, self.chip) if variant.tiling else found
 
     def _as_shipped(self, case: Case) -> Prediction:
         if isinstance(case, BatchCase) and max(case.batch, case.query_tokens) > LIVE_QUERIES:
@@ -100,19 +105,21 @@ class Predicted(Section):
 class Choice(widgets.HBox):
     """A variant to tick. With a kernel, it has that kernel's tiling fields."""
 
-    def __init__(self, variant: Variant, kernel: Kernel | None, is_ticked: bool) -> None:
+    def __init__(self, variant: Variant, kernel: Kernel | None, is_ticked: bool, on_change: Any) -> None:
         self._variant, self._tiling_type = variant, kernel.tiling if kernel else None
         self.tick = widgets.Checkbox(is_ticked, indent=False, layout={"flex": "0 0 1.6em"})
         # A checkbox's own description would be typeset as mathematics.
         label = widgets.HTML(without_maths(html.escape(variant.label)), layout={"flex": "0 0 auto"})
         label.layout.min_width, self.form = "6em", tiling_form(self._tiling_type)
-        super().__init__([self.tick, label, self.form])
+        super().__init__([self.tick, label, self.form.watch(on_change)])
+        self.tick.observe(on_change, "value")
 
     def read(self, op: str) -> Variant:
         if self._tiling_type is None:
             return self._variant
-        variant = self._variant.with_tiling(**self.form.read())
-        build_tiling(self._tiling_type, variant, op)
+        with self.form.blaming():
+            variant = self._variant.with_tiling(**self.form.read())
+            build_tiling(self._tiling_type, variant, op)
         return variant
 
 
@@ -135,18 +142,15 @@ class Measured(Section):
         self._unticked = {(type(case), variant) for variant in left_out}
 
     def refresh(self, _: Any = None) -> None:
-        self.variants = []
+        self.variants, self.notice.value = [], ""
         if case := self.case:
             kernels = {Variant(own.name): own for own in kernels_of(type(case), self._device.kind)}
             listed = dict.fromkeys([*kernels, *self._pinned.get(type(case), ())])
-            rows = self.controls.children = [
-                self._choice(type(case), own, kernels.get(own)) for own in listed
-            ]
-            ticked = [row for row in rows if row.tick.value]
-            with self.notice.catching(*(row.form for row in ticked)):
-                if not ticked:
+            self.controls.children = [self._choice(type(case), own, kernels.get(own)) for own in listed]
+            with self.notice.catching():
+                if not self.ticked:
                     raise ContractError(case.op, "variants", [], "expected at least one to be ticked")
-                self.variants = list(dict.fromkeys(row.read(case.op) for row in ticked))
+                self.variants = list(dict.fromkeys(row.read(case.op) for row in self.ticked))
         self.button.disabled = self.pin.disabled = not self.variants
 
     def measure(self, _: Any = None) -> None:
@@ -173,9 +177,8 @@ class Measured(Section):
     def _choice(self, case_type: type[Case], variant: Variant, kernel: Kernel | None) -> Choice:
         key = case_type, variant, kernel and kernel.tiling
         if key not in self._choices:
-            choice = self._choices[key] = Choice(variant, kernel, (case_type, variant) not in self._unticked)
-            choice.tick.observe(self.refresh, "value")
-            choice.form.watch(self.refresh)
+            is_ticked = (case_type, variant) not in self._unticked
+            self._choices[key] = Choice(variant, kernel, is_ticked, self.refresh)
         return self._choices[key]
 
 
@@ -194,18 +197,16 @@ class Compiled(Section):
             kernels = [own for own in kernels_of(type(self.case), "npu") if own.name in OWN_KERNELS]
             for kernel in kernels:
                 if kernel not in self._choices:
-                    self._choices[kernel] = Choice(Variant(kernel.name), kernel, True)
-                    self._choices[kernel].form.watch(self.refresh)
+                    self._choices[kernel] = Choice(Variant(kernel.name), kernel, True, self.refresh)
             self.controls.children = [self._choices[kernel] for kernel in kernels]
-        self.button.disabled = not (self.case and self.controls.children)
+        self.button.disabled = not (self.case and self.ticked)
 
     def check(self, _: Any = None) -> None:
         if not (case := self.case):
             return
-        ticked = [row for row in self.controls.children if row.tick.value]
         self.button.disabled, self.button.description = True, "Compiling…"
-        with self.notice.catching(*(row.form for row in ticked)):
-            verdicts = (repr(compile_check(case, row.read(case.op), self.chip)) for row in ticked)
+        with self.notice.catching():
+            verdicts = (repr(compile_check(case, row.read(case.op), self.chip)) for row in self.ticked)
             self.answer.value = side_by_side(*(findings.Finding(own)._repr_html_() for own in verdicts))
         self.button.disabled, self.button.description = False, "Check fit"
 
