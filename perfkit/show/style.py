@@ -18,6 +18,9 @@ _HATCHES = "", "....", "xxx", "|||", "oo", "++"
 _OWN_COLOURS = {
     **dict.fromkeys(("simd", "tiled"), PALETTE[0]),
     **dict.fromkeys(("simt", "dense"), PALETTE[-1]),
+    # The two tilings that are most often set beside their defaults get the lighter blue and orange.
+    "simd(reuse_trig=True)": PALETTE[4],
+    "simt(merge_axes=True)": PALETTE[3],
     "vendor": "#000000",
     "reference": "#888888",
 }
