@@ -39,7 +39,8 @@ bench: install
 
 # Refreshes the outputs that are committed in notebooks/.
 notebooks: install
-	TQDM_DISABLE=1 $(RUN) nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+	TQDM_DISABLE=1 $(RUN) nbconvert --execute --inplace --ExecutePreprocessor.record_timing=False \
+		--ExecutePreprocessor.store_widget_state=False notebooks/*.ipynb
 
 ifdef PYTHON
 EXTRAS = notebooks$(if $(filter test lint,$(MAKECMDGOALS)),$(COMMA)dev)

@@ -128,10 +128,10 @@ def _case(cells: dict[str, str]) -> Case:
             raise ContractError(
                 "read_cases", name, None, f"expected a value, since {op} has no default for it"
             )
-    return case_type(**{name: _value(fields[name], cell) for name, cell in cells.items()})
+    return case_type(**{name: read_cell(fields[name], cell) for name, cell in cells.items()})
 
 
-def _value(field: dataclasses.Field[Any], cell: str) -> Any:
+def read_cell(field: dataclasses.Field[Any], cell: str) -> Any:
     """The cell as the field's kind of value. Text that fits none is left for the case to refuse."""
     if field.name == "name":
         return re.sub(f"^'(?={_FORMULA})", "", cell)

@@ -38,10 +38,13 @@ def roofline(
     require_columns("plot.roofline", results, ("flops", "bytes", "chip"))
     rows = points("plot.roofline", results, "tflops", by=by, distinct=False, apart=True)
     rows = rows[rows["flops"] > 0]
-    if soc is None and results["chip"].nunique() != 1:
-        reason = "expected a chip, since the rows are not of exactly one"
+    named = list(results["chip"].unique())
+    if soc is None and (len(named) != 1 or named[0] not in [own.name for own in chips.known_chips()]):
+        reason = (
+            f"expected the chip whose roofs to draw, since the rows' {named} is not one of the chip table"
+        )
         raise ContractError("plot.roofline", "soc", soc, reason)
-    chip = chips.chip(results["chip"].iloc[0] if soc is None else soc, "plot.roofline")
+    chip = chips.chip(named[0] if soc is None else soc, "plot.roofline")
     ax, ridge = ax or new_axes(9, 4.4), chip.cube_tflops / chip.hbm_gb_per_s * 1e3
     intensities = rows["flops"] / rows["bytes"]
     left, right = min([ridge / 10, *intensities]) / 2, max([4 * ridge, *intensities]) * 2

@@ -134,6 +134,8 @@ def limit(prediction: "Prediction") -> Finding:
     plan, bound = prediction.plan, prediction.bound
     if not prediction.time_us:
         return Finding("No kernel is launched.")
+    if bound == "none":
+        return Finding(f"No core has work, so the predicted {text(prediction.time_us)} µs is all fixed cost.")
     _, largest = max((us, name) for (pipe, name), us in prediction.parts.items() if pipe == bound)
     close = [
         pipe for pipe, us in prediction.pipes.items() if _CLOSE < us / (prediction.pipes[bound] or 1) < 1

@@ -38,7 +38,7 @@ def explore(
     `variants=None` ticks all that the device can run. `soc=None` takes the NPU's own chip, if there is one.
     """
     if importlib.util.find_spec("ipywidgets") is None:
-        raise ImportError("pk.explore needs ipywidgets: pip install 'perfkit[notebooks]'")
+        raise ImportError("pk.explore needs ipywidgets: pip install ipywidgets")
     from perfkit.show.explorer.form import first_case
     from perfkit.show.explorer.panel import Explorer
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, get_origin
 
-import ipywidgets as widgets  # type: ignore[import-untyped]
+import ipywidgets as widgets
 
-from perfkit.bench.workloads import _value as read_cell
+from perfkit.bench.workloads import read_cell
 from perfkit.display import short, without_maths
 from perfkit.errors import ContractError, Unavailable
 from perfkit.specs import Case

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ipywidgets as widgets  # type: ignore[import-untyped]
+import ipywidgets as widgets
 import pandas as pd
 from IPython.display import display
 

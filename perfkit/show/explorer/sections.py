@@ -4,7 +4,7 @@ import html
 from collections.abc import Sequence
 from typing import Any
 
-import ipywidgets as widgets  # type: ignore[import-untyped]
+import ipywidgets as widgets
 import pandas as pd
 
 from perfkit.ascend.compile_check import OWN_KERNELS, compile_check
