@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from perfkit.profiles.profile import Profile
     from perfkit.profiles.read import read_profile
     from perfkit.show import findings, plot
+    from perfkit.show.report import report
     from perfkit.specs import Case, Indexer, Pipeline, Polar, SparseAttention
     from perfkit.specs.accuracy import Mismatch
     from perfkit.specs.quant import dequantise, pack_kv, quantise, unpack_kv
@@ -37,8 +38,8 @@ __all__ = [
     "Pipeline", "Polar", "Profile", "SparseAttention", "ToolchainError", "Tuning", "Variant", "calibrate",
     "chip", "compare", "compare_runs", "compile_check", "copy_floor", "dequantise", "findings", "grid",
     "knob", "load", "ops", "pack_kv", "plan", "plot", "predict", "predictions", "profile", "profile_kernel",
-    "quantisation_loss", "quantise", "read_cases", "read_profile", "register", "sweep", "tune", "unpack_kv",
-    "write_example",
+    "quantisation_loss", "quantise", "read_cases", "read_profile", "register", "report", "sweep", "tune",
+    "unpack_kv", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
@@ -64,6 +65,7 @@ _NAMES = {
     "profiles.example": ("write_example",),
     "profiles.profile": ("Profile",),
     "profiles.read": ("read_profile",),
+    "show.report": ("report",),
     "specs": ("Case", "Indexer", "Pipeline", "Polar", "SparseAttention"),
     "specs.accuracy": ("Mismatch",),
     "specs.quant": ("dequantise", "pack_kv", "quantise", "unpack_kv"),
