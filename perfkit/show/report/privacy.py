@@ -1,0 +1,63 @@
+"""Taking users, hosts and home folders out of the data, before any sentence or figure is made of it."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from perfkit.bench.plain import anonymous
+
+# Stores and profiles also come from other people's machines. torch_npu names a capture after its host.
+_OTHERS = {
+    re.compile(r"(?<![\w.~-])(/(home|Users)/[^/\s'\":,)]+|/root(?![\w.-]))"): "~",
+    re.compile(r"(?<![^/\s'\"])[^/\s'\"]+(?=_\d+_\d{14,}_ascend_(pt|ms))"): "<host>",
+}
+# A host called npu must not rename the device.
+_OWN_WORDS = re.compile(r"(cpu|cuda|npu)(:\d+)?|model|profile|vendor|reference")
+
+
+class Mask:
+    """Texts that differ stay different, so two variants never merge under one masked label."""
+
+    def __init__(self) -> None:
+        self._masked: dict[str, str] = {}
+        self._taken: set[str] = set()
+
+    def text(self, text: str) -> str:
+        if text not in self._masked:
+            shown = stem = text if _OWN_WORDS.fullmatch(text) else _public(text)
+            copies = 1
+            while shown in self._taken:
+                shown = f"{stem} #{(copies := copies + 1)}"
+            self._masked[text] = shown
+            self._taken.add(shown)
+        return self._masked[text]
+
+    def value(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self.value(name): self.value(item) for name, item in value.items()}
+        if isinstance(value, tuple | list):
+            return tuple(map(self.value, value))
+        if isinstance(value, str | os.PathLike):
+            return self.text(str(value))
+        return value if pd.api.types.is_scalar(value) else self.text(str(value))
+
+    def table(self, table: pd.DataFrame) -> pd.DataFrame:
+        table = table.reset_index(drop=True)
+        for name, column in table.items():
+            if isinstance(column.dtype, pd.StringDtype):
+                # A profile has few names in a million rows.
+                masked = {text: self.text(text) for text in column.dropna().unique()}
+                table[name] = column.map(masked).astype(column.dtype)
+            elif column.dtype.kind == "O" and name != "samples_us":
+                table[name] = pd.Series(map(self.value, column), dtype=object)
+        return table
+
+
+def _public(text: str) -> str:
+    for pattern, mask in _OTHERS.items():
+        text = pattern.sub(mask, text)
+    # Spelt out, a line break or a control character cannot end a cell or reorder a sentence.
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in anonymous(text))

@@ -1,0 +1,73 @@
+"""What a report says of a profile."""
+
+import dataclasses
+import os
+from functools import partial
+
+import pandas as pd
+
+from perfkit.profiles.profile import Profile
+from perfkit.show import findings, plot
+from perfkit.show.report.parts import Block, Code, Figure, Part, Table, count
+from perfkit.show.report.privacy import Mask
+from perfkit.show.series import text
+
+MOST_TIMELINE_KERNELS = 20_000
+
+
+def profile_part(given: Profile, source: object, mask: Mask) -> Part:
+    profile = Profile(**{name: mask.table(table) for name, table in vars(given).items()})
+    tables = [table.reindex(columns=["capture", "device", "origin"]) for table in vars(profile).values()]
+    captures, summary = pd.concat(tables).drop_duplicates(), profile.summary()
+    devices, is_synthetic = list(captures["device"].dropna().unique()), "synthetic" in set(captures["origin"])
+    finding = list(findings.diagnosis(profile, top=4).splitlines())
+    if summary["total_us"].notna().any():
+        totals = summary.groupby("op")["total_us"].sum()
+        finding.insert(
+            0,
+            f"{totals.idxmax()} takes the most time: {text(totals.max())} of {text(totals.sum())} µs, summed "
+            f"over {count(summary['calls'].sum(), 'kernel')} in "
+            f"{count(summary['capture'].nunique(), 'capture')}.",
+        )
+    live = [device for device in devices if not device.startswith("npu")]
+    finding += ["These times are not from an NPU."] * bool(live and len(summary))
+    figures, kernels = [], profile.kernels
+    if any(table.filter(like="_ratio").notna().any(axis=None) for table in (kernels, profile.cores)):
+        figures.append(
+            Figure("How busy each pipe is in the costliest kernels.", partial(plot.pipes, profile))
+        )
+    if len(profile.cores):
+        figures.append(Figure("Each core's time in the slowest launch.", partial(plot.core_balance, profile)))
+    if kernels["start_ns"].notna().any():
+        first = dataclasses.replace(profile, kernels=kernels.head(MOST_TIMELINE_KERNELS))
+        subject = (
+            f"The first {MOST_TIMELINE_KERNELS:,} kernels" if len(first.kernels) < len(kernels) else "Kernels"
+        )
+        figures.append(Figure(f"{subject} over time, in one capture.", partial(plot.timeline, first)))
+    shown = [*["capture"] * (summary["capture"].nunique() > 1), "op", "input_shapes", "calls", "total_us"]
+    listed: list[Block] = [Table("kernels", summary, summary[[*shown, "median_us", "share"]])] * bool(
+        len(summary)
+    )
+    diagnosis = profile.diagnose()
+    listed.append(Table("diagnosis", diagnosis, diagnosis[["op", "total_us", "limit", "evidence"]], 10))
+    kind = "SYNTHETIC profile, not measured" if is_synthetic else "Profile"
+    return Part(
+        kind + f" on {', '.join(devices)}" * bool(devices),
+        finding,
+        figures,
+        listed,
+        ["A profile holds no results to check."],
+        environment=[Table("captures", captures)] * bool(len(captures)),
+        code=[_profile_code(source, mask, live if len(summary) else [])],
+    )
+
+
+def _profile_code(source: object, mask: Mask, live_devices: list[str]) -> Code:
+    read = "profile = pk.read_profile('.')  # Run this in the folder that holds the capture."
+    if isinstance(source, str | os.PathLike):
+        shown = mask.text(os.fspath(source))
+        if os.path.expanduser(shown) == os.path.expanduser(source):  # noqa: PTH111
+            read = f"profile = pk.read_profile({shown!r})"
+    elif live_devices:
+        read = f"with pk.profile({live_devices[0]!r}) as profile:\n    pass  # Your code here."
+    return Code(f"import perfkit as pk\n\n{read}\nprint(profile.summary())\nprint(profile.diagnose())")

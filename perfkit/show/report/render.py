@@ -1,0 +1,130 @@
+"""From parts to a page of HTML or Markdown, in which no label can act as markup or as a formula."""
+
+import base64
+import csv
+import html
+import io
+import mimetypes
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+import matplotlib.pyplot as plt
+import pandas as pd
+
+from perfkit.errors import is_real
+from perfkit.show.report.files import attachment_name, folder_of
+from perfkit.show.report.parts import Block, Code, Figure, Part, Table
+from perfkit.show.report.privacy import Mask
+from perfkit.show.series import text
+from perfkit.software import version_of
+
+SECTIONS = {
+    "finding": "Finding",
+    "figures": "Figures",
+    "tables": "Results",
+    "accuracy": "Accuracy",
+    "untimed": "Failed and skipped rows",
+    "environment": "Environment",
+    "code": "Reproduce",
+}
+SHOWN_LINES, SHOWN_CHARACTERS = 80, 300
+
+_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
+# What Markdown reads anywhere, what it reads at the start of a line, and what it would make a link of.
+_MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+]|:(?=//)|(?<=www)\.")
+_NUMBERED = re.compile(r"^(\d+)([.)])(?=\s)")
+
+
+def render(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[str, dict[str, bytes]]:
+    """The page, and the files that it links to."""
+    is_html, attachments = path.suffix.lower() == ".html", {}
+
+    def link(name: str, content: bytes) -> str:
+        if is_html:
+            return f"data:{mimetypes.guess_type(name)[0]};base64,{base64.b64encode(content).decode()}"
+        attachments[name := attachment_name(name, content)] = content
+        return quote(f"{folder_of(path).name}/{name}")
+
+    def laid_out(block: Block, number: int) -> dict[str, Any]:
+        if isinstance(block, Figure):
+            try:
+                return {"kind": "figure", "text": block.caption, "link": link("figure.png", _png(block))}
+            except Exception as error:
+                block = mask.text(f"A figure could not be drawn ({type(error).__name__}: {error}).")
+        if isinstance(block, Table):
+            name = f"{block.name}-{number}.csv"
+            return {"kind": "table", "name": name, "link": link(name, _csv(block, mask)), **_cells(block)}
+        if isinstance(block, Code):
+            is_long = block.source.count("\n") > SHOWN_LINES
+            script = is_long and link("reproduce.py", block.source.encode())
+            return {"kind": "code", "text": block.source, "fence": block.fence, "link": script}
+        return {"kind": "prose", "text": block}
+
+    sections = {
+        heading: [
+            (f"{number}. " * (len(parts) > 1) + part.title, [laid_out(block, number) for block in blocks])
+            for number, part in enumerate(parts, 1)
+            if (blocks := getattr(part, name))
+        ]
+        for name, heading in SECTIONS.items()
+    }
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=is_html,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["plain"] = _markdown_text
+    page = templates.get_template(f"page{path.suffix.lower()}.j2").render(
+        title=title, sections=sections, has_several=len(parts) > 1, version=version_of("perfkit")
+    )
+    return page + "\n", attachments
+
+
+def _markdown_text(words: str) -> str:
+    return html.escape(_NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", words.strip())), quote=False)
+
+
+def _png(figure: Figure) -> bytes:
+    before, picture = set(plt.get_fignums()), io.BytesIO()
+    try:
+        # A missing glyph or a crowded layout is no reason to trouble the caller.
+        with plt.ioff(), plt.rc_context({"text.usetex": False}), warnings.catch_warnings(action="ignore"):
+            figure.draw().figure.savefig(picture, format="png", dpi=130, bbox_inches="tight")
+    finally:
+        for number in set(plt.get_fignums()) - before:
+            plt.close(number)
+    return picture.getvalue()
+
+
+def _csv(table: Table, mask: Mask) -> bytes:
+    def inert(value: Any) -> Any:
+        return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+
+    rows = table.rows.drop(columns="samples_us", errors="ignore").astype(object).map(inert)
+    rows = rows.rename(columns=lambda name: inert(mask.text(str(name))))
+    # Excel needs the mark to read UTF-8.
+    return rows.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).encode("utf-8-sig")
+
+
+def _cells(table: Table) -> dict[str, Any]:
+    def cell(value: Any) -> str:
+        words = "" if pd.isna(value) is True else text(value)
+        return words if len(words) <= SHOWN_CHARACTERS else f"{words[:SHOWN_CHARACTERS]}…"
+
+    shown = table.rows if table.shown is None else table.shown
+    rows = shown.head(table.most_rows)
+    rows = rows[[name for name in rows if any(map(cell, rows[name]))]]
+    return {
+        "columns": [
+            (re.sub(r" us$", " (µs)", name.replace("_", " ")), all(map(is_real, column.dropna())))
+            for name, column in rows.items()
+        ],
+        "rows": [list(map(cell, row)) for row in rows.itertuples(index=False)],
+        "note": f"The first {len(rows)} of {len(shown):,} rows. " * (len(shown) > len(rows)),
+    }

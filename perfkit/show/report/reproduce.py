@@ -1,0 +1,132 @@
+"""Cases and variants read back from a table's text, and scripts that measure them again.
+
+The text is parsed and never run, since a store may be someone else's.
+"""
+
+import ast
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pandas as pd
+
+from perfkit.chips import known_chips
+from perfkit.kernels import Variant, kernels_of
+from perfkit.show.report.parts import Code, count
+from perfkit.specs import CASE_TYPES, Case
+
+_OWN_INPUTS = re.compile(r"(, )?inputs=<[0-9a-f]{8}>")
+ENV_MARK = re.compile(r"(, )?env=<[0-9a-f]{8}>")
+_UNREADABLE = (SyntaxError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
+
+
+def case_of(text: str) -> Case | None:
+    """None unless it is of a class that perfkit ships."""
+
+    def built(node: Any) -> Any:
+        if not isinstance(node, ast.Call):
+            return ast.literal_eval(node)
+        return _shipped()[ast.unparse(node.func)](
+            **{str(word.arg): built(word.value) for word in node.keywords}
+        )
+
+    try:
+        case = built(ast.parse(_OWN_INPUTS.sub("", text), mode="eval").body)
+    except _UNREADABLE:
+        return None
+    return case if isinstance(case, Case) else None
+
+
+def cases_in(rows: pd.DataFrame) -> list[Case]:
+    return list(dict.fromkeys(filter(None, map(case_of, rows["case"].unique()))))
+
+
+def variants_in(rows: pd.DataFrame, cases: Sequence[Case]) -> dict[str, Variant | None]:
+    """By label. A table holds neither a registered function nor an `env`, so those give None."""
+    kernels = [kernel for kind in set(map(type, cases)) for kernel in kernels_of(kind)]
+    found = {}
+    for label, own in rows.groupby("variant", sort=False):
+        variant = _spelt_by(label)
+        named = [kernel for kernel in kernels if variant and kernel.name == variant.name]
+        if named or ENV_MARK.search(label):
+            found[label] = variant if any(kernel.built_in for kernel in named) else None
+            continue
+        # Under a label of its own, a kernel is known by its tiling fields. One that varies was left unset.
+        tilings = pd.DataFrame([one for one in own.get("tiling", ()) if isinstance(one, dict) and one])
+        names = {
+            kernel.name
+            for kernel in kernels
+            if kernel.built_in and kernel.tiling
+            if {field.name for field in dataclasses.fields(kernel.tiling)} == set(tilings)
+        }
+        fixed = tilings.loc[:, tilings.nunique() == 1].dropna().head(1).to_dict("records")
+        found[label] = Variant(*names, label=label, **dict(*fixed)) if len(names) == 1 else None
+    return found
+
+
+def script(cases: Sequence[Case], lines: Iterable[str], imports: Sequence[str] = ()) -> Code:
+    listed = listing("cases", map(repr, cases))
+    classes = sorted(name for name in _shipped() if f"{name}(" in listed)
+    head = [*imports, "import perfkit as pk", f"from perfkit import {', '.join([*classes, 'Variant'])}"]
+    return Code("\n".join([*head, "", listed, *lines]))
+
+
+def listing(name: str, items: Iterable[str]) -> str:
+    return "\n".join([f"{name} = [", *(f"    {item}," for item in items), "]"])
+
+
+def settings_of(rows: pd.DataFrame) -> str:
+    """The device, cache mode and timer as arguments, where the table has them."""
+    known = {name: rows[name].dropna().unique() for name in ("device", "cache", "timer") if name in rows}
+    known = {name: str(values[0]).partition(":")[0] for name, values in known.items() if len(values)}
+    return "".join(f", {name}={value!r}" for name, value in known.items() if value)
+
+
+def rerun(rows: pd.DataFrame, *lines: str, imports: Sequence[str] = ()) -> list[str | Code]:
+    """A script that names the rows' `cases` and `variants` and goes on with `lines`, after what it lacks."""
+    cases = cases_in(rows)
+    variants = variants_in(rows, cases)
+    known = [repr(variant) for variant in variants.values() if variant]
+    notes = shortfalls(rows)
+    if lost := [label for label, variant in variants.items() if not variant]:
+        notes.append(
+            f"A table records no registered function or env, so define and add these: {', '.join(lost)}."
+        )
+    if guessed := [label for label, one in variants.items() if one and one != _spelt_by(label)]:
+        notes.append(f"These are taken for the built-in kernels with their fields: {', '.join(guessed)}.")
+    if not cases:
+        return notes
+    return [*notes, script(cases, [listing("variants", known or ["'reference'"]), *lines], imports)]
+
+
+def shortfalls(rows: pd.DataFrame) -> list[str]:
+    """Where a script's cases differ from the table's."""
+    texts, notes = rows["case"].unique(), []
+    if own := sum(bool(_OWN_INPUTS.search(text)) for text in texts):
+        notes.append(f"Seeded inputs stand in for the tensors that were given to {count(own, 'case')}.")
+    if lost := sum(case_of(text) is None for text in texts):
+        notes.append(f"The script leaves out {count(lost, 'case')} that perfkit cannot rebuild.")
+    return notes
+
+
+def chip_code(label: str) -> str | None:
+    """A chip's label is its name and the figures that were changed. None if the name is the user's own."""
+    name, _, figures = label.partition(", ")
+    if name not in [chip.name for chip in known_chips()] or not re.fullmatch(r"(\w+=[\d.]+(, )?)*", figures):
+        return None
+    return f"pk.chip({name!r}, {figures})" if figures else repr(name)
+
+
+def _shipped() -> dict[str, type[Case]]:
+    kinds = CASE_TYPES.values()
+    return {kind.__name__: kind for kind in kinds if kind.__module__.startswith("perfkit.")}
+
+
+def _spelt_by(label: str) -> Variant | None:
+    """The variant whose default label this is."""
+    try:
+        call: Any = ast.parse(label if "(" in label else f"{label}()", mode="eval").body
+        return Variant(call.func.id, **{word.arg: ast.literal_eval(word.value) for word in call.keywords})
+    except _UNREADABLE:
+        return None

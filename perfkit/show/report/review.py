@@ -1,0 +1,123 @@
+"""The steps of a design review, which keeps measured, compiled and predicted evidence apart."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from perfkit.ascend.compile_check import CAVEAT, OWN_KERNELS, compile_check
+from perfkit.ascend.predict import predictions
+from perfkit.bench.packages import PATH_VARIABLE
+from perfkit.bench.runs import compare_runs
+from perfkit.bench.store import StorePath, load
+from perfkit.errors import ContractError, ToolchainError
+from perfkit.kernels import Variant
+from perfkit.kernels.variant import BUILDS, as_variant
+from perfkit.show.findings import Finding, together
+from perfkit.show.report import reproduce
+from perfkit.show.report.parts import Code, count
+from perfkit.show.report.privacy import Mask
+from perfkit.show.report.runs import two_runs
+from perfkit.show.report.sources import parts_of
+from perfkit.specs import Case
+
+
+def rivals(*variants: str | Variant | Mapping[str, Any]) -> list[Variant]:
+    """A dict holds the arguments of `Variant`, since a notebook's parameters are plain data."""
+    return [Variant(**one) if isinstance(one, Mapping) else as_variant(one, "review") for one in variants]
+
+
+def stored_runs(before: StorePath, after: StorePath) -> tuple[pd.DataFrame, list[Case], list[Variant]]:
+    """The comparison of two stores, and the later one's cases and built-in variants."""
+    changes, rows = compare_runs(before, after), load(after)
+    cases = reproduce.cases_in(rows)
+    known = {name: rows[name].iloc[0] for name in ("origin", "device", "chip") if rows[name].nunique() == 1}
+    variants = list(filter(None, reproduce.variants_in(rows, cases).values()))
+    return (
+        changes.assign(**{name: changes.get(name, value) for name, value in known.items()}),
+        cases,
+        variants,
+    )
+
+
+def finding(table: pd.DataFrame) -> Finding:
+    """What a report on this table would open with."""
+    return together(*(line for part in parts_of([table], None, Mask()) for line in part.finding))
+
+
+def draw(table: pd.DataFrame) -> None:
+    """The last figure that a report would have for each operator, which is of speed-ups if there are any."""
+    for part in parts_of([table], None, Mask()):
+        for figure in part.figures[-1:]:
+            figure.draw()
+
+
+def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Finding:
+    """Whether each variant compiles for the chip and fits in its buffers."""
+    lines = []
+    for variant in variants:
+        if variant.name not in OWN_KERNELS:
+            lines.append(f"{variant.label} is not one of perfkit's Triton kernels, so it was not compiled.")
+            continue
+        try:
+            checks = [check for case in cases if (check := _checked(case, variant, soc)) is not None]
+        except ToolchainError as error:
+            return Finding(f"The compiled evidence is missing. {error}. Then run this notebook again.")
+        kernels = [kernel for check in checks if check for kernel in check.kernels]
+        line = (
+            f"{variant.label} compiles and fits on {soc} in {sum(map(bool, checks))} of {len(checks)} cases"
+        )
+        if used := [kernel.ub_bytes for kernel in kernels if kernel.ub_bytes is not None]:
+            line += f", using up to {max(used):,} bytes of unified buffer"
+        loops = sum(any(kernel.scalar_loops for kernel in check.kernels) for check in checks)
+        line += f". A load or store became a scalar loop in {count(loops, 'case')}." if kernels else "."
+        refusal = next((check.reason for check in checks if not check), "")
+        lines.append(line + f" The first refusal: {refusal}." * bool(refusal))
+    return together(*lines, CAVEAT) if lines else Finding("There is no built-in variant to compile.")
+
+
+def _checked(case: Case, variant: Variant, soc: str) -> Any:
+    """None where the operator has no such variant, as happens in a store of several."""
+    try:
+        return compile_check(case, variant, soc)
+    except ContractError as error:
+        if error.argument != "variant":
+            raise
+        return None
+
+
+def builds(variants: Sequence[Variant]) -> list[str]:
+    """Upstream's builds that have these variants' structures, if that sets two against each other."""
+    named = list(
+        dict.fromkeys(one.build or one.name for one in variants if (one.build or one.name) in BUILDS)
+    )
+    return named if len(named) > 1 else []
+
+
+def predicted(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> pd.DataFrame:
+    """The model prices only the vendor's kernels: the builds that match the variants, or what ships."""
+    return predictions(cases, [Variant("vendor", build=name) for name in builds(variants)] or "vendor", soc)
+
+
+def settling_run(cases: Sequence[Case], variants: Sequence[Variant], of_a_change: bool = False) -> Code:
+    """The script that times the same question on a board."""
+    lines = [reproduce.listing("variants", [repr(variant) for variant in variants] or ["'vendor'"])]
+    if of_a_change:
+        return reproduce.script(cases, [*lines, *two_runs(", device='npu'")], ["import os"])
+    sweeps = ["variants"]
+    if names := builds(variants):
+        sweeps.insert(0, "builds")
+        env = f"env={{{PATH_VARIABLE!r}: vendors + '/%s_math'}}"
+        lines += [
+            "vendors = os.environ['ASCEND_HOME_PATH'] + '/opp/vendors'",
+            reproduce.listing(
+                "builds",
+                (
+                    f"Variant('vendor', build={name!r}, label='Ascend C {name}', {env % name})"
+                    for name in names
+                ),
+            ),
+        ]
+    call = "pk.sweep(cases, {0}, device='npu', counters='pipe', store='{0}.jsonl')"
+    lines += [reproduce.listing("results", map(call.format, sweeps)), "pk.report(results, 'review.html')"]
+    return reproduce.script(cases, lines, ["import os"] * bool(names))

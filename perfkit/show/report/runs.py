@@ -1,0 +1,85 @@
+"""What a report says of the table of `pk.compare_runs`."""
+
+from functools import partial
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from perfkit.results import Status, require_columns
+from perfkit.show.report import parts, reproduce
+from perfkit.show.report.parts import NOT_AN_NPU, Figure, Part, Table, count
+from perfkit.show.report.sweeps import MOST_BARS
+from perfkit.show.series import origin_of
+from perfkit.show.style import PALETTE, finish, interval, new_axes, plain
+
+_CHANGE = ("old_time_us", "new_time_us", "speedup", "speedup_lo", "speedup_hi", "verdict")
+
+
+def runs_part(rows: pd.DataFrame) -> Part:
+    states = ["old_status", "new_status"]
+    require_columns("report", rows, ("case", "variant", *states, "speedup", "verdict", "differences"))
+    rows = rows.sort_values(["regression", "speedup"], ascending=[False, True], na_position="first")
+    tally = rows["verdict"][rows["speedup"].notna()].value_counts()
+    lost = rows[(rows[states] != Status.OK).any(axis=1)]
+    finding = [
+        f"{rows['regression'].sum():,} of {count(len(rows), 'row')} regressed. In the new run: "
+        + ", ".join(
+            [*(f"{n:,} {verdict}" for verdict, n in tally.items()), f"{len(lost):,} not timed in both."]
+        )
+    ]
+    for verdict, place, noun in (("slower", 0, "loss"), ("faster", -1, "gain")):
+        if len(own := rows[rows["verdict"] == verdict]):
+            row = own.iloc[place]
+            finding.append(
+                f"The largest {noun} is {row['variant']} on {row['case']}, at a speed-up of "
+                f"{row['speedup']:.2f}× ({row['speedup_lo']:.2f} to {row['speedup_hi']:.2f})."
+            )
+    finding.append("Samples of two runs are not paired, so the intervals allow for drift.")
+    where = origin_of(rows.fillna({"chip": "", "cache": ""})) if {"origin", "device"} <= set(rows) else ""
+    if not (where and rows["device"].str.startswith("npu").all()):
+        finding[-1] += f" {NOT_AN_NPU}" if where else " The table does not say which device ran them."
+    differences = dict.fromkeys(one for own in rows["differences"] for one in own.split("; ") if one)
+    if differences:
+        finding[-1] += (
+            f" They differ in {', '.join(dict.fromkeys(one.split(':')[0] for one in differences))}."
+        )
+    timed = rows[rows["speedup"].notna()]
+    moved = timed.loc[
+        timed["speedup"].map(lambda ratio: max(ratio, 1 / ratio)).nlargest(MOST_BARS // 2).index
+    ]
+    return Part(
+        "A new run against an old one" + f", {where}" * bool(where),
+        finding,
+        [Figure("The rows that moved most.", partial(_changes, moved, where))] * bool(len(moved)),
+        [Table("changes", rows, rows.filter(["case", "variant", *_CHANGE]), 40)],
+        [f"The new run has {count((rows['new_status'] == Status.WRONG).sum(), 'wrong result')}."],
+        [Table("untimed", lost, lost[["case", "variant", *states]])] if len(lost) else ["None."],
+        [
+            *parts.environment(rows),
+            Table("differences", pd.DataFrame({"old -> new": list(differences)}))
+            if differences
+            else "Both runs had the same device, timer, cache mode, versions and tilings.",
+        ],
+        reproduce.rerun(rows, *two_runs(reproduce.settings_of(rows)), imports=["import os"]),
+    )
+
+
+def two_runs(settings: str) -> list[str]:
+    return [
+        "# Run this before the change, and again after it.",
+        "store = 'after.jsonl' if os.path.exists('before.jsonl') else 'before.jsonl'",
+        f"pk.sweep(cases, variants{settings}, store=store)",
+        "if store == 'after.jsonl':",
+        "    pk.report(pk.compare_runs('before.jsonl', store), 'change.html')",
+    ]
+
+
+def _changes(rows: pd.DataFrame, where: str) -> Axes:
+    ax, places = new_axes(9, 1.4 + 0.36 * len(rows)), range(len(rows))
+    errors = [abs(end - rows["speedup"]) for end in interval(rows, "speedup")]
+    ax.errorbar(rows["speedup"], places, xerr=errors, fmt="o", color=PALETTE[0])
+    ax.axvline(1, color="black", linewidth=0.8)
+    labels = [f"{row.variant[:60]}\n{row.case[:80]}" for row in rows.itertuples()]
+    ax.set_yticks(places, map(plain, labels), fontsize=8)
+    ax.invert_yaxis()
+    return finish(ax, where or "two stored runs", "speed-up of the new run, with its interval", "")

@@ -1,0 +1,63 @@
+"""From whatever a report is given to its parts."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from perfkit.bench import store, tuning
+from perfkit.bench.tuning import Tuning
+from perfkit.devices.capture import Capture
+from perfkit.errors import ContractError, require_among
+from perfkit.profiles.profile import Profile
+from perfkit.profiles.read import read_profile
+from perfkit.show.report.files import stored_format
+from perfkit.show.report.parts import Part
+from perfkit.show.report.privacy import Mask
+from perfkit.show.report.profiles import profile_part
+from perfkit.show.report.runs import runs_part
+from perfkit.show.report.sweeps import sweep_parts
+from perfkit.show.report.tunings import tuning_part
+
+Source = pd.DataFrame | Tuning | Profile | Capture | store.StorePath
+
+
+def parts_of(sources: Sequence[Source], baseline: str | None, mask: Mask) -> list[Part]:
+    loaded, made = list(map(_loaded, sources)), []
+    if baseline:
+        tables = [own for own in loaded if isinstance(own, pd.DataFrame) and "status" in own]
+        labels = dict.fromkeys(label for table in tables for label in table.get("variant", ()))
+        require_among("report", "baseline", baseline, list(labels) or [None])
+    for source, own in zip(sources, loaded, strict=True):
+        if isinstance(own, Tuning):
+            made.append(tuning_part(own, mask))
+        elif isinstance(own, Profile):
+            made.append(profile_part(own, source, mask))
+        elif "regression" in own:
+            made.append(runs_part(mask.table(own)))
+        else:
+            is_here = baseline and baseline in set(own.get("variant", ()))
+            made += sweep_parts(mask.table(own), mask.value(baseline) if is_here else None)
+    return made
+
+
+def _loaded(source: Any) -> pd.DataFrame | Tuning | Profile:
+    if isinstance(source, pd.DataFrame | Tuning | Profile | Capture):
+        return source.profile if isinstance(source, Capture) else source
+    if not isinstance(source, str | os.PathLike):
+        reason = "expected a results table, a tuning, a profile, or the path of one"
+        raise ContractError("report", "sources", type(source), reason)
+    path = Path(source).expanduser()
+    if source == "" or not path.exists():
+        raise ContractError("report", "sources", str(source), "expected a file or folder that exists")
+    kind = stored_format(path)
+    if kind == tuning.FORMAT:
+        try:
+            names = json.loads(path.read_bytes()).get("env", [])
+        except ValueError:
+            names = []  # Tuning.load says what is wrong.
+        return Tuning.load(path, dict.fromkeys(names, ""))
+    return store.load(path) if kind or path.suffix == ".jsonl" else read_profile(path)

@@ -1,0 +1,244 @@
+"""What a report says of a results table: one part for each operator and way of measuring."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import combinations, permutations
+
+import numpy as np
+import pandas as pd
+
+from perfkit.bench.verdicts import compare
+from perfkit.errors import is_real
+from perfkit.results import LEADING_COLUMNS, TRAILING_COLUMNS, Status, require_columns
+from perfkit.show import findings, plot
+from perfkit.show.report import parts, reproduce
+from perfkit.show.report.parts import Block, Figure, Part, Table, count
+from perfkit.show.series import mention, origin_of, text, title
+
+MOST_VARIANTS, MOST_BARS, MOST_MAPS, MOST_LABEL_CHARACTERS = 6, 32, 3, 48
+MAP_COLUMNS, MAP_ROWS, MOST_ROWS = 10, 16, 64
+
+_WORDS = ("op", "reason", "device", "chip", "origin", "timer", "cache", "run")
+_ROUNDS = ["case", "device", "origin", "cache", "run"]
+_RANK = "cases, in order of their best time"
+
+
+def sweep_parts(results: pd.DataFrame, baseline: str | None = None) -> list[Part]:
+    require_columns("report", results, (*LEADING_COLUMNS, "samples_us", "origin", "device"))
+    if results.empty:
+        return [Part("An empty table", ["Nothing was timed."])]
+    rows = results.reindex(columns=list(dict.fromkeys([*results, *TRAILING_COLUMNS])))
+    rows = rows.assign(**{name: rows[name].astype(object).fillna("") for name in _WORDS})
+    rows = rows.drop_duplicates([*_ROUNDS, "variant", "time_us"], ignore_index=True)
+    # A label that comes twice in a run has no one partner, so its repeats form runs of their own.
+    repeat = rows.groupby([*_ROUNDS, "variant"]).cumcount()
+    rows["run"] = rows["run"].where(repeat == 0, rows["run"].map(str) + "+" + repeat.map(str))
+    if baseline or "verdict" not in rows or rows["verdict"].isna().any():
+        rows = _compared(rows, baseline)
+    alike = [rows["op"], rows["origin"], rows["device"].str.partition(":")[0], rows["chip"], rows["cache"]]
+    # A prediction that was refused has no timer.
+    timers = rows["timer"].where(rows["timer"] != "", rows.groupby(alike)["timer"].transform("max"))
+    return [_part(own) for _, own in rows.groupby([*alike, timers], sort=False)]
+
+
+def _compared(rows: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
+    """Published times have neither samples nor intervals, so they get no verdict."""
+    is_judged = (rows["origin"] == "predicted") | (rows["samples_us"].map(np.size) > 0)
+    judged = compare(rows.assign(status=rows["status"].where(is_judged, Status.SKIPPED.value)), baseline)
+    return judged.assign(status=rows["status"])
+
+
+def _part(rows: pd.DataFrame) -> Part:
+    fields = _varying_fields(rows)
+    rows = rows.assign(at=_places(rows, fields))
+    timed = rows[rows["status"] == Status.OK]
+    lost = rows["status"][rows["status"] != Status.OK].value_counts()
+    finding = [*_winners(timed, fields), *_against_baselines(timed)] if len(timed) else []
+    finding += findings.status(rows).splitlines()[:1]
+    if len(lost):
+        finding[-1] += f" Rows with no time: {', '.join(f'{n:,} {state}' for state, n in lost.items())}."
+    subject = rows["case"].iloc[0] if rows["case"].nunique() == 1 else rows["op"].iloc[0]
+    return Part(
+        f"{subject}, {origin_of(rows)}",
+        finding,
+        list(_figures(timed, fields)) if len(timed) else [],
+        _tables(rows) if len(timed) else [],
+        parts.accuracy(rows),
+        parts.untimed(rows),
+        parts.environment(rows),
+        _code(rows),
+    )
+
+
+def _varying_fields(rows: pd.DataFrame) -> list[str]:
+    case = reproduce.case_of(rows["case"].iloc[0])
+    return [name for name in (case.columns() if case else ()) if name in rows and _kinds(rows[name]) > 1]
+
+
+def _kinds(values: pd.Series) -> int:
+    return values.map(str).nunique()
+
+
+def _places(rows: pd.DataFrame, fields: list[str]) -> pd.Series:
+    """A short name for each set of rows that were timed together: only what tells it from the others."""
+    cases = rows.drop_duplicates("case").set_index("case")
+    words = {name: cases[name].map(partial(mention, name)) for name in fields}
+    choices = [*combinations(fields, 1), *combinations(fields, 2), *combinations(fields, 3), fields]
+    named = (
+        words[first].str.cat([words[name] for name in rest], ", ") if rest else words[first]
+        for first, *rest in filter(None, choices)
+    )
+    names = min(
+        (own.str.strip(", ") for own in named if own.is_unique and own.ne("").all()),
+        key=lambda own: own.str.len().sum(),
+        default=cases.index.to_series(),
+    )
+    places = rows["case"].map(names)
+    rounds = rows.groupby(_ROUNDS, sort=False).ngroup().groupby(rows["case"])
+    repeats = ", run " + rounds.rank(method="dense").astype(int).map(str)
+    return places + repeats.where(rounds.transform("nunique") > 1, "")
+
+
+def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
+    """A variant wins a case only if it is shown to beat the next fastest."""
+    ordered = timed.sort_values("time_us", kind="stable")
+    place = ordered.groupby("at").cumcount()
+    pairs = ordered[(place < 2) & ordered.duplicated("at", keep=False)]
+    if pairs.empty:
+        ends = ordered.iloc[[0, -1]].drop_duplicates("at").to_dict("records")
+        times = (f"{text(end['time_us'])} µs ({end['variant']} at {end['at']})" for end in ends)
+        yield f"The time is {' to '.join(times)}. No two variants were timed in one run, so none is ranked."
+        return
+    duels = _compared(pairs.assign(label=pairs["variant"], variant=place[pairs.index].map(str)), "1")
+    rivals = duels[duels["variant"] == "1"].set_index("at")["label"]
+    duels = duels[duels["variant"] == "0"]
+    won, is_predicted = duels[duels["verdict"] == "faster"], (timed["origin"] == "predicted").any()
+    total = count(len(duels), "case" if duels["case"].is_unique else "comparison")
+    counts = won["label"].value_counts()
+    for label in counts.index[:MOST_VARIANTS]:
+        own = won[won["label"] == label]
+        most, where = own.loc[own["speedup"].idxmax()], _where(own, duels.drop(own.index), fields)
+        factors = " to ".join(dict.fromkeys(f"{end:.2f}×" for end in own["speedup"].agg(["min", "max"])))
+        verb, interval = ("is predicted to be", "interval") if is_predicted else ("is", "95% interval")
+        yield (
+            f"{label} {verb} the fastest in {len(own):,} of {total}{where}, at {factors} the speed of the "
+            f"next. Its largest lead is at {most['at']}: {most['speedup']:.2f}× over {rivals[most['at']]} "
+            f"({interval} {most['speedup_lo']:.2f} to {most['speedup_hi']:.2f})."
+        )
+    if len(counts) > MOST_VARIANTS:
+        yield f"Other variants are the fastest in {counts.iloc[MOST_VARIANTS:].sum():,} of {total}."
+    if same := (duels["verdict"] == "same").sum():
+        yield f"The best two are equally fast in {same:,} of {total}."
+    if unclear := (duels["verdict"] == "unclear").sum():
+        yield f"The order of the best two is unclear in {unclear:,} of {total}."
+
+
+def _where(own: pd.DataFrame, others: pd.DataFrame, fields: list[str]) -> str:
+    """The field that alone sets these rows apart from the others, if one does."""
+    for name in fields if len(own) > 1 and len(others) else ():
+        if all(map(is_real, [*own[name], *others[name]])):
+            if own[name].min() > others[name].max():
+                return f" (those with {title(name)} of {text(own[name].min())} or more)"
+            if own[name].max() < others[name].min():
+                return f" (those with {title(name)} of {text(own[name].max())} or less)"
+        values = own[name].map(text).unique()
+        if len(values) <= 3 and not others[name].map(text).isin(values).any():
+            return f" (those whose {title(name)} is {' or '.join(values)})"
+    return ""
+
+
+def _leaders(timed: pd.DataFrame) -> list[str]:
+    """Variants by how near they come to each case's best time."""
+    behind = np.log(timed["time_us"] / timed.groupby("case")["time_us"].transform("min"))
+    return list(behind.groupby(timed["variant"]).mean().sort_values(kind="stable").index)
+
+
+def _challengers(timed: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """Each leading variant's rows against one baseline."""
+    rows = timed[(timed["variant"] != timed["baseline"]) & timed["speedup"].notna()]
+    order = {label: place for place, label in enumerate(_leaders(timed))}
+    groups = [(label, own) for (label, _), own in rows.groupby(["variant", "baseline"])]
+    return sorted(groups, key=lambda group: order[group[0]])
+
+
+def _against_baselines(timed: pd.DataFrame) -> Iterator[str]:
+    challengers = _challengers(timed)
+    for label, own in challengers[:MOST_VARIANTS]:
+        yield findings.verdicts(own, label, "at")
+    if len(challengers) > MOST_VARIANTS:
+        yield f"The table has {count(len(challengers) - MOST_VARIANTS, 'more pairing')}."
+
+
+def _figures(timed: pd.DataFrame, fields: list[str]) -> Iterator[Figure]:
+    rows = timed.assign(at=_shortened(timed["at"], timed["at"]))
+    labels = pd.concat([timed["variant"], timed["baseline"].dropna()])
+    rows = rows.assign(**{name: _shortened(timed[name], labels) for name in ("variant", "baseline")})
+    leaders, places = _leaders(rows), rows.drop_duplicates("at")
+    most = MOST_BARS if len(places) == 1 else MOST_VARIANTS
+    shown = rows[rows["variant"].isin(leaders[:most])]
+    caption = "Time and its interval" + f", for the {most} fastest variants" * (len(leaders) > most) + "."
+    numeric = [name for name in fields if places[name].map(is_real).all() and places[name].notna().all()]
+    curve = next((name for name in numeric if places[name].is_unique and len(places) > 2), None)
+    if len(places) == 1:
+        yield Figure(caption, partial(plot.bars, shown.sort_values("time_us"), "variant"))
+        return
+    if not curve and len(shown) <= MOST_BARS:
+        yield Figure(caption, partial(plot.bars, shown, "at"))
+    else:
+        rank = shown.groupby("at")["time_us"].min().rank(method="first")
+        shown = shown.assign(**{_RANK: shown["at"].map(rank)})
+        yield Figure(caption, partial(plot.scaling, shown, curve or _RANK))
+    if not (challengers := _challengers(rows)):
+        return
+    caption = f"Speed-up over {', '.join(rows['baseline'].dropna().unique()[:MOST_VARIANTS])}"
+    words = places[fields].map(str)
+    grids = (
+        (x, y)
+        for x, y in permutations(dict.fromkeys([*numeric, *fields]), 2)
+        if words[x].nunique() <= MAP_COLUMNS and words[y].nunique() <= MAP_ROWS
+        if not words.duplicated([x, y]).any() and 2 * len(places) > words[x].nunique() * words[y].nunique()
+    )
+    if grid := next(grids, None):
+        for label, own in challengers[:MOST_MAPS]:
+            caption = (
+                f"Speed-up of {label} over {own['baseline'].iloc[0]}. Only a clear verdict has a colour."
+            )
+            yield Figure(caption, partial(plot.speedup_map, own, label, *grid))
+    elif len(judged := shown[shown["speedup"].notna()]):
+        draw = plot.scaling if _RANK in shown else plot.bars
+        x = curve or (_RANK if _RANK in shown else "at")
+        yield Figure(f"{caption}, with its interval.", partial(draw, judged, x, "speedup"))
+
+
+def _shortened(values: pd.Series, among: pd.Series) -> pd.Series:
+    """A long label would squeeze the axes to nothing. A number keeps the cut ones distinct."""
+    half = MOST_LABEL_CHARACTERS // 2
+    long = [label for label in among.unique() if len(label) > MOST_LABEL_CHARACTERS]
+    cut = {label: f"{label[:half]}…{label[-half:]} [{number}]" for number, label in enumerate(long, 1)}
+    return values.map(lambda label: cut.get(label, label))
+
+
+def _tables(rows: pd.DataFrame) -> list[Block]:
+    shown = rows[rows["status"] == Status.OK]
+    is_baseline, baselines = shown["variant"] == shown["baseline"], shown["baseline"].dropna().unique()
+    names = ["at"] * (rows["at"].nunique() > 1) + ["variant", "time_us", "time_lo_us", "time_hi_us"]
+    if shown["speedup"][~is_baseline].isna().all():
+        return [Table("results", rows, shown[[*names, "gb_per_s", "tflops"]], MOST_ROWS)]
+    names += ["speedup", "speedup_lo", "speedup_hi", *["baseline"] * (len(baselines) > 1), "verdict"]
+    shown = shown.assign(verdict=shown["verdict"].mask(is_baseline, "baseline"))
+    note = "A verdict needs the whole interval of the speed-up, from lo to hi, to bear it out."
+    return [note, Table("results", rows, shown[names], MOST_ROWS)]
+
+
+def _code(rows: pd.DataFrame) -> list[Block]:
+    origin, baselines = rows["origin"].iloc[0], rows["baseline"].dropna().unique()
+    known = reproduce.variants_in(rows, reproduce.cases_in(rows.head(1)))
+    baseline = f", baseline={baselines[0]!r}" if len(baselines) == 1 and known.get(baselines[0]) else ""
+    last = f"print(pk.compare(results{baseline})[['case', 'variant', 'time_us', 'speedup', 'verdict']])"
+    if origin == "measured":
+        sweep = f"results = pk.sweep(cases, variants{reproduce.settings_of(rows)})"
+        return [*reproduce.rerun(rows, sweep, last)]
+    if origin == "predicted" and (soc := reproduce.chip_code(rows["chip"].iloc[0])):
+        call = f"results = pk.predictions(cases, variants, {soc}, timer={rows['timer'].max() or None!r})"
+        return ["Pass calibration= too, if you used your own.", *reproduce.rerun(rows, call, last)]
+    return [f"No script can rebuild these {origin} times from the table."]
