@@ -8,7 +8,7 @@ from perfkit.errors import ContractError
 from perfkit.kernels.variant import Variant, as_variant
 from perfkit.show.report.files import require_writable, save
 from perfkit.show.report.privacy import Mask
-from perfkit.show.report.render import render
+from perfkit.show.report.render import page_of
 from perfkit.show.report.sources import Source, parts_of
 
 __all__ = ["report"]
@@ -36,5 +36,5 @@ def report(
     path, mask = checked_path(path, "report", "path"), Mask()
     require_writable(path, listed)
     parts = parts_of(listed, None if baseline is None else as_variant(baseline, "report").label, mask)
-    save(path, *render(mask.text(title), parts, path, mask))
+    save(path, *page_of(mask.text(title), parts, path, mask))
     return path

@@ -40,7 +40,7 @@ _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+]|:(?=//)|(?<
 _NUMBERED = re.compile(r"^(\d+)([.)])(?=\s)")
 
 
-def render(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[str, dict[str, bytes]]:
+def page_of(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[str, dict[str, bytes]]:
     """The page, and the files that it links to."""
     is_html, attachments = path.suffix.lower() == ".html", {}
 

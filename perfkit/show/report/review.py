@@ -10,6 +10,7 @@ from perfkit.ascend.predict import predictions
 from perfkit.bench.packages import PATH_VARIABLE
 from perfkit.bench.runs import compare_runs
 from perfkit.bench.store import StorePath, load
+from perfkit.chips import chip
 from perfkit.errors import ContractError, ToolchainError
 from perfkit.kernels import Variant
 from perfkit.kernels.variant import BUILDS, as_variant
@@ -25,6 +26,13 @@ from perfkit.specs import Case
 def rivals(*variants: str | Variant | Mapping[str, Any]) -> list[Variant]:
     """A dict holds the arguments of `Variant`, since a notebook's parameters are plain data."""
     return [Variant(**one) if isinstance(one, Mapping) else as_variant(one, "review") for one in variants]
+
+
+def affordable(cases: Sequence[Case], most_bytes: float, most_cases: int) -> list[Case]:
+    """The largest cases that move at most `most_bytes`, in their own order. If none does, the smallest."""
+    ordered = sorted(cases, key=lambda case: case.bytes)
+    chosen = set([case for case in ordered if case.bytes <= most_bytes][-most_cases:] or ordered[:1])
+    return [case for case in cases if case in chosen]
 
 
 def stored_runs(before: StorePath, after: StorePath) -> tuple[pd.DataFrame, list[Case], list[Variant]]:
@@ -70,7 +78,7 @@ def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Fi
         if used := [kernel.ub_bytes for kernel in kernels if kernel.ub_bytes is not None]:
             line += f", using up to {max(used):,} bytes of unified buffer"
         loops = sum(any(kernel.scalar_loops for kernel in check.kernels) for check in checks)
-        line += f". A load or store became a scalar loop in {count(loops, 'case')}." if kernels else "."
+        line += f". A load or store became a scalar loop in {count(loops, 'case')}." if loops else "."
         refusal = next((check.reason for check in checks if not check), "")
         lines.append(line + f" The first refusal: {refusal}." * bool(refusal))
     return together(*lines, CAVEAT) if lines else Finding("There is no built-in variant to compile.")
@@ -97,6 +105,27 @@ def builds(variants: Sequence[Variant]) -> list[str]:
 def predicted(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> pd.DataFrame:
     """The model prices only the vendor's kernels: the builds that match the variants, or what ships."""
     return predictions(cases, [Variant("vendor", build=name) for name in builds(variants)] or "vendor", soc)
+
+
+def answer(measured: pd.DataFrame, fit: str, predicted: pd.DataFrame, soc: str) -> Finding:
+    """Each kind of evidence in brief, under whether any of it is a measurement of the chip."""
+    rows = measured.reindex(columns=["origin", "chip", "variant", "baseline", "speedup"])
+    rows = rows[rows["speedup"].notna() & (rows["variant"] != rows["baseline"])]
+    name = chip(soc).name
+    if len(rows) and (rows["origin"] == "measured").all() and (rows["chip"] == name).all():
+        standing = f"The variants were timed on {name}, so the measured evidence decides."
+    else:
+        standing = f"Not settled: nothing here is a comparison measured on {name}."
+    return together(
+        standing,
+        *_brief("Measured", measured),
+        f"Compiled: {' '.join(fit.splitlines())}",
+        *_brief("Predicted", predicted),
+    )
+
+
+def _brief(kind: str, table: pd.DataFrame) -> list[str]:
+    return [f"{kind}: {part.title}. {part.finding[0]}" for part in parts_of([table], None, Mask())]
 
 
 def settling_run(cases: Sequence[Case], variants: Sequence[Variant], of_a_change: bool = False) -> Code:

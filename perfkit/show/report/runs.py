@@ -7,10 +7,9 @@ from matplotlib.axes import Axes
 
 from perfkit.results import Status, require_columns
 from perfkit.show.report import parts, reproduce
+from perfkit.show.report.figures import MOST_BARS, shortened, speedups
 from perfkit.show.report.parts import NOT_AN_NPU, Figure, Part, Table, count
-from perfkit.show.report.sweeps import MOST_BARS
 from perfkit.show.series import origin_of
-from perfkit.show.style import PALETTE, finish, interval, new_axes, plain
 
 _CHANGE = ("old_time_us", "new_time_us", "speedup", "speedup_lo", "speedup_hi", "verdict")
 
@@ -75,11 +74,6 @@ def two_runs(settings: str) -> list[str]:
 
 
 def _changes(rows: pd.DataFrame, where: str) -> Axes:
-    ax, places = new_axes(9, 1.4 + 0.36 * len(rows)), range(len(rows))
-    errors = [abs(end - rows["speedup"]) for end in interval(rows, "speedup")]
-    ax.errorbar(rows["speedup"], places, xerr=errors, fmt="o", color=PALETTE[0])
-    ax.axvline(1, color="black", linewidth=0.8)
-    labels = [f"{row.variant[:60]}\n{row.case[:80]}" for row in rows.itertuples()]
-    ax.set_yticks(places, map(plain, labels), fontsize=8)
-    ax.invert_yaxis()
-    return finish(ax, where or "two stored runs", "speed-up of the new run, with its interval", "")
+    rows = shortened(rows.sort_values("speedup"), "variant", "case")
+    labels = rows["variant"] + "\n" + rows["case"]
+    return speedups(rows, labels, where or "two stored runs", "speed-up of the new run")

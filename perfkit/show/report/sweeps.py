@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import combinations, permutations
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -10,17 +10,16 @@ import pandas as pd
 from perfkit.bench.verdicts import compare
 from perfkit.errors import is_real
 from perfkit.results import LEADING_COLUMNS, TRAILING_COLUMNS, Status, require_columns
-from perfkit.show import findings, plot
+from perfkit.show import findings
 from perfkit.show.report import parts, reproduce
-from perfkit.show.report.parts import Block, Figure, Part, Table, count
+from perfkit.show.report.figures import MOST_VARIANTS, challengers, figures
+from perfkit.show.report.parts import Block, Part, Table, count
 from perfkit.show.series import mention, origin_of, text, title
 
-MOST_VARIANTS, MOST_BARS, MOST_MAPS, MOST_LABEL_CHARACTERS = 6, 32, 3, 48
-MAP_COLUMNS, MAP_ROWS, MOST_ROWS = 10, 16, 64
+MOST_ROWS = 64
 
 _WORDS = ("op", "reason", "device", "chip", "origin", "timer", "cache", "run")
 _ROUNDS = ["case", "device", "origin", "cache", "run"]
-_RANK = "cases, in order of their best time"
 
 
 def sweep_parts(results: pd.DataFrame, baseline: str | None = None) -> list[Part]:
@@ -29,7 +28,7 @@ def sweep_parts(results: pd.DataFrame, baseline: str | None = None) -> list[Part
         return [Part("An empty table", ["Nothing was timed."])]
     rows = results.reindex(columns=list(dict.fromkeys([*results, *TRAILING_COLUMNS])))
     rows = rows.assign(**{name: rows[name].astype(object).fillna("") for name in _WORDS})
-    rows = rows.drop_duplicates([*_ROUNDS, "variant", "time_us"], ignore_index=True)
+    rows = rows.drop_duplicates([*_WORDS, "case", "variant", "status", "time_us"], ignore_index=True)
     # A label that comes twice in a run has no one partner, so its repeats form runs of their own.
     repeat = rows.groupby([*_ROUNDS, "variant"]).cumcount()
     rows["run"] = rows["run"].where(repeat == 0, rows["run"].map(str) + "+" + repeat.map(str))
@@ -53,15 +52,18 @@ def _part(rows: pd.DataFrame) -> Part:
     rows = rows.assign(at=_places(rows, fields))
     timed = rows[rows["status"] == Status.OK]
     lost = rows["status"][rows["status"] != Status.OK].value_counts()
-    finding = [*_winners(timed, fields), *_against_baselines(timed)] if len(timed) else []
+    # A tuning's other stages choose the winner, so their samples flatter it.
+    fresh = timed[timed["stage"] == "confirm"] if "stage" in timed else timed
+    judged = fresh if len(fresh) else timed
+    finding = [" ".join(_winners(judged, fields)), *_against_baselines(judged)] if len(timed) else []
     finding += findings.status(rows).splitlines()[:1]
     if len(lost):
         finding[-1] += f" Rows with no time: {', '.join(f'{n:,} {state}' for state, n in lost.items())}."
     subject = rows["case"].iloc[0] if rows["case"].nunique() == 1 else rows["op"].iloc[0]
     return Part(
-        f"{subject}, {origin_of(rows)}",
+        f"{subject or 'Other operators'}, {origin_of(rows)}",
         finding,
-        list(_figures(timed, fields)) if len(timed) else [],
+        list(figures(judged, fields)) if len(timed) else [],
         _tables(rows) if len(timed) else [],
         parts.accuracy(rows),
         parts.untimed(rows),
@@ -94,6 +96,7 @@ def _places(rows: pd.DataFrame, fields: list[str]) -> pd.Series:
         default=cases.index.to_series(),
     )
     places = rows["case"].map(names)
+    places = places if len(cases) > 1 else pd.Series("this case", rows.index)
     rounds = rows.groupby(_ROUNDS, sort=False).ngroup().groupby(rows["case"])
     repeats = ", run " + rounds.rank(method="dense").astype(int).map(str)
     return places + repeats.where(rounds.transform("nunique") > 1, "")
@@ -120,11 +123,17 @@ def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
         most, where = own.loc[own["speedup"].idxmax()], _where(own, duels.drop(own.index), fields)
         factors = " to ".join(dict.fromkeys(f"{end:.2f}×" for end in own["speedup"].agg(["min", "max"])))
         verb, interval = ("is predicted to be", "interval") if is_predicted else ("is", "95% interval")
-        yield (
-            f"{label} {verb} the fastest in {len(own):,} of {total}{where}, at {factors} the speed of the "
-            f"next. Its largest lead is at {most['at']}: {most['speedup']:.2f}× over {rivals[most['at']]} "
-            f"({interval} {most['speedup_lo']:.2f} to {most['speedup_hi']:.2f})."
+        lead = (
+            f"{most['speedup']:.2f}× over {rivals[most['at']]} "
+            f"({interval} {most['speedup_lo']:.2f} to {most['speedup_hi']:.2f})"
         )
+        if len(duels) == 1:
+            yield f"{label} {verb} the fastest at {most['at']}, by {lead}."
+        else:
+            yield (
+                f"{label} {verb} the fastest in {len(own):,} of {total}{where}, at {factors} the speed of "
+                f"the next. Its largest lead is at {most['at']}: {lead}."
+            )
     if len(counts) > MOST_VARIANTS:
         yield f"Other variants are the fastest in {counts.iloc[MOST_VARIANTS:].sum():,} of {total}."
     if same := (duels["verdict"] == "same").sum():
@@ -147,75 +156,12 @@ def _where(own: pd.DataFrame, others: pd.DataFrame, fields: list[str]) -> str:
     return ""
 
 
-def _leaders(timed: pd.DataFrame) -> list[str]:
-    """Variants by how near they come to each case's best time."""
-    behind = np.log(timed["time_us"] / timed.groupby("case")["time_us"].transform("min"))
-    return list(behind.groupby(timed["variant"]).mean().sort_values(kind="stable").index)
-
-
-def _challengers(timed: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """Each leading variant's rows against one baseline."""
-    rows = timed[(timed["variant"] != timed["baseline"]) & timed["speedup"].notna()]
-    order = {label: place for place, label in enumerate(_leaders(timed))}
-    groups = [(label, own) for (label, _), own in rows.groupby(["variant", "baseline"])]
-    return sorted(groups, key=lambda group: order[group[0]])
-
-
 def _against_baselines(timed: pd.DataFrame) -> Iterator[str]:
-    challengers = _challengers(timed)
-    for label, own in challengers[:MOST_VARIANTS]:
+    pairings = challengers(timed)
+    for label, own in pairings[:MOST_VARIANTS]:
         yield findings.verdicts(own, label, "at")
-    if len(challengers) > MOST_VARIANTS:
-        yield f"The table has {count(len(challengers) - MOST_VARIANTS, 'more pairing')}."
-
-
-def _figures(timed: pd.DataFrame, fields: list[str]) -> Iterator[Figure]:
-    rows = timed.assign(at=_shortened(timed["at"], timed["at"]))
-    labels = pd.concat([timed["variant"], timed["baseline"].dropna()])
-    rows = rows.assign(**{name: _shortened(timed[name], labels) for name in ("variant", "baseline")})
-    leaders, places = _leaders(rows), rows.drop_duplicates("at")
-    most = MOST_BARS if len(places) == 1 else MOST_VARIANTS
-    shown = rows[rows["variant"].isin(leaders[:most])]
-    caption = "Time and its interval" + f", for the {most} fastest variants" * (len(leaders) > most) + "."
-    numeric = [name for name in fields if places[name].map(is_real).all() and places[name].notna().all()]
-    curve = next((name for name in numeric if places[name].is_unique and len(places) > 2), None)
-    if len(places) == 1:
-        yield Figure(caption, partial(plot.bars, shown.sort_values("time_us"), "variant"))
-        return
-    if not curve and len(shown) <= MOST_BARS:
-        yield Figure(caption, partial(plot.bars, shown, "at"))
-    else:
-        rank = shown.groupby("at")["time_us"].min().rank(method="first")
-        shown = shown.assign(**{_RANK: shown["at"].map(rank)})
-        yield Figure(caption, partial(plot.scaling, shown, curve or _RANK))
-    if not (challengers := _challengers(rows)):
-        return
-    caption = f"Speed-up over {', '.join(rows['baseline'].dropna().unique()[:MOST_VARIANTS])}"
-    words = places[fields].map(str)
-    grids = (
-        (x, y)
-        for x, y in permutations(dict.fromkeys([*numeric, *fields]), 2)
-        if words[x].nunique() <= MAP_COLUMNS and words[y].nunique() <= MAP_ROWS
-        if not words.duplicated([x, y]).any() and 2 * len(places) > words[x].nunique() * words[y].nunique()
-    )
-    if grid := next(grids, None):
-        for label, own in challengers[:MOST_MAPS]:
-            caption = (
-                f"Speed-up of {label} over {own['baseline'].iloc[0]}. Only a clear verdict has a colour."
-            )
-            yield Figure(caption, partial(plot.speedup_map, own, label, *grid))
-    elif len(judged := shown[shown["speedup"].notna()]):
-        draw = plot.scaling if _RANK in shown else plot.bars
-        x = curve or (_RANK if _RANK in shown else "at")
-        yield Figure(f"{caption}, with its interval.", partial(draw, judged, x, "speedup"))
-
-
-def _shortened(values: pd.Series, among: pd.Series) -> pd.Series:
-    """A long label would squeeze the axes to nothing. A number keeps the cut ones distinct."""
-    half = MOST_LABEL_CHARACTERS // 2
-    long = [label for label in among.unique() if len(label) > MOST_LABEL_CHARACTERS]
-    cut = {label: f"{label[:half]}…{label[-half:]} [{number}]" for number, label in enumerate(long, 1)}
-    return values.map(lambda label: cut.get(label, label))
+    if len(pairings) > MOST_VARIANTS:
+        yield f"The table has {count(len(pairings) - MOST_VARIANTS, 'more pairing')}."
 
 
 def _tables(rows: pd.DataFrame) -> list[Block]:

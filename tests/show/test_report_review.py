@@ -1,0 +1,84 @@
+"""The design review, pointed at other things than it ships with."""
+
+import inspect
+import shutil
+from pathlib import Path
+
+import papermill
+import pytest
+
+import perfkit as pk
+from perfkit.show.report import review
+
+ROOT = Path(__file__).parents[2]
+STORE = ROOT / "tests/bench/stored/results_v1.jsonl"
+CASE, SOC = pk.Polar((64, 8), (8,)), "Ascend950PR_9589"
+
+
+@pytest.fixture
+def reviewed(tmp_path, monkeypatch):
+    """Runs the notebook where there is no compiler, and gives all that it shows as text."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (folder := tmp_path / "notebooks").mkdir()
+
+    def run(**parameters):
+        source, out = ROOT / "notebooks/06_design_review.ipynb", tmp_path / "out.ipynb"
+        cells = papermill.execute_notebook(source, out, parameters, progress_bar=False, cwd=folder).cells
+        assert not list(folder.iterdir())
+        return "".join(
+            str(out.get("data", {}).get("text/plain")) for c in cells for out in c.get("outputs", ())
+        )
+
+    return run
+
+
+def test_two_other_variants(reviewed, tmp_path):
+    (workload := tmp_path / "cases.csv").write_text("op,abs,angle\nPolar,64x8,8\n")
+    shown = reviewed(workload=str(workload), baseline="vendor", challenger={"name": "simd", "tile": 64})
+    assert "Against vendor, simd(tile=64)" in shown
+    assert "compiled evidence is missing" in shown
+    assert "perfkit toolchain install" in shown
+    assert "Not settled" in shown
+    assert "builds" not in shown
+
+
+def test_two_stored_runs(reviewed, tmp_path):
+    after = shutil.copy(STORE, tmp_path)
+    shown = reviewed(before=str(STORE), after=str(after), report_path=str(tmp_path / "review.html"))
+    assert "0 of 6 rows regressed" in shown
+    assert "pk.compare_runs" in shown
+    assert "measured on cpu" in (tmp_path / "review.html").read_text()
+
+
+def test_the_run_on_a_board_gives_each_build_its_own_package(monkeypatch):
+    swept = []
+    monkeypatch.setenv("ASCEND_HOME_PATH", "/cann")
+    real = pk.sweep
+    monkeypatch.setattr(pk, "sweep", lambda *given, **options: swept.append((given, options)), False)
+    monkeypatch.setattr(pk, "report", lambda results, path: None, False)
+    exec(review.settling_run([CASE], review.rivals("simt", "simd")).source, {})
+    (cases, builds), options = swept[0]
+    assert inspect.signature(real).bind(cases, builds, **options).arguments["device"] == "npu"
+    assert cases == [CASE]
+    assert [(one.build, *one.env.values()) for one in builds] == [
+        (name, f"/cann/opp/vendors/{name}_math") for name in ("simt", "simd")
+    ]
+
+
+def test_only_a_measurement_on_the_chip_decides():
+    measured, predicted = pk.compare(pk.load(STORE)), pk.predictions(CASE)
+    on_board = measured.assign(device="npu:0", chip=SOC)
+    assert "evidence decides" in review.answer(on_board, "", predicted, SOC)
+    for table in (
+        measured,
+        on_board.assign(chip="Ascend910B4"),
+        on_board.query("variant == 'vendor'"),
+        predicted,
+    ):
+        assert review.answer(table, "", predicted, SOC).startswith("Not settled")
+
+
+def test_a_preset_keeps_the_largest_cases_that_it_can_afford():
+    cases = [pk.Polar(size, size) for size in (64, 4, 16, 256)]
+    assert review.affordable(cases, cases[0].bytes, 2) == [cases[0], cases[2]]
+    assert review.affordable(cases, 0, 2) == [cases[1]]
