@@ -144,7 +144,8 @@ def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
 
 def _where(own: pd.DataFrame, others: pd.DataFrame, fields: list[str]) -> str:
     """The field that alone sets these rows apart from the others, if one does."""
-    for name in fields if len(own) > 1 and len(others) else ():
+    numbers_first = sorted(fields, key=lambda name: not is_real(own[name].iloc[0]))
+    for name in numbers_first if len(own) > 1 and len(others) else ():
         if all(map(is_real, [*own[name], *others[name]])):
             if own[name].min() > others[name].max():
                 return f" (those with {title(name)} of {text(own[name].min())} or more)"
