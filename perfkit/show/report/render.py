@@ -95,7 +95,8 @@ def _png(figure: Figure) -> bytes:
     try:
         # A missing glyph or a crowded layout is no reason to trouble the caller.
         with plt.ioff(), plt.rc_context({"text.usetex": False}), warnings.catch_warnings(action="ignore"):
-            figure.draw().figure.savefig(picture, format="png", dpi=130, bbox_inches="tight")
+            drawn: Any = figure.draw().figure
+            drawn.savefig(picture, format="png", dpi=130, bbox_inches="tight")
     finally:
         for number in set(plt.get_fignums()) - before:
             plt.close(number)

@@ -96,7 +96,7 @@ def rerun(rows: pd.DataFrame, *lines: str, imports: Sequence[str] = ()) -> list[
     if guessed := [label for label, one in variants.items() if one and one != _spelt_by(label)]:
         notes.append(f"These are taken for the built-in kernels with their fields: {', '.join(guessed)}.")
     if not cases:
-        return notes
+        return [*notes]
     return [*notes, script(cases, [listing("variants", known or ["'reference'"]), *lines], imports)]
 
 

@@ -39,13 +39,11 @@ def stored_runs(before: StorePath, after: StorePath) -> tuple[pd.DataFrame, list
     """The comparison of two stores, and the later one's cases and built-in variants."""
     changes, rows = compare_runs(before, after), load(after)
     cases = reproduce.cases_in(rows)
-    known = {name: rows[name].iloc[0] for name in ("origin", "device", "chip") if rows[name].nunique() == 1}
-    variants = list(filter(None, reproduce.variants_in(rows, cases).values()))
-    return (
-        changes.assign(**{name: changes.get(name, value) for name, value in known.items()}),
-        cases,
-        variants,
-    )
+    # Only what both runs share can be said of the comparison.
+    both = pd.concat([load(before), rows])[["origin", "device", "chip"]]
+    shared = {name: values.iloc[0] for name, values in both.items() if values.nunique() == 1}
+    changes = changes.drop(columns=["origin", "device"], errors="ignore").assign(**shared)
+    return changes, cases, list(filter(None, reproduce.variants_in(rows, cases).values()))
 
 
 def finding(table: pd.DataFrame) -> Finding:

@@ -50,7 +50,7 @@ def runs_part(rows: pd.DataFrame) -> Part:
         "A new run against an old one" + f", {where}" * bool(where),
         finding,
         [Figure("The rows that moved most.", partial(_changes, moved, where))] * bool(len(moved)),
-        [Table("changes", rows, rows.filter(["case", "variant", *_CHANGE]), 40)],
+        [Table("changes", rows, timed.filter(["case", "variant", *_CHANGE]), 40)] * bool(len(timed)),
         [f"The new run has {count((rows['new_status'] == Status.WRONG).sum(), 'wrong result')}."],
         [Table("untimed", lost, lost[["case", "variant", *states]])] if len(lost) else ["None."],
         [

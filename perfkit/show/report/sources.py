@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -22,7 +22,7 @@ from perfkit.show.report.runs import runs_part
 from perfkit.show.report.sweeps import sweep_parts
 from perfkit.show.report.tunings import tuning_part
 
-Source = pd.DataFrame | Tuning | Profile | Capture | store.StorePath
+Source: TypeAlias = pd.DataFrame | Tuning | Profile | Capture | store.StorePath
 
 
 def parts_of(sources: Sequence[Source], baseline: str | None, mask: Mask) -> list[Part]:
