@@ -284,3 +284,9 @@ def test_bad_input_is_named(tmp_path):
         assert raised.value.argument == argument
     assert list(tmp_path.iterdir()) == [store]
     assert store.read_bytes() == stored
+
+
+def test_a_change_of_device_is_not_passed_off_as_a_change_of_code(written, undrawn):
+    page = written(pk.compare_runs(CROSSING, CROSSING.assign(device="npu:0")))
+    assert "not made in the same place (device: cpu -&gt; npu:0)" in page
+    assert "measured on npu" not in page

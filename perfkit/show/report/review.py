@@ -42,7 +42,7 @@ def stored_runs(before: StorePath, after: StorePath) -> tuple[pd.DataFrame, list
     # Only what both runs share can be said of the comparison.
     both = pd.concat([load(before), rows])[["origin", "device", "chip"]]
     shared = {name: values.iloc[0] for name, values in both.items() if values.nunique() == 1}
-    changes = changes.drop(columns=["origin", "device"], errors="ignore").assign(**shared)
+    changes = changes.drop(columns=list(both), errors="ignore").assign(**shared)
     return changes, cases, list(filter(None, reproduce.variants_in(rows, cases).values()))
 
 

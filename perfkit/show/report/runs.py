@@ -34,14 +34,18 @@ def runs_part(rows: pd.DataFrame) -> Part:
                 f"{row['speedup']:.2f}× ({row['speedup_lo']:.2f} to {row['speedup_hi']:.2f})."
             )
     finding.append("Samples of two runs are not paired, so the intervals allow for drift.")
-    where = origin_of(rows.fillna({"chip": "", "cache": ""})) if {"origin", "device"} <= set(rows) else ""
-    if not (where and rows["device"].str.startswith("npu").all()):
-        finding[-1] += f" {NOT_AN_NPU}" if where else " The table does not say which device ran them."
     differences = dict.fromkeys(one for own in rows["differences"] for one in own.split("; ") if one)
-    if differences:
-        finding[-1] += (
-            f" They differ in {', '.join(dict.fromkeys(one.split(':')[0] for one in differences))}."
-        )
+    moves = [one for one in differences if one.startswith(("device:", "chip:", "origin:"))]
+    is_placed = {"origin", "device"} <= set(rows) and not moves
+    where = origin_of(rows.fillna({"chip": "", "cache": ""})) if is_placed else ""
+    if moves:
+        finding[0] += f" The runs were not made in the same place ({'; '.join(moves)})."
+    elif not where:
+        finding[-1] += " The table does not say which device ran them."
+    elif not rows["device"].str.startswith("npu").all():
+        finding[-1] += f" {NOT_AN_NPU}"
+    if names := dict.fromkeys(one.partition(":")[0] for one in differences):
+        finding[-1] += f" They differ in {', '.join(names)}."
     timed = rows[rows["speedup"].notna()]
     moved = timed.loc[
         timed["speedup"].map(lambda ratio: max(ratio, 1 / ratio)).nlargest(MOST_BARS // 2).index
