@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from perfkit.show import findings, plot
     from perfkit.show.explorer import explore
     from perfkit.show.magic import load_ipython_extension
+    from perfkit.show.report import report
     from perfkit.specs import Case, Indexer, Pipeline, Polar, SparseAttention
     from perfkit.specs.accuracy import Mismatch
     from perfkit.specs.quant import dequantise, pack_kv, quantise, unpack_kv
@@ -40,7 +41,7 @@ __all__ = [
     "chip", "compare", "compare_runs", "compile_check", "copy_floor", "dequantise", "explore", "findings",
     "grid", "knob", "load", "load_ipython_extension", "ops", "pack_kv", "plan", "plot", "predict",
     "predictions", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases", "read_profile",
-    "register", "sweep", "tune", "unpack_kv", "write_cases", "write_example",
+    "register", "report", "sweep", "tune", "unpack_kv", "write_cases", "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
@@ -68,6 +69,7 @@ _NAMES = {
     "profiles.read": ("read_profile",),
     "show.explorer": ("explore",),
     "show.magic": ("load_ipython_extension",),
+    "show.report": ("report",),
     "specs": ("Case", "Indexer", "Pipeline", "Polar", "SparseAttention"),
     "specs.accuracy": ("Mismatch",),
     "specs.quant": ("dequantise", "pack_kv", "quantise", "unpack_kv"),

@@ -1,0 +1,83 @@
+"""What a report says of the table of `pk.compare_runs`."""
+
+from functools import partial
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from perfkit.results import Status, require_columns
+from perfkit.show.report import parts, reproduce
+from perfkit.show.report.figures import MOST_BARS, shortened, speedups
+from perfkit.show.report.parts import NOT_AN_NPU, Figure, Part, Table, count
+from perfkit.show.series import origin_of
+
+_CHANGE = ("old_time_us", "new_time_us", "speedup", "speedup_lo", "speedup_hi", "verdict")
+
+
+def runs_part(rows: pd.DataFrame) -> Part:
+    states = ["old_status", "new_status"]
+    require_columns("report", rows, ("case", "variant", *states, "speedup", "verdict", "differences"))
+    rows = rows.sort_values(["regression", "speedup"], ascending=[False, True], na_position="first")
+    tally = rows["verdict"][rows["speedup"].notna()].value_counts()
+    lost = rows[(rows[states] != Status.OK).any(axis=1)]
+    finding = [
+        f"{rows['regression'].sum():,} of {count(len(rows), 'row')} regressed. In the new run: "
+        + ", ".join(
+            [*(f"{n:,} {verdict}" for verdict, n in tally.items()), f"{len(lost):,} not timed in both."]
+        )
+    ]
+    for verdict, place, noun in (("slower", 0, "loss"), ("faster", -1, "gain")):
+        if len(own := rows[rows["verdict"] == verdict]):
+            row = own.iloc[place]
+            finding.append(
+                f"The largest {noun} is {row['variant']} on {row['case']}, at a speed-up of "
+                f"{row['speedup']:.2f}× ({row['speedup_lo']:.2f} to {row['speedup_hi']:.2f})."
+            )
+    finding.append("Samples of two runs are not paired, so the intervals allow for drift.")
+    differences = dict.fromkeys(one for own in rows["differences"] for one in own.split("; ") if one)
+    moves = [one for one in differences if one.startswith(("device:", "chip:", "origin:"))]
+    is_placed = {"origin", "device"} <= set(rows) and not moves
+    where = origin_of(rows.fillna({"chip": "", "cache": ""})) if is_placed else ""
+    if moves:
+        finding[0] += f" The runs were not made in the same place ({'; '.join(moves)})."
+    elif not where:
+        finding[-1] += " The table does not say which device ran them."
+    elif not rows["device"].str.startswith("npu").all():
+        finding[-1] += f" {NOT_AN_NPU}"
+    if names := dict.fromkeys(one.partition(":")[0] for one in differences):
+        finding[-1] += f" They differ in {', '.join(names)}."
+    timed = rows[rows["speedup"].notna()]
+    moved = timed.loc[
+        timed["speedup"].map(lambda ratio: max(ratio, 1 / ratio)).nlargest(MOST_BARS // 2).index
+    ]
+    return Part(
+        "A new run against an old one" + f", {where}" * bool(where),
+        finding,
+        [Figure("The rows that moved most.", partial(_changes, moved, where))] * bool(len(moved)),
+        [Table("changes", rows, timed.filter(["case", "variant", *_CHANGE]), 40)] * bool(len(timed)),
+        [f"The new run has {count((rows['new_status'] == Status.WRONG).sum(), 'wrong result')}."],
+        [Table("untimed", lost, lost[["case", "variant", *states]])] if len(lost) else ["None."],
+        [
+            *parts.environment(rows),
+            Table("differences", pd.DataFrame({"old -> new": list(differences)}))
+            if differences
+            else "Both runs had the same device, timer, cache mode, versions and tilings.",
+        ],
+        reproduce.rerun(rows, *two_runs(reproduce.settings_of(rows)), imports=["import os"]),
+    )
+
+
+def two_runs(settings: str) -> list[str]:
+    return [
+        "# Run this before the change, and again after it.",
+        "store = 'after.jsonl' if os.path.exists('before.jsonl') else 'before.jsonl'",
+        f"pk.sweep(cases, variants{settings}, store=store)",
+        "if store == 'after.jsonl':",
+        "    pk.report(pk.compare_runs('before.jsonl', store), 'change.html')",
+    ]
+
+
+def _changes(rows: pd.DataFrame, where: str) -> Axes:
+    rows = shortened(rows.sort_values("speedup"), "variant", "case")
+    labels = rows["variant"] + "\n" + rows["case"]
+    return speedups(rows, labels, where or "two stored runs", "speed-up of the new run")
