@@ -4,7 +4,6 @@ import functools
 import json
 import math
 import os
-import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -20,6 +19,7 @@ from perfkit.ascend.plans.base import Plan
 from perfkit.ascend.timings import runnable_variants, timings_of_profile, timings_of_results
 from perfkit.chips import Chip, Family
 from perfkit.errors import ContractError, is_real
+from perfkit.files import replace_file
 from perfkit.kernels.variant import Variant
 from perfkit.profiles.cases import GivenLengths
 from perfkit.profiles.profile import Profile
@@ -92,10 +92,7 @@ class Calibration:
         path = _as_path(path, "Calibration.save")
         text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1, allow_nan=False)
         try:
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                draft = Path(folder, "draft.json")
-                draft.write_text(text + "\n", encoding="utf-8")
-                draft.replace(path)
+            replace_file(path, f"{text}\n".encode())
         except OSError as error:
             raise ContractError("Calibration.save", "path", str(path), str(error.strerror)) from error
 

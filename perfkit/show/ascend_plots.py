@@ -41,7 +41,7 @@ def roofline(
     named = list(results["chip"].unique())
     if soc is None and (len(named) != 1 or named[0] not in [own.name for own in chips.known_chips()]):
         reason = (
-            f"expected the chip whose roofs to draw, since the rows' {named} is not one of the chip table"
+            f"expected the chip whose roofs to draw, since the rows' {named} is not exactly one listed chip"
         )
         raise ContractError("plot.roofline", "soc", soc, reason)
     chip = chips.chip(named[0] if soc is None else soc, "plot.roofline")

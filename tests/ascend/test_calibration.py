@@ -144,7 +144,9 @@ def test_own_labels_and_a_table_saved_as_csv(tmp_path):
     mine = pk.Variant("vendor", label="nightly")
     board(QSFA, mine).to_csv(tmp_path / "sweep.csv")
     results = pd.read_csv(tmp_path / "sweep.csv")
-    assert pk.calibrate(results, variants=mine).constants == pk.calibrate(board(QSFA)).constants
+    # A CSV file may lose a time's last bit.
+    expected = pk.calibrate(board(QSFA)).table()
+    pd.testing.assert_frame_equal(pk.calibrate(results, variants=mine).table(), expected, rtol=1e-5)
     with pytest.raises(pk.ContractError, match="variants="):
         pk.calibrate(results)
 

@@ -3,6 +3,7 @@
 import importlib
 import os
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -16,11 +17,14 @@ from perfkit.kernels.triton.target import Target, aiming_at
 from perfkit.kernels.variant import as_variant
 from perfkit.specs import CASE_TYPES
 
-# Triton reads this when it is imported.
-os.environ["TRITON_INTERPRET"] = "1"
-if not os.environ.get("CI"):
-    pytest.importorskip("triton", "3.7", "needs stock Triton, which `make test` puts in .venv")
-tl, interpreter = map(importlib.import_module, ("triton.language", "triton.runtime.interpreter"))
+# Triton reads this as it defines or runs a kernel. Other tests' child processes must not inherit it.
+interpreting = partial(mock.patch.dict, os.environ, TRITON_INTERPRET="1")
+with interpreting():
+    if not os.environ.get("CI"):
+        pytest.importorskip("triton", "3.7", "needs stock Triton, which `make test` puts in .venv")
+    tl, interpreter = map(importlib.import_module, ("triton.language", "triton.runtime.interpreter"))
+    for module in ("polar", "indexer", "attention"):
+        importlib.import_module(f"perfkit.kernels.triton.source.{module}")
 
 
 def widened(handle):
@@ -43,7 +47,7 @@ def cast(builder, source, to, original=interpreter.InterpreterBuilder.cast_impl)
 
 
 def run(step):
-    with ExitStack() as stack, np.errstate(all="ignore"):
+    with ExitStack() as stack, interpreting(), np.errstate(all="ignore"):
         for name, fixed in (("create_dot", dot), ("cast_impl", cast)):
             stack.enter_context(mock.patch.object(interpreter.InterpreterBuilder, name, fixed))
         step.function()[(step.programs,)](**step.arguments)

@@ -32,6 +32,8 @@ def test_the_roofline_has_the_chips_ridge_and_each_rows_point():
     assert list(dots.get_xdata()) == list(results["flops"] / results["bytes"])
     with pytest.raises(pk.ContractError, match="exactly one"):
         plot.roofline(pk.predictions(DECODE, soc=[A5, "Ascend910B4"]))
+    with pytest.raises(pk.ContractError, match="whose roofs to draw"):
+        plot.roofline(pk.predictions(DECODE, soc=pk.chip(A5, hbm_gb_per_s=900)))
 
 
 def test_each_pipes_bars_end_at_its_time():

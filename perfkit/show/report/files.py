@@ -3,12 +3,11 @@
 import hashlib
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from perfkit.errors import ContractError
+from perfkit.files import replace_file
 
 _FORMAT = re.compile(rb'"format":\s*"(perfkit-\w+)"')
 
@@ -46,9 +45,9 @@ def save(path: Path, page: str, attachments: Mapping[str, bytes]) -> None:
     try:
         for name, content in attachments.items():
             if not (folder / name).exists():
-                _replace(folder / name, content)
+                _write(folder / name, content)
                 added.append(folder / name)
-        _replace(path.resolve(), page.encode())
+        _write(path, page.encode())
     except BaseException as error:
         for file in added:
             file.unlink()
@@ -63,14 +62,6 @@ def save(path: Path, page: str, attachments: Mapping[str, bytes]) -> None:
             file.unlink()
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
+    replace_file(path, content)

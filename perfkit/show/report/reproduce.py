@@ -3,39 +3,30 @@
 The text is parsed and never run, since a store may be someone else's.
 """
 
-import ast
 import dataclasses
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import pandas as pd
 
 from perfkit.chips import known_chips
+from perfkit.errors import ContractError
 from perfkit.kernels import Variant, kernels_of
 from perfkit.show.report.parts import Code, count
 from perfkit.specs import CASE_TYPES, Case
+from perfkit.specs.text import case_from_text, parse_call
 
 _OWN_INPUTS = re.compile(r"(, )?inputs=<[0-9a-f]{8}>")
 ENV_MARK = re.compile(r"(, )?env=<[0-9a-f]{8}>")
-_UNREADABLE = (SyntaxError, ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
 def case_of(text: str) -> Case | None:
     """None unless it is of a class that perfkit ships."""
-
-    def built(node: Any) -> Any:
-        if not isinstance(node, ast.Call):
-            return ast.literal_eval(node)
-        return _shipped()[ast.unparse(node.func)](
-            **{str(word.arg): built(word.value) for word in node.keywords}
-        )
-
     try:
-        case = built(ast.parse(_OWN_INPUTS.sub("", text), mode="eval").body)
-    except _UNREADABLE:
+        case = case_from_text(text, "report")
+    except ContractError:
         return None
-    return case if isinstance(case, Case) else None
+    return case if type(case) in _shipped().values() else None
 
 
 def cases_in(rows: pd.DataFrame) -> list[Case]:
@@ -126,7 +117,7 @@ def _shipped() -> dict[str, type[Case]]:
 def _spelt_by(label: str) -> Variant | None:
     """The variant whose default label this is."""
     try:
-        call: Any = ast.parse(label if "(" in label else f"{label}()", mode="eval").body
-        return Variant(call.func.id, **{word.arg: ast.literal_eval(word.value) for word in call.keywords})
-    except _UNREADABLE:
+        name, fields = parse_call(label, "report", "variant", "simd(tile=256)")
+        return Variant(name, **fields) if name.isidentifier() else None
+    except (ContractError, TypeError):
         return None
