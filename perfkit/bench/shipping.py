@@ -59,6 +59,10 @@ class _Pickler(cloudpickle.Pickler):
     """Adds things that kernels in notebooks are often made of, and cloudpickle cannot copy."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor:
+            # Pickled directly, the newer dtypes such as float8 do not load.
+            torch.save(value, stream := io.BytesIO())
+            return _tensor, (stream.getvalue(),)
         if function := jit_source(value):
             options = getattr(value, "do_not_specialize", None) or None
             return _triton_kernel, (function, linecache.getlines(function.__code__.co_filename), options)
@@ -76,6 +80,10 @@ def _triton_kernel(function: FunctionType, source_lines: list[str], do_not_speci
     name = function.__code__.co_filename
     linecache.cache[name] = sum(map(len, source_lines)), None, source_lines, name
     return importlib.import_module("triton").jit(function, do_not_specialize=do_not_specialize)
+
+
+def _tensor(saved: bytes) -> torch.Tensor:
+    return torch.load(io.BytesIO(saved), weights_only=False)
 
 
 def _torch_operator(name: str) -> Any:

@@ -22,6 +22,7 @@ from perfkit.bench.identity import code_digest
 from perfkit.bench.processes import Processes
 from perfkit.bench.shipping import pack
 from perfkit.devices.cpu import Cpu
+from perfkit.specs.tensors import checksum
 from tests.bench.brief import CASE, CASES, has_ended, sweep, wait_until
 
 
@@ -120,6 +121,14 @@ def test_compiled_functions_and_torch_operators_travel_with_their_options():
     arrived = pickle.loads(pack(compiled))
     assert code_digest(arrived[0]) == code_digest(arrived[2]) != code_digest(arrived[1])
     assert torch.equal(arrived[0](**inputs), torch.polar(**inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.bfloat16, torch.complex64])
+def test_a_tensor_travels_with_its_dtype_strides_and_identity(dtype):
+    tensor = torch.arange(24).reshape(4, 6).to(dtype)[1:, ::2].T
+    one, again = pickle.loads(pack([tensor, tensor]))
+    assert one is again
+    assert checksum(one) == checksum(tensor)
 
 
 def test_a_worker_runs_the_callers_module_as_it_is_now(tmp_path, monkeypatch):
