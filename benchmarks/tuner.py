@@ -32,18 +32,23 @@ SPACES: list[tuple[pk.Case, str, dict[str, Any]]] = [
         },
     ),
     (
-        pk.Indexer(q_len=16, kv_len=2048, heads=32, topk=256),
+        pk.Indexer(q_len=8, kv_len=2048, heads=32, topk=256),
         "tiled",
         {
             "cores": [1, 2],
-            "query_tile": [1, 2, 3, 4, 6, 8, 16],
-            "key_tile": [64, 128, 192, 256, 384, 512, 1024, 2048],
+            "query_tile": [1, 2, 3, 4, 6, 8],
+            "key_tile": [128, 192, 256, 384, 512, 768, 1024, 1536, 2048],
         },
     ),
     (
-        pk.SparseAttention(kv_len=8192, heads=64, topk=1024),
+        pk.SparseAttention(kv_len=4096, heads=32, topk=1024),
         "tiled",
-        {"cores": [1, 2], "head_tile": powers(3, 6), "key_tile": powers(6, 10), "kv_splits": [1, 2, 4]},
+        {
+            "cores": [1, 2],
+            "head_tile": [8, 12, 16, 32],
+            "key_tile": [128, 256, 384, 512, 1024],
+            "kv_splits": [1, 2, 4],
+        },
     ),
 ]
 
@@ -68,7 +73,9 @@ def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int) -> No
     start_s = time.perf_counter()
     leaders = fastest(case, variants, EXHAUSTIVE)[:3]
     exhaustive_s = time.perf_counter() - start_s
-    budget_s = 0.9 * SHARE_OF_TIME * exhaustive_s
+    # The rest of the share is for what a budget does not count: making the inputs and checking the default.
+    budget_s = 0.8 * SHARE_OF_TIME * exhaustive_s
+    print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s")
     picks: dict[str, list[tuple[pk.Variant, float]]] = {"pk.tune": [], "random search": []}
     for seed in range(repeats):
         start_s = time.perf_counter()
@@ -83,7 +90,6 @@ def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int) -> No
     results = pk.sweep(case, judged, "cpu", effort=JUDGING, progress=False).set_index("variant", drop=False)
     best = results["time_us"][[leader.label for leader in leaders]].idxmin()
     ratios = 1 / pk.compare(results, best)["speedup"]
-    print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s")
     print(f"  the best is {best}, and the default takes {ratios[name]:.2f}× its time")
     for method, own in picks.items():
         over, shares = np.array([(ratios[pick.label], spent_s / exhaustive_s) for pick, spent_s in own]).T
@@ -95,4 +101,4 @@ def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int) -> No
 
 if __name__ == "__main__":
     for space in SPACES:
-        contest(*space, repeats=int(sys.argv[1]) if sys.argv[1:] else 5)
+        contest(*space, repeats=int(sys.argv[1]) if sys.argv[1:] else 3)

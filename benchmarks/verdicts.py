@@ -23,7 +23,7 @@ import perfkit as pk
 from perfkit.bench.intervals import estimate
 from perfkit.bench.verdicts import verdict_of
 
-CASE = pk.Polar((2**14,), (2**14,))
+CASE = pk.Polar((2**13,), (2**13,))
 # The same kernel on 21 rows in place of 20 is exactly 5% more work.
 ROWS = {"base": 20, "twin": 20, "more": 21}
 # Busy and idle in turn, as a neighbour's job is. A steady load would slow every sample alike.

@@ -13,6 +13,9 @@ from perfkit.bench.verdicts import MIN_PAIRS, require_samples, verdict_of, witho
 from perfkit.errors import ContractError, require_real
 from perfkit.results import Row, Status, require_columns
 
+# A host shares its cores, caches and memory with whatever else runs on the machine.
+WALL_DRIFT, DEVICE_DRIFT = 0.25, 0.1
+
 _CONDITIONS = ("device", "chip", "origin", "timer", "cache", "torch_threads", "custom_op_path")
 _BROKEN = (Status.WRONG, Status.REJECTED, Status.FAILED)
 _COLUMNS = (
@@ -22,17 +25,24 @@ _COLUMNS = (
 
 
 def compare_runs(
-    old: pd.DataFrame | StorePath, new: pd.DataFrame | StorePath, min_effect: float = 0.02, drift: float = 0.1
+    old: pd.DataFrame | StorePath,
+    new: pd.DataFrame | StorePath,
+    min_effect: float = 0.02,
+    drift: float | None = None,
 ) -> pd.DataFrame:
     """Each case and variant's speed-up from `old` to `new`, which are tables or stores.
 
     The interval is widened by `drift`, the share by which the same code's time may move between runs.
+    Unset, it is 25% for wall times and 10% for a device's own.
     `regression` marks a row that is slower, or that was timed and is now wrong, rejected or failed.
     `differences` names what else changed: the device, timer, cache mode, versions or tiling.
     """
     margin = 1 + require_real("compare_runs", "min_effect", min_effect, 0)
-    allowance = 1 + require_real("compare_runs", "drift", drift, 0)
     tables = _table(old, "old"), _table(new, "new")
+    if drift is None:
+        is_wall = any("wall" in set(own.get("timer", ())) for own in tables)
+        drift = WALL_DRIFT if is_wall else DEVICE_DRIFT
+    allowance = 1 + require_real("compare_runs", "drift", drift, 0)
     # A condition that a run varies itself, such as cold and warm, tells its rows apart.
     keys = ["case", "variant"]
     keys += [

@@ -30,6 +30,11 @@ def test_drift_is_no_regression_but_a_slower_or_broken_row_is():
     assert pk.compare_runs(old, run([108], seed=1), drift=0.01)["regression"][0]
 
 
+@pytest.mark.parametrize(("timer", "verdict"), [("wall", "same"), ("kernel", "slower")])
+def test_wall_times_are_allowed_more_drift(timer, verdict):
+    assert pk.compare_runs(run([100], timer=timer), run([120], timer=timer))["verdict"][0] == verdict
+
+
 def test_differences_are_named():
     old = run([100], device="cpu", timer="wall", cache="cold", cann_version="8.3", torch_version="2.7")
     new = run([100], device="npu:0", timer="kernel", cache="warm", torch_version="2.7")
