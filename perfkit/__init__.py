@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from perfkit.ascend.predict import predict, predictions
     from perfkit.bench.floor import copy_floor
     from perfkit.bench.grid import grid
+    from perfkit.bench.journal import last_results
+    from perfkit.bench.processes import stop_workers
     from perfkit.bench.rounds import Effort
     from perfkit.bench.runs import compare_runs
     from perfkit.bench.store import load
@@ -39,9 +41,10 @@ __all__ = [
     "Calibration", "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch",
     "Pipeline", "Polar", "Profile", "SparseAttention", "ToolchainError", "Tuning", "Variant", "calibrate",
     "chip", "compare", "compare_runs", "compile_check", "copy_floor", "dequantise", "explore", "findings",
-    "grid", "knob", "load", "load_ipython_extension", "ops", "pack_kv", "plan", "plot", "predict",
-    "predictions", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases", "read_profile",
-    "register", "report", "sweep", "tune", "unpack_kv", "write_cases", "write_example",
+    "grid", "knob", "last_results", "load", "load_ipython_extension", "ops", "pack_kv", "plan", "plot",
+    "predict", "predictions", "profile", "profile_kernel", "quantisation_loss", "quantise", "read_cases",
+    "read_profile", "register", "report", "stop_workers", "sweep", "tune", "unpack_kv", "write_cases",
+    "write_example",
 ]  # fmt: skip
 
 _MODULES = {"ops": "ops", "plot": "show.plot", "findings": "show.findings"}
@@ -53,6 +56,8 @@ _NAMES = {
     "ascend.predict": ("predict", "predictions"),
     "bench.floor": ("copy_floor",),
     "bench.grid": ("grid",),
+    "bench.journal": ("last_results",),
+    "bench.processes": ("stop_workers",),
     "bench.rounds": ("Effort",),
     "bench.runs": ("compare_runs",),
     "bench.store": ("load",),

@@ -55,7 +55,8 @@ def compare_runs(
         reason = f"expected a row with the same {', '.join(keys)} as one of the old run's"
         raise ContractError("compare_runs", "new", "no row in common", reason)
     rows = [_row(before.get(point, {}), after.get(point, {}), margin, allowance) for point in before | after]
-    table = without_false_discoveries(pd.DataFrame(rows, columns=[*_COLUMNS, *keys[2:]]))
+    where = ("origin", "device", "chip", "timer", "cache")
+    table = without_false_discoveries(pd.DataFrame(rows, columns=[*_COLUMNS, *where]))
     is_broken = (table["old_status"] == Status.OK) & table["new_status"].isin(_BROKEN)
     return table.assign(regression=is_broken | (table["verdict"] == "slower"))
 

@@ -7,20 +7,16 @@ from perfkit.bench.cluster import PREFIX, cluster_sites
 from perfkit.bench.processes import processes_on
 from perfkit.bench.sites import InProcess, Site
 from perfkit.devices import find_device
-from perfkit.errors import ContractError, require_among
+from perfkit.errors import ContractError, as_list, require_among
 from perfkit.kernels import Variant, kernels_of
 from perfkit.kernels.variant import as_variant, require_fields
 from perfkit.specs import Case
 
 
-def _listed(items: Any) -> list[Any]:
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
-
-
 def checked_sites(device: Any, isolate: bool, op: str = "sweep") -> list[Site]:
     require_among(op, "isolate", isolate, (True, False))
     sites: dict[object, Site] = {}
-    for one in _listed(device):
+    for one in as_list(device):
         if isinstance(one, Site):
             sites[one] = one
         elif str(one).startswith(PREFIX):
@@ -36,7 +32,7 @@ def checked_sites(device: Any, isolate: bool, op: str = "sweep") -> list[Site]:
 
 
 def checked_cases(cases: Case | Iterable[Case], op: str = "sweep") -> list[Case]:
-    listed = _listed(cases)
+    listed = as_list(cases)
     for case in listed:
         if not isinstance(case, Case):
             raise ContractError(op, "cases", case, "expected cases, such as pk.grid or pk.read_cases returns")
@@ -45,7 +41,7 @@ def checked_cases(cases: Case | Iterable[Case], op: str = "sweep") -> list[Case]
 
 def checked_variants(variants: Any, cases: Sequence[Case]) -> list[Variant]:
     """A mistyped name or field would spoil every row, so it raises before any is measured."""
-    listed = [as_variant(variant, "sweep") for variant in _listed(variants)]
+    listed = [as_variant(variant, "sweep") for variant in as_list(variants)]
     if not listed:
         raise ContractError("sweep", "variants", listed, "expected at least one variant, or None for all")
     labels = [variant.label for variant in listed]
@@ -64,7 +60,7 @@ def checked_variants(variants: Any, cases: Sequence[Case]) -> list[Variant]:
 def interleaved_groups(cases: Sequence[Case], interleave: bool | str | Sequence[str]) -> list[list[Case]]:
     if isinstance(interleave, bool):
         return [list(cases)] if interleave else [[case] for case in cases]
-    varying, groups = _listed(interleave), dict[object, list[Case]]()
+    varying, groups = as_list(interleave), dict[object, list[Case]]()
     for name in varying if cases else ():
         require_among("sweep", "interleave", name, {field: None for case in cases for field in case.fields()})
     for case in cases:

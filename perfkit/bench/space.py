@@ -126,6 +126,9 @@ def own_space(tiling_type: type, base: Variant, defaults: Sequence[Mapping[str, 
     """A space around the tilings that the cases get by default. A field that `base` sets stays as it is."""
     axes = {}
     for field in dataclasses.fields(tiling_type):
+        # A field that no default tiling records is another device's.
+        if any(defaults) and not any(field.name in tiling for tiling in defaults):
+            continue
         used = [value for tiling in defaults if is_real(value := tiling.get(field.name))]
         # A default that ran without a field shows that this device lacks it.
         is_free = field.name not in base.tiling and all(field.name in tiling for tiling in defaults)

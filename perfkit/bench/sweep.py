@@ -42,7 +42,7 @@ def sweep(
 ) -> pd.DataFrame:
     """Check, then time, each variant on each case. A row that cannot be timed says why, and the rest go on.
 
-    `variants=None` takes all that the device can run. `device=None` takes the NPU, else CUDA, else the CPU.
+    Unset, `variants` is every one that the device has, and `device` is the first of NPU, CUDA and CPU.
     A list of devices shares the cases, as do a Ray cluster's with `"ray:npu"`.
     `soc` names the chip whose contract applies.
     `counters` adds each call's kernels and, on an NPU, the main one's counters: one more pass for each group.

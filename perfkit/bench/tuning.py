@@ -2,7 +2,6 @@
 
 import json
 import math
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,9 @@ import pandas as pd
 
 from perfkit.bench.plain import plain
 from perfkit.bench.store import StorePath, checked_path
+from perfkit.display import as_html
 from perfkit.errors import ContractError, is_integer
+from perfkit.files import replace_file
 from perfkit.kernels import Variant
 from perfkit.results import Status, provenance
 
@@ -78,6 +79,11 @@ class Tuning:
             f"{self.size:,}. Times were {provenance(self.trials)}."
         )
 
+    def _repr_html_(self) -> str:
+        finding, *notes = repr(self).splitlines()
+        fastest = self.tilings.head(10).drop(columns="variant")
+        return as_html(finding, fastest, [*notes, "The table has the fastest of .tilings."])
+
     def save(self, path: StorePath) -> None:
         """Write it as JSON, whole or not at all. Of an `env` it keeps the names: values may be private."""
         path = checked_path(path, "Tuning.save", "path")
@@ -90,10 +96,7 @@ class Tuning:
         fields |= _without_missing({name: getattr(self, name) for name in _GAIN})
         fields |= {"tilings": _as_fields(self.tilings), "trials": _as_fields(self.trials)}
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_text(json.dumps(fields, allow_nan=False) + "\n")
-            draft.replace(path)
+        replace_file(path, f"{json.dumps(fields, allow_nan=False)}\n".encode())
 
     @classmethod
     def load(cls, path: StorePath, env: Mapping[str, Any] | None = None) -> "Tuning":

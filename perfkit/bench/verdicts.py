@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import stats
 
 from perfkit.bench.intervals import CONFIDENCE, estimate
-from perfkit.errors import ContractError, require_among, require_real
+from perfkit.errors import ContractError, as_list, require_among, require_real
 from perfkit.kernels import Variant
 from perfkit.results import Status, require_columns
 
@@ -43,7 +43,7 @@ def compare(
     `baseline=None` takes `vendor`, else `reference`, else the first timed.
     To compare interleaved cases, give their rows distinct `variant` labels and name in `at` what they share.
     """
-    shared = [at] if isinstance(at, str) else list(at)
+    shared = as_list(at)
     require_columns("compare", results, (*shared, "variant", "status", "samples_us"))
     margin = 1 + require_real("compare", "min_effect", min_effect, 0)
     label = baseline.label if isinstance(baseline, Variant) else baseline
@@ -101,6 +101,9 @@ def _default_baseline(in_run: list[str], in_any_run: list[str]) -> str:
 def _judge(baseline_us: list[float], own_us: list[float], margin: float) -> dict[str, Any]:
     # A variant that used up its budget has only the first rounds.
     pairs = min(len(baseline_us), len(own_us))
+    if pairs == 0:
+        # A published time is one number, with nothing to judge it by.
+        return {}
     log_ratios = np.log(baseline_us[:pairs]) - np.log(own_us[:pairs])
     speedup, lo, hi = np.exp(estimate(log_ratios))
     judged = {"speedup": speedup, "speedup_lo": lo, "speedup_hi": hi, "pairs": pairs}

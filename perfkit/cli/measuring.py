@@ -87,7 +87,7 @@ def compare(
     old: Annotated[Path, Argument(help="A store.")],
     new: Annotated[Path, Argument(help="A later store of the same cases.")],
     min_effect: Annotated[float, Option(help="The smallest change that counts.")] = 0.02,
-    drift: Annotated[float, Option(help="How far the same code's time may move between runs.")] = 0.1,
+    drift: Annotated[float | None, Option(help="The share by which a time may move between runs.")] = None,
 ) -> None:
     """Compare two stored runs. Exits with 1 on a regression."""
     from perfkit.bench.runs import summary

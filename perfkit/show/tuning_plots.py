@@ -13,7 +13,7 @@ from perfkit.bench.tuning import Tuning
 from perfkit.errors import ContractError, is_real, require_among
 from perfkit.results import provenance
 from perfkit.show.series import text
-from perfkit.show.style import PALETTE, finish, new_axes, plain
+from perfkit.show.style import colour_of, finish, new_axes, plain
 
 
 def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: Axes | None = None) -> Axes:
@@ -60,7 +60,8 @@ def field_importance(tuning: Tuning, ax: Axes | None = None) -> Axes:
     _require_tuning("plot.field_importance", tuning)
     factors = tuning.importance().dropna()
     ax = ax or new_axes(6, 1.4 + 0.35 * len(factors))
-    bars = ax.barh([plain(name) for name in factors.index], factors - 1, 0.6, left=1, color=PALETTE[0])
+    colour = colour_of(tuning.default.label)
+    bars = ax.barh([plain(name) for name in factors.index], factors - 1, 0.6, left=1, color=colour)
     ax.bar_label(bars, [f"{factor:.2f}×" for factor in factors], padding=3, fontsize=9)
     ax.margins(x=0.15)
     ax.invert_yaxis()

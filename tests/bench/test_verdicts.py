@@ -105,3 +105,9 @@ def test_a_lone_win_in_ten_rounds_survives_a_large_table_and_an_outlier():
     results["samples_us"].iloc[1][3] = 50.0
     verdicts = pk.compare(results)["verdict"]
     assert (verdicts.iloc[1], (verdicts == "faster").sum()) == ("faster", 1)
+
+
+def test_a_time_with_no_samples_gets_no_verdict():
+    comparison = pk.compare(table(vendor=[], other=[]).assign(status="ok"))
+    assert comparison["verdict"].tolist() == ["unclear"] * 2
+    assert comparison["speedup"].isna().all()

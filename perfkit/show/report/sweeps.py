@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import combinations
 
-import numpy as np
 import pandas as pd
 
 from perfkit.bench.verdicts import compare
@@ -33,18 +32,11 @@ def sweep_parts(results: pd.DataFrame, baseline: str | None = None) -> list[Part
     repeat = rows.groupby([*_ROUNDS, "variant"]).cumcount()
     rows["run"] = rows["run"].where(repeat == 0, rows["run"].map(str) + "+" + repeat.map(str))
     if baseline or "verdict" not in rows or rows["verdict"].isna().any():
-        rows = _compared(rows, baseline)
+        rows = compare(rows, baseline)
     alike = [rows["op"], rows["origin"], rows["device"].str.partition(":")[0], rows["chip"], rows["cache"]]
     # A prediction that was refused has no timer.
     timers = rows["timer"].where(rows["timer"] != "", rows.groupby(alike)["timer"].transform("max"))
     return [_part(own) for _, own in rows.groupby([*alike, timers], sort=False)]
-
-
-def _compared(rows: pd.DataFrame, baseline: str | None) -> pd.DataFrame:
-    """Published times have neither samples nor intervals, so they get no verdict."""
-    is_judged = (rows["origin"] == "predicted") | (rows["samples_us"].map(np.size) > 0)
-    judged = compare(rows.assign(status=rows["status"].where(is_judged, Status.SKIPPED.value)), baseline)
-    return judged.assign(status=rows["status"])
 
 
 def _part(rows: pd.DataFrame) -> Part:
@@ -112,7 +104,7 @@ def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
         times = (f"{text(end['time_us'])} µs ({end['variant']} at {end['at']})" for end in ends)
         yield f"The time is {' to '.join(times)}. No two variants were timed in one run, so none is ranked."
         return
-    duels = _compared(pairs.assign(label=pairs["variant"], variant=place[pairs.index].map(str)), "1")
+    duels = compare(pairs.assign(label=pairs["variant"], variant=place[pairs.index].map(str)), "1")
     rivals = duels[duels["variant"] == "1"].set_index("at")["label"]
     duels = duels[duels["variant"] == "0"]
     won, is_predicted = duels[duels["verdict"] == "faster"], (timed["origin"] == "predicted").any()

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit import Variant
+from perfkit.bench.space import own_space
 from perfkit.chips import Family
 from perfkit.errors import Unavailable
 from perfkit.kernels import find_kernel, kernels_of
@@ -155,3 +156,12 @@ def test_an_outline_is_the_inputs_without_their_values(kind, layouts, quant, req
         q_len=q_len, kv_len=kv_len, heads=8, quant=quant, layout_query=layouts[0], layout_kv=layouts[1]
     )
     assert form(case.outline()) == form(case.inputs())
+
+
+@pytest.mark.parametrize(
+    ("target", "own", "other"), [(A2, "multibuffer", "warps"), (GPU, "warps", "multibuffer")]
+)
+def test_the_tuner_searches_only_this_devices_fields(target, own, other):
+    tiling_type = find_kernel(pk.Polar, "simd", "npu", "polar").tiling
+    axes = own_space(tiling_type, Variant("simd"), [launched(POLAR, Variant("simd"), target)[0]]).axes
+    assert (own in axes, other in axes) == (True, False)
