@@ -1,9 +1,14 @@
-"""Writing a file whole or not at all."""
+"""Paths that users give, and writing a file whole or not at all."""
 
 import os
 import shutil
 import tempfile
 from pathlib import Path
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` raises for an unknown user. This leaves such a name as it is, as a shell does."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def replace_file(path: Path, content: bytes) -> None:

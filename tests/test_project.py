@@ -30,6 +30,15 @@ def test_the_api_page_lists_every_public_name():
     assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(pk.__all__)
 
 
+def test_every_name_that_the_docs_and_messages_use_exists():
+    texts = [
+        path.read_text()
+        for pattern in ("*.md", "docs/*.md", "perfkit/**/*.py")
+        for path in ROOT.glob(pattern)
+    ]
+    assert set(re.findall(r"\bpk\.(\w+)", " ".join(texts))) <= set(pk.__all__)
+
+
 def test_links_between_pages_resolve():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -19,7 +19,7 @@ from perfkit.ascend.plans.base import Plan
 from perfkit.ascend.timings import runnable_variants, timings_of_profile, timings_of_results
 from perfkit.chips import Chip, Family
 from perfkit.errors import ContractError, is_real
-from perfkit.files import replace_file
+from perfkit.files import expanded, replace_file
 from perfkit.kernels.variant import Variant
 from perfkit.profiles.cases import GivenLengths
 from perfkit.profiles.profile import Profile
@@ -205,4 +205,4 @@ def _evidence(rows: Sequence[tuple[Timing, float]], is_own: bool) -> Evidence:
 def _as_path(path: object, op: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ContractError(op, "path", path, "expected the path of a JSON file")
-    return Path(path).expanduser()
+    return expanded(path)

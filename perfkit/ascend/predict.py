@@ -178,6 +178,7 @@ def timed_row(made: Plan, time_us: float, lo_us: float, hi_us: float) -> dict[st
 def untimed_row(case: Case, variant: Variant, chip: Chip) -> dict[str, Any]:
     row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns()}
     row |= {"status": Status.SKIPPED.value, "reason": "", "tiling": variant.tiling, "samples_us": []}
+    row["definition"] = variant.definition
     return row | {"flops": case.flops, "bytes": case.bytes, "chip": chip.label, "timer": "", "cache": ""}
 
 

@@ -84,6 +84,7 @@ def _after(outcome: Outcome, series: Series) -> Outcome:
 def _row(case: Case, variant: Variant, outcome: Outcome, samples_us: list[float]) -> Row:
     row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns()}
     row |= {"status": outcome.status.value, "reason": outcome.reason, "tiling": outcome.tiling}
+    row["definition"] = variant.definition
     row |= {
         "flops": case.flops,
         "bytes": case.bytes,

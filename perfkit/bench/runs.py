@@ -55,7 +55,7 @@ def compare_runs(
         reason = f"expected a row with the same {', '.join(keys)} as one of the old run's"
         raise ContractError("compare_runs", "new", "no row in common", reason)
     rows = [_row(before.get(point, {}), after.get(point, {}), margin, allowance) for point in before | after]
-    where = ("origin", "device", "chip", "timer", "cache")
+    where = ("origin", "device", "chip", "timer", "cache", "definition")
     table = without_false_discoveries(pd.DataFrame(rows, columns=[*_COLUMNS, *where]))
     is_broken = (table["old_status"] == Status.OK) & table["new_status"].isin(_BROKEN)
     return table.assign(regression=is_broken | (table["verdict"] == "slower"))
@@ -76,7 +76,7 @@ def summary(comparison: pd.DataFrame) -> str:
     differences = dict.fromkeys(part for own in comparison["differences"] for part in own.split("; ") if part)
     lines += [f"The runs differ in {difference}" for difference in differences]
     lines.append(f"{comparison['regression'].sum()} of {len(comparison)} rows regressed.")
-    # A label from someone else's file must not steer the terminal.
+    # A label from someone else's file must not steer the terminal, nor forge a line.
     return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
 
 

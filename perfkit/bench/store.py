@@ -16,6 +16,7 @@ import pandas as pd
 
 from perfkit.bench.plain import plain
 from perfkit.errors import ContractError, is_integer, is_real
+from perfkit.files import expanded
 from perfkit.results import Row, Status, results_table
 
 FORMAT, VERSION = "perfkit-results", 1
@@ -99,7 +100,7 @@ class Store:
 def checked_path(path: Any, op: str, argument: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise ContractError(op, argument, path, "expected the path of a file")
-    whole = Path(path).expanduser().absolute()
+    whole = expanded(path).absolute()
     if whole.exists() and not whole.is_file():
         raise ContractError(op, argument, str(path), "expected a file, and this is a folder or a device")
     return whole

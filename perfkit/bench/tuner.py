@@ -35,6 +35,7 @@ def tune(
     budget_s: float = 30,
     cache: str = "cold",
     timer: str | None = None,
+    call_limit_s: float = 5,
     timeout_s: float | None = None,
     soc: str | None = None,
     seed: int = 0,
@@ -46,12 +47,14 @@ def tune(
     `space` is a dict of each field's values, or a list of variants. Unset, it comes from the tiling class,
     and fields that `variant` sets stay as they are. The clock of `budget_s` starts once the default has
     been compiled and checked. With a `store`, the same call resumes, and a larger budget goes further.
+    A tiling whose one call takes longer than `call_limit_s` is skipped.
     """
     cases, budget_s = checked_cases(case, "tune"), require_real("tune", "budget_s", budget_s, 0)
     if len(set(map(type, cases))) != 1:
         raise ContractError("tune", "case", case, "expected a case, or several of one class")
     default = checked_variants([variant], cases)[0].with_tiling()
-    settings = checked_settings("tune", cache, timer, None, Effort(timeout_s=timeout_s), seed, soc)
+    effort = Effort(require_real("tune", "call_limit_s", call_limit_s, 0), timeout_s=timeout_s)
+    settings = checked_settings("tune", cache, timer, None, effort, seed, soc)
     site = checked_sites(device, isolate, "tune")[0]
     if isinstance(device, list | tuple) and len(device) > 1:
         raise ContractError("tune", "device", device, "expected one device, since candidates race on it")

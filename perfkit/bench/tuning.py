@@ -86,11 +86,7 @@ class Tuning:
 
     def save(self, path: StorePath) -> None:
         """Write it as JSON, whole or not at all. Of an `env` it keeps the names: values may be private."""
-        path = checked_path(path, "Tuning.save", "path")
-        if path.is_file() and path.stat().st_size and _fields_in(path).get("format") != FORMAT:
-            raise ContractError(
-                "Tuning.save", "path", str(path), "expected a new file, or a saved tuning to replace"
-            )
+        path = path_to_save(path)
         fields = {"format": FORMAT, "version": VERSION, "size": self.size, "env": list(self.best.env)}
         fields |= {"best": _saved(self.best), "default": _saved(self.default)}
         fields |= _without_missing({name: getattr(self, name) for name in _GAIN})
@@ -123,6 +119,15 @@ class Tuning:
             return cls(best, default, speedup, lo, hi, int(fields["size"]), tilings, trials)
         except (KeyError, TypeError, ValueError) as error:
             raise ContractError("Tuning.load", "path", str(path), f"it is damaged: {error!r}") from error
+
+
+def path_to_save(path: StorePath) -> Path:
+    path = checked_path(path, "Tuning.save", "path")
+    if path.is_dir() or (path.is_file() and path.stat().st_size and _fields_in(path).get("format") != FORMAT):
+        raise ContractError(
+            "Tuning.save", "path", str(path), "expected a new file, or a saved tuning to replace"
+        )
+    return path
 
 
 def _fields_in(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Commands that read, measure and report."""
 
 import runpy
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,9 @@ Cases = Annotated[str, Argument(help="A workload CSV, or one case such as 'Index
 Only = Annotated[str, Option(help="Keep the cases whose text, such as their name or class, contains this.")]
 Cache = Annotated[str, Option(help="cold or warm.")]
 Store = Annotated[Path | None, Option(help="A file for the results. The same command resumes from it.")]
+Baseline = Annotated[
+    str | None, Option(help="The label that speed-ups are over. Unset, vendor or reference.")
+]
 Kernels = Annotated[Path | None, Option(exists=True, dir_okay=False, help="A script that calls pk.register.")]
 
 
@@ -23,8 +27,8 @@ def read(
     top: Annotated[int, Option(min=1, help="How many rows and findings to show.")] = 10,
     baseline: Annotated[Path | None, Option(help="Another profile, to show what changed since.")] = None,
     cases: Annotated[Path | None, Option(help="A new workload CSV for the operators' launches.")] = None,
-    kv_len: Annotated[int | None, Option(help="The real key length, which a profile lacks.")] = None,
-    q_len: Annotated[int | None, Option(help="The real query length of each request.")] = None,
+    kv_len: Annotated[int | None, Option(min=1, help="The real key length, which a profile lacks.")] = None,
+    q_len: Annotated[int | None, Option(min=1, help="The real query length of each request.")] = None,
 ) -> None:
     """Summarise a profile, and say what limits its kernels."""
     profile = pk.read_profile(path)
@@ -35,7 +39,10 @@ def read(
         columns = ["op", "input_shapes", "status", "baseline_total_us", "total_us", "change_us", "ratio"]
         show("\nAgainst the baseline:", as_text(changes, columns))
     if cases:
-        pk.write_cases(found := profile.cases(kv_len, q_len), cases)
+        if not (found := profile.cases(kv_len, q_len)):
+            reason = "expected launches of polar, an indexer or sparse attention to make cases from"
+            raise ContractError("read", "path", str(path), reason)
+        pk.write_cases(found, cases)
         show(f"\nWrote {len(found)} case(s). Next: perfkit sweep {cases} --store run.jsonl")
 
 
@@ -50,18 +57,24 @@ def sweep(
     cache: Cache = "cold",
     counters: Annotated[list[str] | None, Option(help="A counter group, such as pipe. Repeat it.")] = None,
     budget_s: Annotated[float, Option(help="Sampling time for each case and variant.")] = 5,
+    baseline: Baseline = None,
     kernels: Kernels = None,
 ) -> None:
-    """Check and time variants on a workload. Exits with 1 if nothing is timed."""
+    """Check and time variants on a workload. Exits with 1 if one is wrong or fails, or none is timed."""
     chosen = [_variant(text, "sweep") for text in variant] if variant else None
     listed, effort = _cases(cases, only, kernels, "sweep"), pk.Effort(budget_s=budget_s)
     results = pk.sweep(listed, chosen, device, cache, counters or None, store, effort=effort)
-    compared = pk.compare(results)
+    compared = pk.compare(results, baseline)
+    verdicts = compared["verdict"].mask(compared["variant"] == compared["baseline"], "baseline")
+    compared = compared.assign(verdict=verdicts.where(compared["status"] == "ok"))
     for case, rows in compared.groupby("case", sort=False):
-        columns = ["variant", "status", "time_us", "time_lo_us", "time_hi_us", "speedup", "verdict"]
+        columns = ["variant", "status", "time_us", "speedup", "speedup_lo", "speedup_hi", "verdict"]
         show(f"{case}\n{as_text(rows, columns)}\n")
     show(pk.findings.status(results))
-    raise Exit(0 if (results["status"] == "ok").any() else 1)
+    if results["reason"].str.contains("time budget").any():
+        show("For the calls that are too slow here, raise --budget-s, or shorten q_len in the workload.")
+    states = set(results["status"])
+    raise Exit(0 if "ok" in states and not states & {"wrong", "failed"} else 1)
 
 
 def tune(
@@ -72,15 +85,18 @@ def tune(
     only: Only = "",
     cache: Cache = "cold",
     budget_s: Annotated[float, Option(help="Time for the whole search.")] = 30,
+    call_limit_s: Annotated[float, Option(help="Skip a tiling whose one call takes longer.")] = 5,
     save: Annotated[Path | None, Option(help="A JSON file for the tuning, which `report` takes.")] = None,
     kernels: Kernels = None,
 ) -> None:
     """Find the tiling that is best across the cases."""
-    listed = _cases(cases, only, kernels, "tune")
-    tuning = pk.tune(listed, _variant(variant, "tune"), device, store, budget_s=budget_s, cache=cache)
-    show(tuning)
-    if save:
-        tuning.save(save)
+    from perfkit.bench.tuning import path_to_save
+
+    listed, path = _cases(cases, only, kernels, "tune"), save and path_to_save(save)
+    how: dict[str, Any] = {"budget_s": budget_s, "call_limit_s": call_limit_s, "cache": cache}
+    show(tuning := pk.tune(listed, _variant(variant, "tune"), device, store, **how))
+    if path:
+        tuning.save(path)
 
 
 def compare(
@@ -99,9 +115,11 @@ def compare(
 def report(
     sources: Annotated[list[Path], Argument(help="Stores, saved tunings and profiles.")],
     output: Annotated[Path, Option("--output", "-o", help="An .html or .md file.")] = Path("report.html"),
+    title: Annotated[str, Option(help="Its heading.")] = "Performance report",
+    baseline: Baseline = None,
 ) -> None:
     """Write one report for a review."""
-    pk.report(sources, output)
+    pk.report(sources, output, title=title, baseline=baseline)
     show(f"Wrote {output}")
 
 
@@ -109,7 +127,13 @@ def _cases(text: str, only: str, kernels: Path | None, op: str) -> list[Any]:
     from perfkit.specs.text import case_from_text
 
     if kernels:
-        runpy.run_path(str(kernels))
+        # As `python script.py` does, so that it can import its neighbours.
+        sys.path.insert(0, str(kernels.resolve().parent))
+        try:
+            runpy.run_path(str(kernels))
+        except Exception as error:
+            reason = f"expected a script that runs, got {type(error).__name__}: {error}"
+            raise ContractError(op, "kernels", str(kernels), reason) from error
     listed = [case_from_text(text, op)] if text.rstrip().endswith(")") else pk.read_cases(text)
     if not (kept := [case for case in listed if only.lower() in repr(case).lower()]):
         raise ContractError(op, "only", only, f"expected part of a case's text, such as {listed[0]!r}")

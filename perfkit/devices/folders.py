@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from perfkit.errors import ContractError
+from perfkit.files import expanded
 
 _PLAIN_PATH = r"[\w./~-]{1,150}"
 
@@ -17,7 +18,7 @@ _PLAIN_PATH = r"[\w./~-]{1,150}"
 @contextmanager
 def capture_folder(keep: str | os.PathLike[str] | None = None) -> Iterator[Path]:
     """A new private folder. Afterwards, even on failure, its contents move to a new folder inside `keep`."""
-    destination = None if keep is None else Path(keep).expanduser()
+    destination = None if keep is None else expanded(keep)
     if destination:
         try:
             destination.mkdir(0o750, parents=True, exist_ok=True)

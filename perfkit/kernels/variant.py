@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import zlib
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -29,6 +29,7 @@ class Variant:
 
     def __init__(
         self,
+        /,
         name: str,
         *,
         label: str | None = None,
@@ -43,8 +44,11 @@ class Variant:
         if build and name != "vendor":
             raise ContractError("Variant", "build", build, f"expected None, since {name!r} is not 'vendor'")
         for field, value in tiling.items():
-            if not isinstance(value, Hashable):
-                raise ContractError("Variant", field, value, "expected one value; pk.grid expands lists")
+            try:
+                hash(value)
+            except TypeError:
+                reason = "expected one value; pk.grid expands lists"
+                raise ContractError("Variant", field, value, reason) from None
         overrides = tuple(
             (field, int(value) if is_integer(value) else value)
             for field, value in sorted(tiling.items())
@@ -53,7 +57,7 @@ class Variant:
         for field, value in {"name": name, "build": build, "_env": _checked_env(env)}.items():
             object.__setattr__(self, field, value)
         object.__setattr__(self, "_overrides", overrides)
-        object.__setattr__(self, "label", label or self._default_label())
+        object.__setattr__(self, "label", label or self.definition)
 
     @property
     def tiling(self) -> dict[str, Any]:
@@ -70,14 +74,16 @@ class Variant:
     def __repr__(self) -> str:
         shown = [repr(self.name), *self._settings()]
         shown += [f"env={self.env!r}"] if self._env else []
-        shown += [f"label={self.label!r}"] if self.label != self._default_label() else []
+        shown += [f"label={self.label!r}"] if self.label != self.definition else []
         return f"Variant({', '.join(shown)})"
 
     def _settings(self) -> list[str]:
         build = [("build", self.build)] if self.build else []
         return [f"{field}={_as_code(value)}" for field, value in (*build, *self._overrides)]
 
-    def _default_label(self) -> str:
+    @property
+    def definition(self) -> str:
+        """What runs, whatever it is called. It is also the default label."""
         # A label travels into stores and reports, where a variable's value could give away a path or a token.
         env = [f"env=<{zlib.crc32(repr(self._env).encode()):08x}>"] if self._env else []
         settings = ", ".join([*self._settings(), *env])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from perfkit.files import expanded
 from perfkit.profiles.columns import from_ascend, labelled
 from perfkit.profiles.csv_files import read_csv
 from perfkit.profiles.database import read_database
@@ -20,7 +21,7 @@ from perfkit.profiles.profile import Profile
 
 def read_profile(path: str | os.PathLike[str]) -> Profile:
     """Read an Ascend profile from a file, or from any folder above it. Each run is counted once."""
-    path = Path(path).expanduser().absolute()
+    path = expanded(path).absolute()
     sources = discover(path)
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
     kept = _without_copies([_Read(source, _read(source)) for source in sources])

@@ -82,7 +82,9 @@ def bars(
     if len(rows):
         # A bar's length means nothing on a logarithmic axis.
         _scale_values(ax, "x", rows[y], log_from=math.inf)
-        legend(ax, drawn, **BESIDE)
+        # The axis already names the series where they are its values.
+        if not rows["series"].equals(rows[x].astype(rows["series"].dtype)):
+            legend(ax, drawn, **BESIDE)
     ax.grid(axis="x", alpha=0.25)
     are_names = all(isinstance(value, str) for value in places)
     return _finish(ax, rows, axis_title(y), "" if are_names else axis_title(x))

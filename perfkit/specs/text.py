@@ -29,6 +29,8 @@ def case_from_text(text: str, op: str) -> Case:
     known = {kind.__name__: kind for kind in CASE_TYPES.values()}
     if name not in known:
         raise ContractError(op, "case", text, f"expected a case of the class {spell(known)}")
+    if "given" in fields:
+        raise ContractError(op, "case", text, "expected no `given`, since text cannot hold tensors")
     try:
         return known[name](**fields)
     except TypeError as error:

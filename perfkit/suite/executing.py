@@ -52,7 +52,7 @@ def _execute(path: Path, executed: Path, parameters: dict[str, str]) -> Page:
         with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
             config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
             papermill.execute_notebook(
-                path, executed, own, cwd=path.parent, progress_bar=False, config=config
+                path, executed, own, cwd=path.parent, progress_bar=False, config=config, kernel_name="python3"
             )
     except papermill.PapermillExecutionError as error:
         failure = f"{error.ename}: {error.evalue}"

@@ -17,6 +17,7 @@ def run(monkeypatch, capsys, tmp_path):
     """The command's exit status, output and errors, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     for name in ("TQDM_DISABLE", "JUPYTER_PREFER_ENV_PATH"):
         monkeypatch.setenv(name, "1")
 
@@ -34,9 +35,11 @@ def test_help_loads_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-@pytest.mark.filterwarnings("ignore:A profile has no sequence lengths")
+@pytest.mark.filterwarnings("ignore:q_len fills")
 def test_an_engineers_whole_job(run, shared, tmp_path):
-    status, out, _ = run("read", shared / "profiles/dsa-910c-rows", "--cases", "cases.csv", "--kv-len", 4096)
+    status, out, _ = run(
+        "read", shared / "profiles/dsa-910c-rows", "--cases", "cases.csv", "--kv-len", 4096, "--q-len", 1
+    )
     assert status == 0
     assert "LightningIndexer" in out
     assert {case.kv_len for case in pk.read_cases("cases.csv")} == {4096}
@@ -60,12 +63,23 @@ def test_an_engineers_whole_job(run, shared, tmp_path):
     assert run("compare", "run.jsonl", "run.jsonl")[0] == 0
 
     status, out, _ = run(
-        "tune", CASE, "simd(cores=1)", "--device", "cpu", "--budget-s", 1, "--save", "best.json"
+        "tune",
+        CASE,
+        "simd(cores=1)",
+        "--device",
+        "cpu",
+        "--budget-s",
+        1,
+        "--save",
+        "best.json",
+        "--store",
+        "run.jsonl",
     )
     assert (status, pk.Tuning.load("best.json").best.tiling["cores"]) == (0, 1)
     assert "pk.Variant('simd'" in out
     assert run("report", "run.jsonl", "best.json", shared / "profiles/dsa-910c-rows")[0] == 0
-    assert "simd(tile=64)" in (tmp_path / "report.html").read_text()
+    finding = (tmp_path / "report.html").read_text().partition("Figures</h2>")[0]
+    assert "Against vendor, simd(tile=64)" in finding
 
 
 def test_a_kernel_that_turns_wrong_is_a_regression(run, tmp_path):
@@ -92,6 +106,12 @@ def test_a_kernel_that_turns_wrong_is_a_regression(run, tmp_path):
         (["sweep", CASE, "-v", "fast", "--device", "cpu"], "'simd'"),
         (["sweep", CASE, "--only", "GLM"], "invalid only ('GLM')"),
         (["tune", CASE, "vendor", "--device", "cpu"], "tiling class"),
+        (["tune", CASE, "simd", "--save", "."], "a saved tuning to replace"),
+        (["sweep", CASE, "-v", "simd(tile=([1],))"], "expected one value"),
+        (["sweep", CASE, "-v", "simd(self=1)", "--device", "cpu"], "no tiling field 'self'"),
+        (["sweep", "Indexer(kv_len=8, given=1)"], "cannot hold tensors"),
+        (["sweep", CASE, "--kernels", pk.__path__[0] + "/chips.toml"], "a script that runs"),
+        (["report", "~no-such-user/run.jsonl"], "no-such-user"),
         (["compare", "old.jsonl", "new.jsonl"], "old.jsonl"),
         (["report", "nowhere"], "nowhere"),
         (["selftest", "--device", "tpu"], "invalid device ('tpu')"),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from perfkit.errors import ContractError
-from perfkit.files import replace_file
+from perfkit.files import expanded, replace_file
 
 _FORMAT = re.compile(rb'"format":\s*"(perfkit-\w+)"')
 
@@ -26,7 +26,7 @@ def stored_format(path: Path) -> str:
 def require_writable(path: Path, sources: Iterable[object]) -> None:
     if path.suffix.lower() not in (".html", ".md") or path.is_dir():
         raise ContractError("report", "path", str(path), "expected a file name that ends in .html or .md")
-    given = [Path(source).expanduser() for source in sources if isinstance(source, str | os.PathLike)]
+    given = [expanded(source) for source in sources if isinstance(source, str | os.PathLike)]
     if stored_format(path) or (path.exists() and any(own.exists() and own.samefile(path) for own in given)):
         raise ContractError("report", "path", str(path), "expected another file, since this holds results")
 

@@ -11,7 +11,7 @@ from perfkit.bench.plain import anonymous
 
 # Stores and profiles also come from other people's machines. torch_npu names a capture after its host.
 _OTHERS = {
-    re.compile(r"(?<![\w.~-])(/(home|Users)/[^/\s'\":,)]+|/root(?![\w.-]))"): "~",
+    re.compile(r"(/[\w.-]+)*/(home|Users)/[^/\s'\":,)]+|(?<![\w.~-])/root(?![\w.-])"): "~",
     re.compile(r"(?<![^/\s'\"])[^/\s'\"]+(?=_\d+_\d{14,}_ascend_(pt|ms))"): "<host>",
 }
 # A host called npu must not rename the device.

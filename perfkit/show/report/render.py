@@ -37,6 +37,7 @@ SHOWN_LINES, SHOWN_CHARACTERS = 80, 300
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
 # What Markdown reads anywhere, what it reads at the start of a line, and what it would make a link of.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+]|:(?=//)|(?<=www)\.")
+_MENTION = re.compile(r"@(?=\w)|:(?=[\w+-]+:)")
 _NUMBERED = re.compile(r"^(\d+)([.)])(?=\s)")
 
 
@@ -87,7 +88,9 @@ def page_of(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[
 
 
 def _markdown_text(words: str) -> str:
-    return html.escape(_NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", words.strip())), quote=False)
+    escaped = html.escape(_NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", words.strip())), quote=False)
+    # GitHub finds mentions and emoji after it has read the escapes. Only an element in between stops it.
+    return _MENTION.sub(r"\g<0><!---->", escaped)
 
 
 def _png(figure: Figure) -> bytes:

@@ -3,7 +3,6 @@
 The text is parsed and never run, since a store may be someone else's.
 """
 
-import dataclasses
 import re
 from collections.abc import Iterable, Sequence
 
@@ -35,24 +34,17 @@ def cases_in(rows: pd.DataFrame) -> list[Case]:
 
 def variants_in(rows: pd.DataFrame, cases: Sequence[Case]) -> dict[str, Variant | None]:
     """By label. A table holds neither a registered function nor an `env`, so those give None."""
-    kernels = [kernel for kind in set(map(type, cases)) for kernel in kernels_of(kind)]
-    found = {}
-    for label, own in rows.groupby("variant", sort=False):
-        variant = _spelt_by(label)
-        named = [kernel for kernel in kernels if variant and kernel.name == variant.name]
-        if named or ENV_MARK.search(label):
-            found[label] = variant if any(kernel.built_in for kernel in named) else None
-            continue
-        # Under a label of its own, a kernel is known by its tiling fields. One that varies was left unset.
-        tilings = pd.DataFrame([one for one in own.get("tiling", ()) if isinstance(one, dict) and one])
-        names = {
-            kernel.name
-            for kernel in kernels
-            if kernel.built_in and kernel.tiling
-            if {field.name for field in dataclasses.fields(kernel.tiling)} == set(tilings)
-        }
-        fixed = tilings.loc[:, tilings.nunique() == 1].dropna().head(1).to_dict("records")
-        found[label] = Variant(*names, label=label, **dict(*fixed)) if len(names) == 1 else None
+    built_in = {
+        kernel.name for kind in set(map(type, cases)) for kernel in kernels_of(kind) if kernel.built_in
+    }
+    found: dict[str, Variant | None] = {}
+    for row in rows.drop_duplicates("variant").to_dict("records"):
+        label, definition = row["variant"], row.get("definition")
+        try:
+            name, fields = parse_call(definition if isinstance(definition, str) else label, "report", "", "")
+            found[label] = Variant(name, label=label, **fields) if name in built_in else None
+        except (ContractError, TypeError):
+            found[label] = None
     return found
 
 
@@ -84,8 +76,6 @@ def rerun(rows: pd.DataFrame, *lines: str, imports: Sequence[str] = ()) -> list[
         notes.append(
             f"A table records no registered function or env, so define and add these: {', '.join(lost)}."
         )
-    if guessed := [label for label, one in variants.items() if one and one != _spelt_by(label)]:
-        notes.append(f"These are taken for the built-in kernels with their fields: {', '.join(guessed)}.")
     if not cases:
         return [*notes]
     return [*notes, script(cases, [listing("variants", known or ["'reference'"]), *lines], imports)]
@@ -112,12 +102,3 @@ def chip_code(label: str) -> str | None:
 def _shipped() -> dict[str, type[Case]]:
     kinds = CASE_TYPES.values()
     return {kind.__name__: kind for kind in kinds if kind.__module__.startswith("perfkit.")}
-
-
-def _spelt_by(label: str) -> Variant | None:
-    """The variant whose default label this is."""
-    try:
-        name, fields = parse_call(label, "report", "variant", "simd(tile=256)")
-        return Variant(name, **fields) if name.isidentifier() else None
-    except (ContractError, TypeError):
-        return None

@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
@@ -12,6 +11,7 @@ from perfkit.bench import store, tuning
 from perfkit.bench.tuning import Tuning
 from perfkit.devices.capture import Capture
 from perfkit.errors import ContractError, require_among
+from perfkit.files import expanded
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.read import read_profile
 from perfkit.show.report.files import stored_format
@@ -50,14 +50,14 @@ def _loaded(source: Any) -> pd.DataFrame | Tuning | Profile:
     if not isinstance(source, str | os.PathLike):
         reason = "expected a results table, a tuning, a profile, or the path of one"
         raise ContractError("report", "sources", type(source), reason)
-    path = Path(source).expanduser()
+    path = expanded(source)
     if source == "" or not path.exists():
         raise ContractError("report", "sources", str(source), "expected a file or folder that exists")
     kind = stored_format(path)
     if kind == tuning.FORMAT:
         try:
-            names = json.loads(path.read_bytes()).get("env", [])
-        except ValueError:
-            names = []  # Tuning.load says what is wrong.
-        return Tuning.load(path, dict.fromkeys(names, ""))
+            env = dict.fromkeys(json.loads(path.read_bytes()).get("env", []), "")
+        except (ValueError, TypeError):
+            env = {}  # Tuning.load says what is wrong.
+        return Tuning.load(path, env)
     return store.load(path) if kind or path.suffix == ".jsonl" else read_profile(path)

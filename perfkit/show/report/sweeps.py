@@ -34,6 +34,8 @@ def sweep_parts(results: pd.DataFrame, baseline: str | None = None) -> list[Part
     if baseline or "verdict" not in rows or rows["verdict"].isna().any():
         rows = compare(rows, baseline)
     alike = [rows["op"], rows["origin"], rows["device"].str.partition(":")[0], rows["chip"], rows["cache"]]
+    # A store may hold a sweep and a tuning, whose rows were never compared.
+    alike += [rows["stage"].notna()] if "stage" in rows else []
     # A prediction that was refused has no timer.
     timers = rows["timer"].where(rows["timer"] != "", rows.groupby(alike)["timer"].transform("max"))
     return [_part(own) for _, own in rows.groupby([*alike, timers], sort=False)]
@@ -48,6 +50,9 @@ def _part(rows: pd.DataFrame) -> Part:
     fresh = timed[timed["stage"] == "confirm"] if "stage" in timed else timed
     judged = fresh if len(fresh) else timed
     finding = [" ".join(_winners(judged, fields)), *_against_baselines(judged)] if len(timed) else []
+    if len(wrong := rows.loc[rows["status"] == Status.WRONG, "variant"].unique()):
+        named = ", ".join(wrong[:MOST_VARIANTS]) + ", ..." * (len(wrong) > MOST_VARIANTS)
+        finding.append(f"Wrong results, which are neither timed nor compared, came from {named}.")
     finding += findings.status(rows).splitlines()[:1]
     if len(lost):
         finding[-1] += f" Rows with no time: {', '.join(f'{n:,} {state}' for state, n in lost.items())}."
@@ -128,10 +133,11 @@ def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
             )
     if len(counts) > MOST_VARIANTS:
         yield f"Other variants are the fastest in {counts.iloc[MOST_VARIANTS:].sum():,} of {total}."
-    if same := (duels["verdict"] == "same").sum():
-        yield f"The best two are equally fast in {same:,} of {total}."
-    if unclear := (duels["verdict"] == "unclear").sum():
-        yield f"The order of the best two is unclear in {unclear:,} of {total}."
+    for verdict, wording in (("same", "are equally fast"), ("unclear", "cannot be told apart")):
+        if len(own := duels[duels["verdict"] == verdict]):
+            names = sorted({*own["label"], *rivals[own["at"]]})
+            subject = "The best two" + (f", {' and '.join(names)}," if len(names) == 2 else "")
+            yield f"{subject} {wording} in {len(own):,} of {total}."
 
 
 def _where(own: pd.DataFrame, others: pd.DataFrame, fields: list[str]) -> str:

@@ -18,7 +18,7 @@ def tuning_part(given: Tuning, mask: Mask) -> Part:
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:
         labels = rows["variant"].str.replace(reproduce.ENV_MARK, "", regex=True).str.removesuffix("()")
-        return mask.table(rows.assign(variant=labels))
+        return mask.table(rows.assign(variant=labels).drop(columns="definition", errors="ignore"))
 
     best, default = (
         Variant(mask.text(own.name), **mask.value(own.tiling)) for own in (given.best, given.default)
@@ -33,8 +33,7 @@ def tuning_part(given: Tuning, mask: Mask) -> Part:
         ),
         Figure("How much each tiling field matters.", partial(plot.field_importance, own)),
     ]
-    pair = trials.assign(variant=default.label)
-    pair = pd.concat([pair, pair.assign(variant=best.label)])
+    pair = pd.concat(trials.assign(variant=one.label, definition=one.label) for one in (default, best))
     settings = reproduce.settings_of(trials)
     code = reproduce.rerun(
         pair,
