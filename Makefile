@@ -36,7 +36,6 @@ bench: install
 	$(RUN) benchmarks.read_profile
 	$(RUN) benchmarks.device_kernels
 	$(RUN) benchmarks.fit_published
-	$(RUN) benchmarks.verdicts
 	$(RUN) benchmarks.tuner
 
 # Refreshes the outputs that are committed in notebooks/.

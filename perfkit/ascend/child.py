@@ -1,9 +1,10 @@
 """The program that msprof runs to profile a case: `python -m perfkit.ascend.child FOLDER`."""
 
-import pickle
 import sys
 import traceback
 from pathlib import Path
+
+import torch
 
 from perfkit.devices import find_device
 from perfkit.specs.tensors import copied
@@ -14,7 +15,7 @@ FINISHED = "finished"
 
 def run(folder: Path) -> None:
     # The parent wrote this file a moment ago, in a folder that only this user can open.
-    case, variant, kernel, device_name, calls = pickle.loads((folder / JOB_FILE).read_bytes())
+    case, variant, kernel, device_name, calls = torch.load(folder / JOB_FILE, weights_only=False)
     device = find_device(device_name, "profile_kernel")
     # Inputs are made and results checked on the host, so that the case's kernels are the only ones.
     on_host = case.operator.check(case.inputs(), device.soc)

@@ -1,6 +1,7 @@
 """Profiling a case or a program under `msprof`, `msprof op` or `msprof op simulator`."""
 
 import dataclasses
+import io
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import cloudpickle
+import torch
 
 from perfkit.ascend import child
 from perfkit.ascend.process import cause, run_msprof
@@ -53,7 +55,10 @@ def profile_kernel(
         case, chosen = case_or_argv, as_variant("vendor" if variant is None else variant, case_or_argv.op)
         found = find_kernel(type(case), chosen.name, device.partition(":")[0], case.op)
         build_tiling(found.tiling, chosen, case.op)
-        job = cloudpickle.dumps((case, chosen, found, device, APP_CALLS if mode == "app" else 1))
+        # Through torch, since a float8 tensor that is pickled directly does not load.
+        calls, stream = APP_CALLS if mode == "app" else 1, io.BytesIO()
+        torch.save((case, chosen, found, device, calls), stream, cloudpickle)
+        job = stream.getvalue()
         if kernel is None and chosen.name == "vendor" and mode != "app":
             kernel = case.operator.kernel_type
     argv = [] if job else _argv(case_or_argv, variant)

@@ -65,7 +65,7 @@ class RaySite(Site):
         self._ask("start", envs)
 
     def call(self, env: Env, timeout_s: float, *request: Any) -> Any:
-        return unpacked(self._ask("exchange", env, timeout_s, packed(request)))
+        return unpacked(self._ask("exchange", env, timeout_s, packed(request, env)))
 
     def stop(self, env: Env) -> None:
         self._ask("stop", env)

@@ -58,6 +58,11 @@ def is_installed(module_name: str | None) -> bool:
     return _is_installed_file(file) if file and top != "__main__" else top in sys.builtin_module_names
 
 
+def modules_named_by(function: Any) -> list[ModuleType]:
+    names = _names(function.__code__) if isinstance(function, FunctionType) else set()
+    return [held for name in names if isinstance(held := function.__globals__.get(name), ModuleType)]
+
+
 def jit_source(value: Any) -> FunctionType | None:
     """The Python function behind a Triton kernel."""
     is_kernel = type(value).__name__ in ("JITFunction", "InterpretedFunction")
@@ -97,6 +102,9 @@ class _Walk:
         if isinstance(value, str | Path) and str(value).endswith(".so") and os.access(value, os.R_OK):
             # A library that the kernel loads by its path.
             yield from _contents([Path(value)])
+        elif isinstance(value, str | Path) and str(value)[:1] == "/" and os.access(f"{value}/.", os.R_OK):
+            # A build folder, in which it finds one.
+            yield str(value), *_contents(sorted(Path(value).glob("*.so")))
         elif type(value) in _SCALARS:
             yield value
         elif isinstance(value, bytes | bytearray):
@@ -121,7 +129,7 @@ class _Walk:
         if isinstance(value, torch.Tensor):
             return [checksum(value)]
         if isinstance(value, ModuleType):
-            return self._module(value.__name__)
+            return [*self._module(value.__name__), *_own_members(value)]
         if isinstance(value, CodeType):
             imported = [step.argval for step in dis.get_instructions(value) if step.opname == "IMPORT_NAME"]
             sources = [part for name in imported for part in self._module(name)]
@@ -163,6 +171,7 @@ class _Walk:
             yield [value for value in _closure(function) if isinstance(value, (FunctionType, *_SCALARS))]
             return
         yield function.__code__, function.__defaults__, function.__kwdefaults__, _closure(function)
+        yield [pair for pair in vars(function).items() if type(pair[1]) in _SCALARS]
         for name in sorted(_names(function.__code__) & function.__globals__.keys()):
             value = function.__globals__[name]
             # An imported module's source is already counted, and its containers may be caches.
@@ -187,6 +196,17 @@ class _Walk:
         imported = {part.strip() for pair in _IMPORTED.findall(sources) for part in "".join(pair).split(",")}
         tops = sorted({re.split(r"\W", part)[0] for part in imported})
         return [name, *_contents(files), *(self._module(other) for other in tops)]
+
+
+def _own_members(module: ModuleType) -> list[tuple[str, Any]]:
+    """A user's module in memory may differ from its file: a constant was set, or an edit not reloaded."""
+    return [
+        (name, member)
+        for name, member in ([] if is_installed(module.__name__) else sorted(vars(module).items()))
+        if not name.startswith("__")
+        if type(member) in _SCALARS
+        or (callable(member) and getattr(member, "__module__", "") == module.__name__)
+    ]
 
 
 def _names(code: CodeType) -> set[str]:

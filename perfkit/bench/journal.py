@@ -17,7 +17,7 @@ _last_records: list[Record] = []
 
 
 def last_results() -> pd.DataFrame:
-    """The finished rows of the latest sweep or tuning that has any, also if it was interrupted."""
+    """The finished rows of the latest sweep or tuning, also if it was interrupted."""
     return table_of(_last_records)
 
 
@@ -28,7 +28,9 @@ class Journal:
         self._store = None if store is None else Store(store, op)
         self._devices = sorted({site.device for site in sites})
         self._call, self._retry = digest(call, self._devices), retry
+        global _last_records
         self._records: list[Record] = []
+        _last_records = self._records
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +55,6 @@ class Journal:
 
         `step` tells apart runs of the same jobs that must each have samples of their own.
         """
-        global _last_records
         keys = [digest(team.key(job), step) for job in jobs] if self._store else []
         stored = self._store and self._store.find(keys, self._devices)
         if stored and self._is_final(stored.rows):
@@ -62,7 +63,6 @@ class Journal:
             start_s, rows = time.perf_counter(), measure()
             record, is_new = Record(self._call, time.perf_counter() - start_s, keys, places, rows), True
         self._records.append(record)
-        _last_records = self._records
         if self._store and is_new:
             self._store.append(record)
         return record

@@ -12,6 +12,7 @@ from perfkit.kernels.products import dot_rows
 from perfkit.specs import Case
 from perfkit.specs.tensors import held_bytes
 
+TOO_SLOW = "over the time budget"
 _PROBE_SIDE = 1024
 _PROBE_BYTES = 2**26
 
@@ -35,7 +36,7 @@ def why_too_large(
     if call_s > budget_s:
         return (
             f"one call ({flops / 1e9:,.1f} GFLOP, {case.bytes / 1e9:,.2f} GB) would take about "
-            f"{call_s:,.3g} s on {device.name}, over the time budget of {budget_s:g} s"
+            f"{call_s:,.3g} s on {device.name}, {TOO_SLOW} of {budget_s:g} s"
         )
     return ""
 

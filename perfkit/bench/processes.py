@@ -62,7 +62,7 @@ class Processes(Site):
             self._children[env] = self._children.pop(env) if env in self._children else _Child(variables)
 
     def call(self, env: Env, timeout_s: float, *request: Any) -> Any:
-        return unpacked(self.exchange(env, timeout_s, packed(request)))
+        return unpacked(self.exchange(env, timeout_s, packed(request, env)))
 
     def exchange(self, env: Env, timeout_s: float, message: bytes) -> bytes:
         if env not in self._children:
@@ -87,9 +87,9 @@ class Processes(Site):
             return False
 
 
-def packed(request: Sequence[Any]) -> bytes:
+def packed(request: Sequence[Any], env: Env) -> bytes:
     try:
-        return pack(request)
+        return pack(request, bool(env))
     except Exception as error:
         reason = (
             f"it cannot be sent to a worker ({outcome_of(error).reason}). "

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from perfkit.bench.intervals import estimate
 from perfkit.bench.rounds import Effort, Series
 from perfkit.bench.run import measure
 from perfkit.bench.team import Job, Team
@@ -35,6 +36,7 @@ FINAL = Stage("final", 2, MIN_PAIRS, 40)
 # Nine pairs are the fewest whose interval survives one interrupted call.
 CONFIRM = Stage("confirm", 9, 40, 40)
 PRECISION = 0.005
+LARGE_GAIN = 1.1
 
 NOT_TRIED = Outcome(Status.SKIPPED, "the tuning's time budget ran out before its turn")
 
@@ -68,7 +70,7 @@ class Track:
             }
             rounds = min(map(len, timed.values()), default=0)
             if not timed or (rounds >= stage.least_rounds and time.perf_counter() > deadline_s):
-                return []
+                return list(series) if stage == CONFIRM and _is_large_but_unproven(timed) else []
             kept = set(timed) if rounds < stage.safe_rounds else _contenders(timed)
             return [job for job in series if job[1] in {*kept, jobs[0][1]} and kept != {jobs[0][1]}]
 
@@ -85,6 +87,14 @@ def log_means(samples_us: Sequence[Sequence[float]]) -> np.ndarray:
 def gaps(own: np.ndarray, other: np.ndarray) -> np.ndarray:
     rounds = min(len(own), len(other))
     return own[:rounds] - other[:rounds]
+
+
+def _is_large_but_unproven(timed: Timed) -> bool:
+    """On a noisy machine, stopping at the deadline would throw such a gain away."""
+    if len(timed) != 2:
+        return False
+    gain, least, _ = estimate(gaps(*timed.values()))
+    return gain > math.log(LARGE_GAIN) and least < math.log(LARGE_GAIN) / 2
 
 
 def _contenders(timed: Timed) -> set[Variant]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from perfkit.bench.attribution import kernel_columns
 from perfkit.bench.intervals import estimate
+from perfkit.bench.plain import anonymous
 from perfkit.bench.rounds import Effort, Series, sample_in_rounds
 from perfkit.bench.team import Job, Team, env_of
 from perfkit.bench.worker import Outcome
@@ -81,9 +82,21 @@ def _after(outcome: Outcome, series: Series) -> Outcome:
     return outcome
 
 
+def _without_env(reason: str, variant: Variant) -> str:
+    """An error may quote a variable, which may be a token. A value as short as a switch's is no secret."""
+    for name, value in variant.env.items():
+        for spelling in {value, anonymous(value)} if len(value) > 3 else ():
+            reason = reason.replace(spelling, f"${name}")
+    return reason
+
+
 def _row(case: Case, variant: Variant, outcome: Outcome, samples_us: list[float]) -> Row:
     row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns()}
-    row |= {"status": outcome.status.value, "reason": outcome.reason, "tiling": outcome.tiling}
+    row |= {
+        "status": outcome.status.value,
+        "reason": _without_env(outcome.reason, variant),
+        "tiling": outcome.tiling,
+    }
     row["definition"] = variant.definition
     row |= {
         "flops": case.flops,

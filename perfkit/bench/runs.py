@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from perfkit.bench.intervals import estimate
+from perfkit.bench.limits import TOO_SLOW
 from perfkit.bench.store import StorePath, load
 from perfkit.bench.verdicts import MIN_PAIRS, require_samples, verdict_of, without_false_discoveries
 from perfkit.errors import ContractError, require_real
@@ -15,6 +16,7 @@ from perfkit.results import Row, Status, require_columns
 
 # A host shares its cores, caches and memory with whatever else runs on the machine.
 WALL_DRIFT, DEVICE_DRIFT = 0.25, 0.1
+BEYOND_DOUBT = 2
 
 _CONDITIONS = ("device", "chip", "origin", "timer", "cache", "torch_threads", "custom_op_path")
 _BROKEN = (Status.WRONG, Status.REJECTED, Status.FAILED)
@@ -34,7 +36,7 @@ def compare_runs(
 
     The interval is widened by `drift`, the share by which the same code's time may move between runs.
     Unset, it is 25% for wall times and 10% for a device's own.
-    `regression` marks a row that is slower, or that was timed and is now wrong, rejected or failed.
+    `regression` marks a row that is slower, or that was timed and is now broken or too slow to time.
     `differences` names what else changed: the device, timer, cache mode, versions or tiling.
     """
     margin = 1 + require_real("compare_runs", "min_effect", min_effect, 0)
@@ -57,7 +59,8 @@ def compare_runs(
     rows = [_row(before.get(point, {}), after.get(point, {}), margin, allowance) for point in before | after]
     where = ("origin", "device", "chip", "timer", "cache", "definition")
     table = without_false_discoveries(pd.DataFrame(rows, columns=[*_COLUMNS, *where]))
-    is_broken = (table["old_status"] == Status.OK) & table["new_status"].isin(_BROKEN)
+    is_too_slow = np.array([TOO_SLOW in str(row.get("reason")) for row in rows])
+    is_broken = (table["old_status"] == Status.OK) & (table["new_status"].isin(_BROKEN) | is_too_slow)
     return table.assign(regression=is_broken | (table["verdict"] == "slower"))
 
 
@@ -109,9 +112,12 @@ def _judge(old_us: np.ndarray, new_us: np.ndarray, margin: float, allowance: flo
     old, new = estimate(old_us), estimate(new_us)
     speedup, lo, hi = old.median / new.median, old.lo / new.hi, old.hi / new.lo
     judged = {"speedup": speedup, "speedup_lo": lo / allowance, "speedup_hi": hi * allowance}
+    reach = margin * allowance
+    # A kernel that became far slower gets few samples, and no rank test can be sure of so few.
+    if (plain := verdict_of(lo, hi, reach * BEYOND_DOUBT)) in ("faster", "slower"):
+        return judged | {"verdict": plain}
     if min(len(old_us), len(new_us)) < MIN_PAIRS:
         return judged
-    reach = margin * allowance
     slow_us, fast_us = (old_us, new_us) if speedup >= 1 else (new_us, old_us)
     p_value = min(1.0, 2 * stats.mannwhitneyu(slow_us, fast_us * reach, alternative="greater").pvalue)
     return judged | {"p_value": p_value, "verdict": verdict_of(lo, hi, reach)}

@@ -18,7 +18,13 @@ from typing import Any
 import cloudpickle
 import torch
 
-from perfkit.bench.identity import compiler_of, is_installed, jit_source, torch_operator_name
+from perfkit.bench.identity import (
+    compiler_of,
+    is_installed,
+    jit_source,
+    modules_named_by,
+    torch_operator_name,
+)
 from perfkit.kernels import Kernel
 
 _CACHED_FUNCTION = type(functools.cache(len))
@@ -26,14 +32,17 @@ _CACHED_FUNCTION = type(functools.cache(len))
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def pack(request: Sequence[Any]) -> bytes:
+def pack(request: Sequence[Any], has_env: bool = False) -> bytes:
     """A kernel's own module is copied as it is now, so that the worker runs what the caller would.
 
-    One that holds something that cannot be copied, such as a C library, is imported by the worker.
+    One that holds something that cannot be copied, such as a C library, is imported by the worker. So is
+    every module for a variant with an `env`, since it may read the variables as it loads.
     """
     parts = [part for item in request if isinstance(item, Kernel) for part in (item.function, item.tiling)]
     homes = {getattr(getattr(part, "func", part), "__module__", "__main__") for part in parts} - {"__main__"}
-    modules = [sys.modules[home] for home in homes if home in sys.modules and not is_installed(home)]
+    homes |= {module.__name__ for part in parts for module in modules_named_by(getattr(part, "func", part))}
+    own = [sys.modules[home] for home in homes if home in sys.modules and not is_installed(home)]
+    modules = [] if has_env else own
     try:
         return _dumps(request, modules)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError):

@@ -7,7 +7,7 @@ import random
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from perfkit.errors import ContractError, is_among, is_integer, is_real
+from perfkit.errors import ContractError, as_list, is_among, is_integer, is_real
 from perfkit.kernels import Variant
 from perfkit.kernels.variant import require_fields
 
@@ -96,8 +96,7 @@ class Space:
 def users_space(space: SpaceArgument, base: Variant, tiling_types: Sequence[type | None]) -> Space:
     if isinstance(space, Mapping) and space:
         axes = {
-            name: values if isinstance(values, list | tuple | range | set) else [values]
-            for name, values in space.items()
+            name: values if isinstance(values, range) else as_list(values) for name, values in space.items()
         }
         for name, values in axes.items():
             if not 0 < len(values) <= MAX_AXIS:

@@ -5,18 +5,19 @@ Each request runs at most one variant, so a crash or a hang names its own culpri
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
+from numba.core.dispatcher import Dispatcher
 
 from perfkit.bench.attribution import Markers, split_by_call
 from perfkit.bench.identity import code_digest, installed_digest
-from perfkit.bench.limits import why_too_large
+from perfkit.bench.limits import TOO_SLOW, why_too_large
 from perfkit.bench.plain import anonymous, plain
 from perfkit.bench.rounds import Sample, let_threads_rest, prepare_cache, take_sample, warm_up
 from perfkit.bench.settings import Settings
@@ -32,6 +33,12 @@ from perfkit.specs.accuracy import Mismatch
 from perfkit.specs.tensors import checksum, copied
 
 _STATUS_OF = {Mismatch: Status.WRONG, Unavailable: Status.SKIPPED, ContractError: Status.REJECTED}
+_TORCH_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
+    (torch.get_num_threads, torch.set_num_threads),
+    (torch.get_default_dtype, torch.set_default_dtype),
+    (torch.is_grad_enabled, torch.set_grad_enabled),
+    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+)
 # A larger output is judged by a sample, which is quicker than copying all of it to the host.
 _REMEMBERED_BYTES = 2**25
 
@@ -63,11 +70,13 @@ class Worker:
         require_among("sweep", "timer", self._timer, self._device.timers)
         if threads not in (None, torch.get_num_threads()):
             torch.set_num_threads(threads)
+        # Numba would answer a function that it has been sent before with the code compiled then.
+        Dispatcher._memo.clear()  # type: ignore[attr-defined]
         self._capture = ExitStack()
         self.release()
 
     def serve(self, method: str, *arguments: Any) -> Any:
-        with self._device.current():
+        with self._device.current(), _torch_settings_kept():
             return getattr(self, method)(*arguments)
 
     def describe(self) -> Description:
@@ -166,7 +175,7 @@ class Worker:
                 return Outcome(Status.OK, "", tiling, max_error)
             call_us = warm_up(self._device, self._call(job), budget_s)
             if call_us > budget_s * 1e6:
-                reason = f"one call took {call_us / 1e6:.3g} s, over the time budget of {budget_s:g} s"
+                reason = f"one call took {call_us / 1e6:.3g} s, {TOO_SLOW} of {budget_s:g} s"
                 return Outcome(Status.SKIPPED, reason, tiling)
             # Again, because a compiler or an autotuner may have switched to other code by now.
             return Outcome(Status.OK, "", tiling, loaded.check(launch), call_us)
@@ -175,6 +184,18 @@ class Worker:
 
     def _call(self, job: int) -> Callable[[], Any]:
         return partial(self._launches[job].function, **self._loaded[self._jobs[job][0]].inputs)
+
+
+@contextmanager
+def _torch_settings_kept() -> Iterator[None]:
+    """A variant that changes one of these must not change it for the others."""
+    before = [(get, put, get()) for get, put in _TORCH_SETTINGS]
+    try:
+        yield
+    finally:
+        for get, put, value in before:
+            if get() != value:
+                put(value)
 
 
 def outcome_of(error: BaseException, tiling: dict[str, Any] | None = None) -> Outcome:

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from perfkit.devices.base import Device
+from perfkit.software import version_of
 
 ASSUMED_CACHE_BYTES = 64 * 2**20
 _CGROUP = Path("/sys/fs/cgroup")
@@ -34,6 +35,9 @@ class Cpu(Device):
         return (
             sum(1024 * int(size.removesuffix("K")) for size in sizes.values() if size) or ASSUMED_CACHE_BYTES
         )
+
+    def software(self) -> dict[str, str]:
+        return super().software() | {"numba_version": version_of("numba")}
 
     def free_bytes(self) -> int:
         free = int(psutil.virtual_memory().available)

@@ -142,4 +142,4 @@ def build_tiling(tiling_type: type | None, variant: Variant, op: str) -> Any:
     except ContractError:
         raise
     except (TypeError, ValueError) as error:
-        raise ContractError(op, "variant", variant, str(error)) from error
+        raise ContractError(op, "variant", variant.label, str(error)) from error

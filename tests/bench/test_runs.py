@@ -71,3 +71,12 @@ def test_stores_are_compared_and_need_a_row_in_common(tmp_path):
     assert table[["speedup", "regression", "differences"]].to_numpy().tolist() == [[1, False, ""]] * 2
     with pytest.raises(pk.ContractError, match="no row in common"):
         pk.compare_runs(tmp_path / "old", tmp_path / "other")
+
+
+def test_a_collapse_is_a_regression_however_few_its_samples_or_large_the_table():
+    assert pk.compare_runs(run([100]), run([90_000], count=5))["regression"].tolist() == [True]
+    assert pk.compare_runs(run([100]), run([150], count=5))["regression"].tolist() == [False]
+    large = pk.compare_runs(run([100] * 300, count=10), run([1000] + [100] * 299, seed=1, count=10))
+    assert large["regression"].tolist() == [True] + [False] * 299
+    too_slow = run(["skipped"], reason="one call took 6 s, over the time budget of 5 s")
+    assert pk.compare_runs(run([100]), too_slow)["regression"].tolist() == [True]

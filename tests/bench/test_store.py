@@ -20,7 +20,6 @@ from hypothesis import strategies as st
 import perfkit as pk
 from perfkit.bench import identity
 from perfkit.bench.identity import code_digest
-from perfkit.bench.journal import last_results
 from perfkit.bench.plain import plain
 from perfkit.bench.store import VERSION, Record, Store
 from perfkit.devices.cpu import Cpu
@@ -225,7 +224,7 @@ def test_a_full_disk_loses_nothing(sweep, store):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert "last_results" in caught.value.__notes__[0]
-    assert len(last_results()) == 6
+    assert len(pk.last_results()) == 6
     assert pk.load(store).equals(first)
     assert sweep(CASES)[:4].equals(first)
 

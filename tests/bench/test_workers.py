@@ -146,6 +146,8 @@ def test_a_worker_runs_the_callers_module_as_it_is_now(tmp_path, monkeypatch):
     assert sweep(**options)["status"][0] == "wrong"
     module.SCALE = 1
     (tmp_path / "my_signs.py").write_text("SIGN = -1\n")
+    assert sweep(**options)["status"][0] == "ok"
+    importlib.reload(module.my_signs)
     assert sweep(**options)["status"][0] == "wrong"
 
 
@@ -223,7 +225,7 @@ def test_devices_share_a_sweep_by_case(tmp_path):
 SCRIPT = """
 import ctypes, os, pathlib, subprocess, sys, torch
 import perfkit as pk
-from perfkit.bench.journal import last_results
+
 
 def hangs_on_the_third(abs, angle):
     if len(abs) == 3 and not os.path.exists("pids"):
@@ -237,7 +239,7 @@ variants = ["vendor", pk.register(pk.Polar, "mine", hangs_on_the_third)]
 try:
     results = pk.sweep(cases, variants, "cpu", "warm", None, *sys.argv[1:], effort=pk.Effort(max_rounds=3))
 except KeyboardInterrupt:
-    results = last_results()
+    results = pk.last_results()
 print(*results["run"].unique())
 """
 
