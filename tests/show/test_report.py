@@ -115,7 +115,7 @@ SHAPES = {
     "predicted": (pk.predictions([CASES[0], pk.Indexer(kv_len=4096)]), 2, "predicted for Ascend950"),
     "a change": (pk.compare_runs(CROSSING, invented(TWO)), 1, "0 of 8 rows regressed"),
     "a store": (STORED / "results_v1.jsonl", 2, "2 rejected"),
-    "a tuning": (STORED / "tuning_v1.json", 2, "no tiling was shown to beat it"),
+    "a tuning": (STORED / "tuning_v1.json", 2, "as fast as the default"),
 }
 
 
