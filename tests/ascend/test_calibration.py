@@ -194,11 +194,10 @@ def test_saving_and_loading(tmp_path, monkeypatch):
         pk.predict(QSFA[0], calibration=path).time_us == pk.predict(QSFA[0], calibration=calibration).time_us
     )
 
-    def fill_the_disk(self, *_, **__):
-        self.write_bytes(b"{")
+    def fill_the_disk(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_text", fill_the_disk)
+    monkeypatch.setattr("os.fsync", fill_the_disk)
     with pytest.raises(pk.ContractError, match="No space"):
         pk.Calibration.published().save(path)
     assert (pk.Calibration.load(path), list(tmp_path.iterdir())) == (calibration, [path])
