@@ -5,10 +5,22 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from perfkit.errors import ContractError
+
 
 def expanded(path: str | os.PathLike[str]) -> Path:
     """`Path.expanduser` raises for an unknown user. This leaves such a name as it is, as a shell does."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def checked_path(path: object, op: str, argument: str) -> Path:
+    """Of a file, which need not exist yet."""
+    if not isinstance(path, str | os.PathLike):
+        raise ContractError(op, argument, path, "expected the path of a file")
+    whole = expanded(path).absolute()
+    if whole.exists() and not whole.is_file():
+        raise ContractError(op, argument, str(path), "expected a file, and this is a folder or a device")
+    return whole
 
 
 def replace_file(path: Path, content: bytes) -> None:

@@ -25,6 +25,8 @@ TRAILING_COLUMNS = (
     *("tiling", "tflops", "gb_per_s", "max_error", "flops", "bytes", "reason", "samples_us"),
     *("device", "chip", "origin", "timer", "cache", "run"),
 )
+NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."
+_CONDITIONS = ("origin", "device", "chip", "timer", "cache", "torch_threads", "custom_op_path")
 _MEASURES = ("time_us", "time_lo_us", "time_hi_us", "tflops", "gb_per_s", "max_error", "flops", "bytes")
 
 
@@ -47,6 +49,11 @@ def require_columns(op: str, results: pd.DataFrame, names: Sequence[str]) -> Non
         if name not in results:
             reason = f"expected a column {name!r}, got {', '.join(map(str, results.columns))}"
             raise ContractError(op, "results", name, reason)
+
+
+def conditions_among(columns: Iterable[Any]) -> list[str]:
+    """The columns that say how a row was measured."""
+    return [name for name in columns if name in _CONDITIONS or str(name).endswith("_version")]
 
 
 def provenance(results: pd.DataFrame) -> str:

@@ -19,7 +19,7 @@ from perfkit.ascend.plans.base import Plan
 from perfkit.ascend.timings import runnable_variants, timings_of_profile, timings_of_results
 from perfkit.chips import Chip, Family
 from perfkit.errors import ContractError, is_real
-from perfkit.files import expanded, replace_file
+from perfkit.files import checked_path, replace_file
 from perfkit.kernels.variant import Variant
 from perfkit.profiles.cases import GivenLengths
 from perfkit.profiles.profile import Profile
@@ -89,7 +89,7 @@ class Calibration:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON. A file that is already there survives a failure."""
-        path = _as_path(path, "Calibration.save")
+        path = checked_path(path, "Calibration.save", "path")
         text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1, allow_nan=False)
         try:
             replace_file(path, f"{text}\n".encode())
@@ -98,7 +98,7 @@ class Calibration:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        path = _as_path(path, "Calibration.load")
+        path = checked_path(path, "Calibration.load", "path")
         try:
             if path.stat().st_size > MAX_FILE_BYTES:
                 raise ValueError(f"it has more than {MAX_FILE_BYTES} bytes")
@@ -200,9 +200,3 @@ def _evidence(rows: Sequence[tuple[Timing, float]], is_own: bool) -> Evidence:
         settings=sorted({setting for timing in timings for setting in settings_of(timing.plan)}),
         chips=sorted({timing.plan.chip.name for timing in timings if is_own}),
     )
-
-
-def _as_path(path: object, op: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ContractError(op, "path", path, "expected the path of a JSON file")
-    return expanded(path)

@@ -16,18 +16,21 @@ from typing import Any
 
 import torch
 
+from perfkit.bench.constants import SCALARS, adopted
 from perfkit.bench.packages import package_files
 from perfkit.specs.tensors import checksum
 
 _PACKAGE = Path(__file__).parents[1]
-_INSTALLED = (
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    str(_PACKAGE),
+_INSTALLED = tuple(
+    f"{Path(str(folder))}/"
+    for folder in (
+        *(sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _PACKAGE),
+        # CANN puts its own Python packages on the path.
+        os.environ.get("ASCEND_HOME_PATH"),
+    )
+    if folder
 )
 _OWN_SOURCES = ("kernels/**/*.py", "specs/**/*.py", "devices/*.py", "ops.py", "chips.*")
-_SCALARS = (type(None), bool, int, float, complex, str)
 _IMPORTED = re.compile(r"^\s*(?:from\s+(\w+)|import\s+(.+))", re.MULTILINE)
 # Python's own entries in a class, which hold line numbers, addresses and caches.
 _BOOKKEEPING = re.compile(
@@ -55,7 +58,7 @@ def is_installed(module_name: str | None) -> bool:
     """Whether a module is part of Python, of an installed package or of perfkit, and so not being edited."""
     top = (module_name or "").partition(".")[0]
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
-    return _is_installed_file(file) if file and top != "__main__" else top in sys.builtin_module_names
+    return file.startswith(_INSTALLED) if file and top != "__main__" else top in sys.builtin_module_names
 
 
 def modules_named_by(function: Any) -> list[ModuleType]:
@@ -80,10 +83,6 @@ def torch_operator_name(value: Any) -> str | None:
     return str(value) if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
 
 
-def _is_installed_file(file: str) -> bool:
-    return any(Path(file).is_relative_to(folder) for folder in _INSTALLED)
-
-
 def _contents(files: Iterable[Path]) -> Iterator[str]:
     for file in files:
         with file.open("rb") as stream:
@@ -105,7 +104,7 @@ class _Walk:
         elif isinstance(value, str | Path) and str(value)[:1] == "/" and os.access(f"{value}/.", os.R_OK):
             # A build folder, in which it finds one.
             yield str(value), *_contents(sorted(Path(value).glob("*.so")))
-        elif type(value) in _SCALARS:
+        elif type(value) in SCALARS:
             yield value
         elif isinstance(value, bytes | bytearray):
             yield hashlib.sha256(value).hexdigest()
@@ -129,10 +128,10 @@ class _Walk:
         if isinstance(value, torch.Tensor):
             return [checksum(value)]
         if isinstance(value, ModuleType):
-            return [*self._module(value.__name__), *_own_members(value)]
+            return [*self._module(value.__name__), *_own_members(value), adopted(value.__name__)]
         if isinstance(value, CodeType):
             imported = [step.argval for step in dis.get_instructions(value) if step.opname == "IMPORT_NAME"]
-            sources = [part for name in imported for part in self._module(name)]
+            sources = [(self._module(name), adopted(name)) for name in imported]
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, sources
         if isinstance(value, FunctionType):
             return *self._function(value), compiler_of(value)
@@ -168,15 +167,16 @@ class _Walk:
         if is_imported and is_installed(home):
             yield function.__qualname__, getattr(function, "__wrapped__", None)
             # A decorator's closure holds the user's function, or its options.
-            yield [value for value in _closure(function) if isinstance(value, (FunctionType, *_SCALARS))]
+            yield [value for value in _closure(function) if isinstance(value, (FunctionType, *SCALARS))]
             return
         yield function.__code__, function.__defaults__, function.__kwdefaults__, _closure(function)
-        yield [pair for pair in vars(function).items() if type(pair[1]) in _SCALARS]
+        yield [pair for pair in vars(function).items() if type(pair[1]) in SCALARS]
         for name in sorted(_names(function.__code__) & function.__globals__.keys()):
             value = function.__globals__[name]
-            # An imported module's source is already counted, and its containers may be caches.
-            if not is_imported or isinstance(value, int | float | str | tuple | FunctionType):
-                yield name, value
+            # An imported module's source is already counted. Its containers may be caches, so only what
+            # the caller put in them counts.
+            is_followed = isinstance(value, int | float | str | tuple | FunctionType | ModuleType)
+            yield name, value if is_followed or not is_imported else adopted(home).get(name)
 
     def _module(self, name: str) -> list[Any]:
         """The user's own package by its files and what they import; an installed one by when it was."""
@@ -187,7 +187,7 @@ class _Walk:
         known = sys.modules.get(top)
         spec = getattr(known, "__spec__", None) if known else importlib.util.find_spec(top)
         origin = spec.origin if spec and spec.has_location else None
-        if origin and _is_installed_file(origin):
+        if origin and origin.startswith(_INSTALLED):
             return [name, Path(origin).stat().st_mtime_ns]
         folders = map(Path, getattr(spec, "submodule_search_locations", None) or [])
         files = sorted(file for folder in folders for kind in ("*.py", "*.so") for file in folder.rglob(kind))
@@ -204,7 +204,7 @@ def _own_members(module: ModuleType) -> list[tuple[str, Any]]:
         (name, member)
         for name, member in ([] if is_installed(module.__name__) else sorted(vars(module).items()))
         if not name.startswith("__")
-        if type(member) in _SCALARS
+        if type(member) in SCALARS
         or (callable(member) and getattr(member, "__module__", "") == module.__name__)
     ]
 

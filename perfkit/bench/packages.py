@@ -25,6 +25,19 @@ def library_folders(env: Mapping[str, str]) -> list[str]:
     return [str(Path(entry, _LIBRARIES)) for entry in entries]
 
 
+def require_exported_packages() -> None:
+    """The shell's path may serve other programs too, whose packages need have no library to call."""
+    for entry in _entries(os.environ):
+        if not any(
+            any(Path(entry).glob(pattern)) for pattern in (f"{_LIBRARIES}/*.so", "op_impl", "op_proto")
+        ):
+            reason = (
+                "expected an operator package, as in opp/vendors/<name>_math. With this path the built-in "
+                "operator would run: correct the variable, or unset it"
+            )
+            raise ContractError("sweep", PATH_VARIABLE, entry, reason)
+
+
 def package_files() -> list[Path]:
     """Every file of the packages that this process may load: those named, and those installed into CANN."""
     folders = [Path(entry) for entry in _entries(os.environ)]

@@ -15,8 +15,8 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
+from perfkit.anonymity import anonymous
 from perfkit.bench.packages import library_folders
-from perfkit.bench.plain import anonymous
 from perfkit.bench.shipping import pack
 from perfkit.bench.sites import POLL_S, Cancelled, Env, RequestFailed, Site, WorkerLost, callers_threads
 from perfkit.bench.worker import Outcome, outcome_of

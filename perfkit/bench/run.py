@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from perfkit.anonymity import anonymous, anonymous_if_path
 from perfkit.bench.attribution import kernel_columns
 from perfkit.bench.intervals import estimate
-from perfkit.bench.plain import anonymous
+from perfkit.bench.plain import plain
 from perfkit.bench.rounds import Effort, Series, sample_in_rounds
 from perfkit.bench.team import Job, Team, env_of
 from perfkit.bench.worker import Outcome
@@ -95,7 +96,7 @@ def _row(case: Case, variant: Variant, outcome: Outcome, samples_us: list[float]
     row |= {
         "status": outcome.status.value,
         "reason": _without_env(outcome.reason, variant),
-        "tiling": outcome.tiling,
+        "tiling": plain(outcome.tiling, anonymous_if_path),
     }
     row["definition"] = variant.definition
     row |= {

@@ -7,18 +7,17 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from perfkit.bench.intervals import estimate
+from perfkit.bench.intervals import Estimate, estimate
 from perfkit.bench.limits import TOO_SLOW
 from perfkit.bench.store import StorePath, load
 from perfkit.bench.verdicts import MIN_PAIRS, require_samples, verdict_of, without_false_discoveries
 from perfkit.errors import ContractError, require_real
-from perfkit.results import Row, Status, require_columns
+from perfkit.results import Row, Status, conditions_among, require_columns
 
 # A host shares its cores, caches and memory with whatever else runs on the machine.
-WALL_DRIFT, DEVICE_DRIFT = 0.25, 0.1
+WALL_DRIFT, DEVICE_DRIFT = 0.2, 0.1
 BEYOND_DOUBT = 2
 
-_CONDITIONS = ("device", "chip", "origin", "timer", "cache", "torch_threads", "custom_op_path")
 _BROKEN = (Status.WRONG, Status.REJECTED, Status.FAILED)
 _COLUMNS = (
     *("case", "op", "variant", "old_status", "new_status", "old_time_us", "new_time_us"),
@@ -35,7 +34,7 @@ def compare_runs(
     """Each case and variant's speed-up from `old` to `new`, which are tables or stores.
 
     The interval is widened by `drift`, the share by which the same code's time may move between runs.
-    Unset, it is 25% for wall times and 10% for a device's own.
+    Unset, it is 20% for wall times and 10% for a device's own.
     `regression` marks a row that is slower, or that was timed and is now broken or too slow to time.
     `differences` names what else changed: the device, timer, cache mode, versions or tiling.
     """
@@ -109,7 +108,7 @@ def _row(old: Row, new: Row, margin: float, allowance: float) -> Row:
 
 
 def _judge(old_us: np.ndarray, new_us: np.ndarray, margin: float, allowance: float) -> dict[str, Any]:
-    old, new = estimate(old_us), estimate(new_us)
+    old, new = _span(old_us), _span(new_us)
     speedup, lo, hi = old.median / new.median, old.lo / new.hi, old.hi / new.lo
     judged = {"speedup": speedup, "speedup_lo": lo / allowance, "speedup_hi": hi * allowance}
     reach = margin * allowance
@@ -123,11 +122,16 @@ def _judge(old_us: np.ndarray, new_us: np.ndarray, margin: float, allowance: flo
     return judged | {"p_value": p_value, "verdict": verdict_of(lo, hi, reach)}
 
 
+def _span(samples_us: np.ndarray) -> Estimate:
+    """A machine that changed pace within a run may spend another run at either pace."""
+    median, lo, hi = estimate(samples_us)
+    lower, upper = np.quantile(samples_us, [0.25, 0.75])
+    return Estimate(median, min(lo, lower), max(hi, upper))
+
+
 def _differences(old: Row, new: Row) -> str:
-    versions = [name for name in old | new if name.endswith("_version")]
-    pairs = {
-        name: (_shown(old.get(name)), _shown(new.get(name))) for name in (*_CONDITIONS, *versions, "tiling")
-    }
+    names = [*conditions_among(old | new), "tiling"]
+    pairs = {name: (_shown(old.get(name)), _shown(new.get(name))) for name in names}
     if {old["status"], new["status"]} != {Status.OK}:
         del pairs["tiling"]
     return "; ".join(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.bench.packages import package_files
+from perfkit.bench.shipping import unpack
 from perfkit.bench.sites import Host, RequestFailed
 from perfkit.bench.worker import Outcome, outcome_of
 from perfkit.results import Status
@@ -25,7 +26,7 @@ def is_current(started_ns: int) -> bool:
 
 def _answer(host: Host, message: bytes, started_ns: int) -> Any:
     try:
-        method, *arguments = pickle.loads(message)
+        method, *arguments = unpack(message)
     except Exception as error:
         reason = f"a worker could not load it ({outcome_of(error).reason}); try isolate=False"
         return RequestFailed(Outcome(Status.FAILED, reason))

@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from perfkit.bench.constants import Constants, adopt, constants_of
 from perfkit.bench.identity import (
     compiler_of,
     is_installed,
@@ -36,20 +37,37 @@ def pack(request: Sequence[Any], has_env: bool = False) -> bytes:
     """A kernel's own module is copied as it is now, so that the worker runs what the caller would.
 
     One that holds something that cannot be copied, such as a C library, is imported by the worker. So is
-    every module for a variant with an `env`, since it may read the variables as it loads.
+    every module for a variant with an `env`, since it may read the variables as it loads. Without an `env`,
+    the modules that the worker imports get the caller's constants.
     """
     parts = [part for item in request if isinstance(item, Kernel) for part in (item.function, item.tiling)]
     homes = {getattr(getattr(part, "func", part), "__module__", "__main__") for part in parts} - {"__main__"}
     homes |= {module.__name__ for part in parts for module in modules_named_by(getattr(part, "func", part))}
     own = [sys.modules[home] for home in homes if home in sys.modules and not is_installed(home)]
     modules = [] if has_env else own
+    message = _users_constants() if parts and not has_env else {}, request
     try:
-        return _dumps(request, modules)
+        return _dumps(message, modules)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError):
-        return _dumps(request, [])
+        return _dumps(message, [])
 
 
-def _dumps(request: Any, copied: Sequence[ModuleType]) -> bytes:
+def unpack(message: bytes) -> Sequence[Any]:
+    constants, request = pickle.loads(message)
+    adopt(constants)
+    return request
+
+
+def _users_constants() -> dict[str, Constants]:
+    return {
+        name: constants_of(module)
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and vars(module).get("__file__")
+        if module.__name__ != "__main__" and not is_installed(name)
+    }
+
+
+def _dumps(message: Any, copied: Sequence[ModuleType]) -> bytes:
     with _ONE_AT_A_TIME, io.BytesIO() as stream:
         added = [
             module for module in copied if module.__name__ not in cloudpickle.list_registry_pickle_by_value()
@@ -57,7 +75,7 @@ def _dumps(request: Any, copied: Sequence[ModuleType]) -> bytes:
         try:
             for module in added:
                 cloudpickle.register_pickle_by_value(module)
-            _Pickler(stream).dump(request)
+            _Pickler(stream).dump(message)
         finally:
             for module in added:
                 cloudpickle.unregister_pickle_by_value(module)

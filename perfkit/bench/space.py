@@ -7,7 +7,7 @@ import random
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from perfkit.errors import ContractError, as_list, is_among, is_integer, is_real
+from perfkit.errors import ContractError, is_among, is_integer, is_real
 from perfkit.kernels import Variant
 from perfkit.kernels.variant import require_fields
 
@@ -28,7 +28,7 @@ class Space:
     def __init__(
         self, base: Variant, axes: Mapping[str, Iterable[Any]], listed: Sequence[Variant] = ()
     ) -> None:
-        self._base, self.axes = base, {name: _ordered(values) for name, values in axes.items()}
+        self._base, self.axes = base, {name: ordered(values) for name, values in axes.items()}
         self._listed = dict.fromkeys(sorted(self.point_of(one.tiling) or () for one in listed))
 
     @property
@@ -95,14 +95,11 @@ class Space:
 
 def users_space(space: SpaceArgument, base: Variant, tiling_types: Sequence[type | None]) -> Space:
     if isinstance(space, Mapping) and space:
-        axes = {
-            name: values if isinstance(values, range) else as_list(values) for name, values in space.items()
-        }
+        axes = {name: _first_values(values) for name, values in space.items()}
         for name, values in axes.items():
             if not 0 < len(values) <= MAX_AXIS:
-                raise ContractError(
-                    "tune", "space", name, f"expected 1 to {MAX_AXIS:,} values, got {len(values):,}"
-                )
+                reason = f"expected 1 to {MAX_AXIS:,} values, got {'more' if values else 'none'}"
+                raise ContractError("tune", "space", name, reason)
             require_fields(tiling_types, base.with_tiling(**{str(name): 0}), "tune")
             for value in values:
                 base.with_tiling(**{name: value})
@@ -139,6 +136,12 @@ def own_space(tiling_type: type, base: Variant, defaults: Sequence[Mapping[str, 
     return Space(base, axes)
 
 
+def _first_values(values: Any) -> list[Any]:
+    """Enough to see that there are too many, since an iterator may never end."""
+    is_several = isinstance(values, Iterable) and not isinstance(values, str)
+    return list(itertools.islice(values, MAX_AXIS + 1)) if is_several else [values]
+
+
 def _values_of(field: dataclasses.Field[Any], used: Sequence[Any]) -> list[Any]:
     choices: Any = field.metadata.get("choices")
     if field.metadata.get("search"):
@@ -162,8 +165,6 @@ def _values_of(field: dataclasses.Field[Any], used: Sequence[Any]) -> list[Any]:
     return [valid[place] for place in nearest]
 
 
-def _ordered(values: Iterable[Any]) -> list[Any]:
+def ordered(values: Iterable[Any]) -> list[Any]:
     """In an order that does not depend on the one they were given in, so that the winner cannot."""
-    return sorted(
-        dict.fromkeys(values), key=lambda value: (0, value, "") if is_real(value) else (1, 0, str(value))
-    )
+    return sorted(dict.fromkeys(values), key=lambda value: (0, value) if is_real(value) else (1, str(value)))

@@ -14,9 +14,9 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.bench.plain import plain
+from perfkit.bench.plain import json_object, plain
 from perfkit.errors import ContractError, is_integer, is_real
-from perfkit.files import expanded
+from perfkit.files import checked_path
 from perfkit.results import Row, Status, results_table
 
 FORMAT, VERSION = "perfkit-results", 1
@@ -97,15 +97,6 @@ class Store:
                 raise OSError(error.errno, error.strerror, str(self.path)) from None
 
 
-def checked_path(path: Any, op: str, argument: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ContractError(op, argument, path, "expected the path of a file")
-    whole = expanded(path).absolute()
-    if whole.exists() and not whole.is_file():
-        raise ContractError(op, argument, str(path), "expected a file, and this is a folder or a device")
-    return whole
-
-
 @contextmanager
 def _opened(path: Path, mode: str, op: str, argument: str) -> Iterator[FileIO]:
     """Locked, so that no reader or other writer sees half a line. The lock dies with its process."""
@@ -127,7 +118,7 @@ def _read(file: FileIO, op: str, argument: str) -> list[Record]:
         for number, line in enumerate(lines, 1):
             if not (line := line.strip("\ufeff \t\n")):
                 continue
-            fields = _parsed(line)
+            fields = json_object(line)
             version = fields.get("version", 0) if fields.get("format") == FORMAT else 0
             if is_integer(version) and version > VERSION:
                 reason = f"line {number} has format version {version}, newer than {VERSION}: upgrade perfkit"
@@ -146,14 +137,6 @@ def _read(file: FileIO, op: str, argument: str) -> list[Record]:
         where = ", ".join(map(str, damaged[:_NAMED_LINES])) + ", ..." * (len(damaged) > _NAMED_LINES)
         warnings.warn(f"{path}: line {where} is torn or damaged, and was left out", stacklevel=3)
     return records
-
-
-def _parsed(line: str | bytes) -> dict[str, Any]:
-    try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
-        return {}
-    return fields if isinstance(fields, dict) else {}
 
 
 def _record(fields: dict[str, Any]) -> Record:
@@ -180,7 +163,7 @@ def _record(fields: dict[str, Any]) -> Record:
 
 def _is_cut_short(line: bytes) -> bool:
     # A crash of the machine can leave zeros where the data had not yet been written.
-    return _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]) and not _parsed(line)
+    return _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]) and not json_object(line)
 
 
 def _mend(file: FileIO) -> int:

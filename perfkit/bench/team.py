@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from perfkit.bench.identity import digest
+from perfkit.bench.identity import code_digest, digest
 from perfkit.bench.plain import plain
 from perfkit.bench.rounds import Sample, let_threads_rest
 from perfkit.bench.settings import Settings
@@ -71,7 +71,7 @@ class Team:
         columns, installed = self._descriptions[env_of(variant)]
         settings = replace(self.settings, timer=self.timer)
         where = sorted((columns | {"device": self.kind}).items())
-        how = variant.name, variant.label, variant.build, plain(variant.tiling), variant.env
+        how = variant.name, variant.label, variant.build, code_digest(variant.tiling), variant.env
         return digest(case, how, self._code_of(job), installed, where, asdict(settings))
 
     def prepare(self, job: Job, warm: bool = True) -> Outcome:

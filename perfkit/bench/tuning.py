@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perfkit.bench.plain import plain
-from perfkit.bench.store import StorePath, checked_path
+from perfkit.bench.plain import json_object, plain
+from perfkit.bench.store import StorePath
 from perfkit.display import as_html
 from perfkit.errors import ContractError, is_integer
-from perfkit.files import replace_file
+from perfkit.files import checked_path, replace_file
 from perfkit.kernels import Variant
 from perfkit.results import Status, provenance
 
@@ -123,7 +123,7 @@ class Tuning:
 
 def path_to_save(path: StorePath) -> Path:
     path = checked_path(path, "Tuning.save", "path")
-    if path.is_dir() or (path.is_file() and path.stat().st_size and _fields_in(path).get("format") != FORMAT):
+    if path.exists() and path.stat().st_size and _fields_in(path).get("format") != FORMAT:
         raise ContractError(
             "Tuning.save", "path", str(path), "expected a new file, or a saved tuning to replace"
         )
@@ -132,12 +132,9 @@ def path_to_save(path: StorePath) -> Path:
 
 def _fields_in(path: Path) -> dict[str, Any]:
     try:
-        fields = json.loads(path.read_bytes())
+        return json_object(path.read_bytes())
     except OSError as error:
         raise ContractError("Tuning.load", "path", str(path), f"expected a file: {error.strerror}") from None
-    except (ValueError, RecursionError):
-        return {}
-    return fields if isinstance(fields, dict) else {}
 
 
 def _saved(variant: Variant) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from perfkit.anonymity import anonymous_if_path
 from perfkit.bench.intervals import CONFIDENCE, estimate
 from perfkit.errors import ContractError, as_list, require_among, require_real
 from perfkit.kernels import Variant
@@ -47,6 +48,8 @@ def compare(
     require_columns("compare", results, (*shared, "variant", "status", "samples_us"))
     margin = 1 + require_real("compare", "min_effect", min_effect, 0)
     label = baseline.label if isinstance(baseline, Variant) else baseline
+    if isinstance(label, str) and label not in set(results["variant"]):
+        label = anonymous_if_path(label)
     if label is not None and len(results):
         require_among("compare", "baseline", label, list(results["variant"].unique()))
     added: list[dict[str, Any]] = [{"baseline": label, **_NO_VERDICT} for _ in range(len(results))]

@@ -15,10 +15,12 @@ import pandas as pd
 import torch
 from numba.core.dispatcher import Dispatcher
 
+from perfkit.anonymity import anonymous, anonymous_if_path
 from perfkit.bench.attribution import Markers, split_by_call
 from perfkit.bench.identity import code_digest, installed_digest
 from perfkit.bench.limits import TOO_SLOW, why_too_large
-from perfkit.bench.plain import anonymous, plain
+from perfkit.bench.packages import require_exported_packages
+from perfkit.bench.plain import plain
 from perfkit.bench.rounds import Sample, let_threads_rest, prepare_cache, take_sample, warm_up
 from perfkit.bench.settings import Settings
 from perfkit.devices import Device, find_device
@@ -68,6 +70,8 @@ class Worker:
         self._device, self._settings = find_device(device), settings
         self._timer = self._device.timers[0] if settings.timer is None else settings.timer
         require_among("sweep", "timer", self._timer, self._device.timers)
+        if self._device.kind == "npu":
+            require_exported_packages()
         if threads not in (None, torch.get_num_threads()):
             torch.set_num_threads(threads)
         # Numba would answer a function that it has been sent before with the code compiled then.
@@ -82,9 +86,7 @@ class Worker:
     def describe(self) -> Description:
         device = self._device
         columns = {"device": device.name, "chip": device.chip, "timer": self._timer}
-        software = {
-            name: anonymous(text) if "/" in str(text) else text for name, text in device.software().items()
-        }
+        software = plain(device.software(), anonymous_if_path)
         return Description(
             columns | software | {"torch_threads": torch.get_num_threads()}, installed_digest()
         )

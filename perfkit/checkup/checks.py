@@ -3,7 +3,7 @@
 import textwrap
 from typing import NamedTuple
 
-from perfkit.bench.plain import anonymous
+from perfkit.anonymity import anonymous
 
 OK, MISSING, SKIPPED, FAILED = "ok", "missing", "skipped", "FAILED"
 _MARGIN = 46

@@ -7,7 +7,7 @@ import pandas as pd
 
 from perfkit.display import without_maths
 from perfkit.profiles.profile import Profile
-from perfkit.results import Status, require_columns
+from perfkit.results import NOT_AN_NPU, Status, require_columns
 from perfkit.show.series import (
     Columns,
     mention,
@@ -54,7 +54,7 @@ def status(results: pd.DataFrame) -> Finding:
             f"{run['max_error'].max():.1e}. They were {origin_of(run)}."
         )
     if not run["device"].str.startswith("npu").all():
-        sentences.append("These times are not evidence of how an NPU ranks the variants.")
+        sentences.append(NOT_AN_NPU)
     if len(quoted):
         sentences.append(
             f"{len(quoted)} of {len(results)} rows have a time {origin_of(quoted)}. None ran here."

@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.patches import Rectangle
 
+from perfkit.bench.space import ordered
 from perfkit.bench.tuning import Tuning
-from perfkit.errors import ContractError, is_real, require_among
+from perfkit.errors import ContractError, require_among
 from perfkit.results import provenance
 from perfkit.show.series import text
 from perfkit.show.style import colour_of, finish, new_axes, plain
@@ -25,7 +26,7 @@ def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: A
     for argument, name in (("x", x), ("y", y or x)):
         require_among("plot.tiling_map", argument, name, tuning.fields)
     rows = tuning.tilings.dropna(subset=[x, y or x]).to_dict("records")
-    across, down = (sorted({row.get(name, "") for row in rows}, key=_order) for name in (x, y))
+    across, down = (ordered(row.get(name, "") for row in rows) for name in (x, y))
     ax = ax or new_axes(3 + 0.6 * len(across), 1.8 + 0.36 * len(down))
     speedups = tuning.tilings["speedup"]
     reach = max(1.25, speedups.max()) if speedups.notna().any() else 2.0
@@ -77,7 +78,3 @@ def _heading(tuning: Tuning) -> str:
     cases = tuning.trials["case"].unique()
     subject = f"{tuning.default.label} on {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}"
     return f"{textwrap.fill(subject, 70)}\n{textwrap.fill(provenance(tuning.trials), 70)}"
-
-
-def _order(value: Any) -> tuple[Any, ...]:
-    return (0, value) if is_real(value) else (1, str(value))

@@ -39,6 +39,39 @@ def test_a_constant_set_from_outside_its_module_is_seen(module, tmp_path):
         assert sweep(variants="mine", store=tmp_path / "run.jsonl")["status"].tolist() == [status]
 
 
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """Kernels that reach their settings in each way but directly. They are right where both are 1."""
+    sign = "config.SIGN * config.OPTIONS['sign']"
+    sources = {
+        "config": "SIGN, OPTIONS, _is_loaded = 1, {'sign': 1}, False",
+        "helper": f"import config\ndef sign():\n    assert not config._is_loaded\n    return {sign}",
+        "kernels": (
+            "import torch\nfrom helper import sign\n"
+            "def through_a_helper(abs, angle):\n    return torch.polar(abs, sign() * angle)\n"
+            f"def importing(abs, angle):\n    import config\n    return torch.polar(abs, {sign} * angle)"
+        ),
+    }
+    for name, source in sources.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("kernels")
+    yield sys.modules["config"]
+    for name in sources:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("kernel", ["through_a_helper", "importing"])
+def test_a_setting_in_a_module_that_the_worker_imports_is_seen(config, kernel, tmp_path):
+    pk.register(pk.Polar, "mine", getattr(sys.modules["kernels"], kernel))
+    config._is_loaded, runs = True, []
+    for config.SIGN, config.OPTIONS["sign"] in ((-1, 1), (1, 1), (1, -1), (1, 1)):
+        row = sweep(variants="mine", store=tmp_path / "run.jsonl").iloc[0]
+        assert row["status"] == ("ok" if config.OPTIONS["sign"] == config.SIGN else "wrong")
+        runs.append(row["run"])
+    assert runs[1] == runs[3]
+
+
 def test_an_edit_is_measured_again_once_it_is_reloaded(module, tmp_path):
     names = {"signed": module, "__name__": "__main__"}
     pk.register(pk.Polar, "mine", eval("lambda abs, angle: signed.kernel(abs, angle)", names))

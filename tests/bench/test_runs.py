@@ -32,7 +32,13 @@ def test_drift_is_no_regression_but_a_slower_or_broken_row_is():
 
 @pytest.mark.parametrize(("timer", "verdict"), [("wall", "same"), ("kernel", "slower")])
 def test_wall_times_are_allowed_more_drift(timer, verdict):
-    assert pk.compare_runs(run([100], timer=timer), run([120], timer=timer))["verdict"][0] == verdict
+    assert pk.compare_runs(run([100], timer=timer), run([116], timer=timer))["verdict"][0] == verdict
+
+
+def test_a_run_that_changed_pace_is_no_evidence_against_either_pace():
+    uneven = run([100], timer="wall").assign(samples_us=[[60.0] * 130 + [100.0] * 70])
+    for time_us, verdict in ((100, "unclear"), (60, "unclear"), (150, "slower")):
+        assert pk.compare_runs(uneven, run([time_us], timer="wall"))["verdict"][0] == verdict
 
 
 def test_differences_are_named():

@@ -294,6 +294,31 @@ def test_no_user_or_host_name_is_stored(sweep, store):
     assert not {user, host, os.fspath(store)} & set(store.read_text().replace('"', " ").split())
 
 
+@pytest.mark.parametrize("spelt", [str, Path, lambda path: ("-I", str(path))])
+def test_a_path_in_a_tiling_or_a_label_names_no_user(sweep, store, spelt):
+    def kernel(abs, angle, tiling):
+        assert tiling.folder == spelt(Path.home() / "build")
+        return torch.polar(abs, angle)
+
+    path = Path.home() / "build"
+    pk.register(pk.Polar, "mine", kernel, dataclasses.make_dataclass("Tiling", [("folder", object, None)]))
+    results = sweep(CASE, [pk.Variant("mine", folder=spelt(path)), pk.Variant("vendor", label=str(path))])
+    assert results["status"].tolist() == ["ok", "ok"]
+    assert str(path) not in store.read_text()
+    assert pk.load(store).equals(results)
+    assert pk.compare(results, str(path))["baseline"].tolist() == ["~/build"] * 2
+
+
+def test_a_library_that_a_tiling_names_is_measured_again_once_rebuilt(sweep, tmp_path):
+    tiling_type = dataclasses.make_dataclass("Tiling", [("library", str, "")])
+    pk.register(pk.Polar, "mine", lambda abs, angle, tiling: torch.polar(abs, angle), tiling_type)
+    library, runs = tmp_path / "libk.so", []
+    for build in (b"first", b"first", b"other"):
+        library.write_bytes(build)
+        runs.append(sweep(CASE, pk.Variant("mine", library=str(library)))["run"][0])
+    assert runs[0] == runs[1] != runs[2]
+
+
 @given(
     st.recursive(
         st.none() | st.booleans() | st.integers() | st.floats() | st.text(),

@@ -4,7 +4,6 @@ import ctypes
 import importlib
 import itertools
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -18,9 +17,10 @@ import pytest
 import torch
 
 import perfkit as pk
+from perfkit.bench import worker
 from perfkit.bench.identity import code_digest
 from perfkit.bench.processes import Processes
-from perfkit.bench.shipping import pack
+from perfkit.bench.shipping import pack, unpack
 from perfkit.devices.cpu import Cpu
 from perfkit.specs.tensors import checksum
 from tests.bench.brief import CASE, CASES, has_ended, sweep, wait_until
@@ -118,7 +118,7 @@ def test_compiled_functions_and_torch_operators_travel_with_their_options():
 
     operator, inputs = torch.ops.aten.polar.default, CASE.inputs()
     compiled = [torch.compile(kernel, backend="eager", dynamic=dynamic) for dynamic in (True, False, True)]
-    arrived = pickle.loads(pack(compiled))
+    arrived = unpack(pack(compiled))
     assert code_digest(arrived[0]) == code_digest(arrived[2]) != code_digest(arrived[1])
     assert torch.equal(arrived[0](**inputs), torch.polar(**inputs))
 
@@ -126,7 +126,7 @@ def test_compiled_functions_and_torch_operators_travel_with_their_options():
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.bfloat16, torch.complex64])
 def test_a_tensor_travels_with_its_dtype_strides_and_identity(dtype):
     tensor = torch.arange(24).reshape(4, 6).to(dtype)[1:, ::2].T
-    one, again = pickle.loads(pack([tensor, tensor]))
+    one, again = unpack(pack([tensor, tensor]))
     assert one is again
     assert checksum(one) == checksum(tensor)
 
@@ -185,6 +185,19 @@ def test_a_path_without_a_package_is_refused(tmp_path, path):
     with pytest.raises(pk.ContractError, match="built-in operator would run") as caught:
         sweep(CASE, ["vendor", variant])
     assert caught.value.argument == "env"
+
+
+def test_an_npu_refuses_an_exported_path_without_a_package(tmp_path, monkeypatch):
+    (tmp_path / "for_graphs/op_impl").mkdir(parents=True)
+    real = f"{package(tmp_path / 'real')}:{tmp_path / 'for_graphs'}:"
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", f"{real}{tmp_path / 'typo'}")
+    assert sweep(CASE, "vendor", isolate=False)["status"][0] == "ok"
+    monkeypatch.setattr(worker, "find_device", lambda _: type("Npu", (Cpu,), {"kind": "npu"})())
+    with pytest.raises(pk.ContractError, match="built-in operator would run") as caught:
+        sweep(CASE, "vendor", isolate=False)
+    assert (caught.value.argument, caught.value.value) == ("ASCEND_CUSTOM_OPP_PATH", str(tmp_path / "typo"))
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", real)
+    assert sweep(CASE, "vendor", isolate=False)["status"][0] == "ok"
 
 
 def test_a_worker_that_cannot_start_and_an_env_without_one_are_refused(tmp_path):

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.bench import plain
+from perfkit import anonymity
 from perfkit.bench.intervals import estimate
 from perfkit.results import results_table
 from perfkit.show.report import files, render, reproduce
@@ -181,7 +181,7 @@ def test_any_text_survives_markdown_and_a_spreadsheet(words):
 
 
 def test_nothing_private_reaches_the_page_the_sheets_or_the_figures(written, monkeypatch, tmp_path):
-    monkeypatch.setattr(plain, "_private_names", lambda: {"lab7": "<host>", "quokka": "<user>"})
+    monkeypatch.setattr(anonymity, "_private_names", lambda: {"lab7": "<host>", "quokka": "<user>"})
     drawn, real = [], plt.Text.set_text
     monkeypatch.setattr(
         plt.Text, "set_text", lambda self, words: drawn.append(str(words)) or real(self, words)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from perfkit.bench.store import StorePath, checked_path
+from perfkit.bench.store import StorePath
 from perfkit.errors import ContractError
+from perfkit.files import checked_path
 from perfkit.kernels.variant import Variant, as_variant
 from perfkit.show.report.files import require_writable, save
 from perfkit.show.report.privacy import Mask

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.results import Status
-
-NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."
-_CONDITIONS = ("origin", "device", "chip", "timer", "cache", "torch_threads", "custom_op_path")
+from perfkit.results import Status, conditions_among
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,7 @@ def untimed(rows: pd.DataFrame) -> list[Block]:
 
 
 def environment(rows: pd.DataFrame) -> list[Block]:
-    names = [name for name in rows if name in _CONDITIONS or str(name).endswith("_version")]
+    names = conditions_among(rows)
     values = {name: [value for value in rows[name].dropna().unique() if value != ""] for name in names}
     listed = [
         (name, ", ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in own))

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.bench.plain import anonymous
+from perfkit.anonymity import anonymous
 
 # Stores and profiles also come from other people's machines. torch_npu names a capture after its host.
 _OTHERS = {

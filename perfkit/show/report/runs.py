@@ -5,10 +5,10 @@ from functools import partial
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.results import Status, require_columns
+from perfkit.results import NOT_AN_NPU, Status, require_columns
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.figures import MOST_BARS, shortened, speedups
-from perfkit.show.report.parts import NOT_AN_NPU, Figure, Part, Table, count
+from perfkit.show.report.parts import Figure, Part, Table, count
 from perfkit.show.series import origin_of
 
 _CHANGE = ("old_time_us", "new_time_us", "speedup", "speedup_lo", "speedup_hi", "verdict")
