@@ -3,12 +3,15 @@
 import random
 import sys
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
-import numpy as np
+import pandas as pd
 
 import perfkit as pk
+
+Result = TypeVar("Result")
 
 SHARE_OF_TIME, WITHIN = 0.2, 1.03
 # Shorter than a default sweep, which would make 20% of the exhaustive time an easy budget.
@@ -70,35 +73,48 @@ def random_search(case: pk.Case, variants: list[pk.Variant], budget_s: float, se
 def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int) -> None:
     variants = pk.grid(pk.Variant, name=name, **space)
     fastest(case, variants[:4], pk.Effort(max_rounds=1))
-    start_s = time.perf_counter()
-    leaders = fastest(case, variants, EXHAUSTIVE)[:3]
-    exhaustive_s = time.perf_counter() - start_s
+    ranked, exhaustive_s = timed(partial(fastest, case, variants, EXHAUSTIVE))
+    print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s")
     # The rest of the share is for what a budget does not count: making the inputs and checking the default.
     budget_s = 0.8 * SHARE_OF_TIME * exhaustive_s
-    print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s")
-    picks: dict[str, list[tuple[pk.Variant, float]]] = {"pk.tune": [], "random search": []}
-    for seed in range(repeats):
-        start_s = time.perf_counter()
-        tuned = pk.tune(case, name, "cpu", space=space, budget_s=budget_s, seed=seed, progress=False).best
-        middle_s = time.perf_counter()
-        picks["pk.tune"].append((tuned, middle_s - start_s))
-        picks["random search"].append(
-            (random_search(case, variants, budget_s, seed), time.perf_counter() - middle_s)
-        )
+    # A built-in default is often the best already, which would leave a search nothing to find.
+    poor = random.Random(0).sample(ranked[len(ranked) // 2 :], repeats)
+
+    def tuned(start: pk.Variant, seed: int) -> pk.Variant:
+        return pk.tune(case, start, "cpu", space=space, budget_s=budget_s, seed=seed, progress=False).best
+
+    methods: dict[str, Callable[[int], pk.Variant]] = {
+        "from the default": partial(tuned, pk.Variant(name)),
+        "from a poor start": lambda seed: tuned(poor[seed], seed),
+        "random search": partial(random_search, case, variants, budget_s),
+    }
+    picks = pd.DataFrame(
+        [
+            (method, *timed(partial(pick, seed)))
+            for seed in range(repeats)
+            for method, pick in methods.items()
+        ],
+        columns=["method", "pick", "spent_s"],
+    )
     # Every pick is judged on fresh samples, against the best of the exhaustive search's three leaders.
-    judged = dict.fromkeys([pk.Variant(name), *leaders, *(pick for own in picks.values() for pick, _ in own)])
+    judged = dict.fromkeys([pk.Variant(name), *ranked[:3], *picks["pick"]])
     results = pk.sweep(case, judged, "cpu", effort=JUDGING, progress=False).set_index("variant", drop=False)
-    best = results["time_us"][[leader.label for leader in leaders]].idxmin()
+    best = results["time_us"][[leader.label for leader in ranked[:3]]].idxmin()
     ratios = 1 / pk.compare(results, best)["speedup"]
     print(f"  the best is {best}, and the default takes {ratios[name]:.2f}× its time")
-    for method, own in picks.items():
-        over, shares = np.array([(ratios[pick.label], spent_s / exhaustive_s) for pick, spent_s in own]).T
+    for method, own in picks.groupby("method", sort=False):
+        over, share = ratios[[pick.label for pick in own["pick"]]], own["spent_s"].max() / exhaustive_s
         print(
-            f"  {method:<14} time ÷ best: median {np.median(over):.3f}, worst {over.max():.3f}; "
-            f"within 3% in {(over <= WITHIN).sum()} of {repeats}; at most {shares.max():.0%} of the time"
+            f"  {method:<17} time ÷ best: median {over.median():.3f}, worst {over.max():.3f}; within 3% in "
+            f"{(over <= WITHIN).sum()} of {repeats}; at most {share:.0%} of the time"
         )
+
+
+def timed(work: Callable[[], Result]) -> tuple[Result, float]:
+    start_s = time.perf_counter()
+    return work(), time.perf_counter() - start_s
 
 
 if __name__ == "__main__":
     for space in SPACES:
-        contest(*space, repeats=int(sys.argv[1]) if sys.argv[1:] else 3)
+        contest(*space, repeats=int(sys.argv[1]) if sys.argv[1:] else 5)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from perfkit.bench.intervals import estimate
 from perfkit.bench.rounds import Effort, Series
@@ -32,11 +33,15 @@ class Stage(NamedTuple):
 
 DEFAULT = Stage("default", 1, 1, 1)
 RACE = Stage("race", 2, 1, 6)
-FINAL = Stage("final", 2, MIN_PAIRS, 40)
+SEMIFINAL = Stage("semifinal", 2, 4, 30)
+FINAL = Stage("final", 2, MIN_PAIRS, 100)
 # Nine pairs are the fewest whose interval survives one interrupted call.
-CONFIRM = Stage("confirm", 9, 40, 40)
-PRECISION = 0.005
+CONFIRM = Stage("confirm", 9, 200, 200)
+PRECISION, PRECISE_ROUNDS = 0.005, 20
 LARGE_GAIN = 1.1
+# The gain is known well enough once its interval is this share of it.
+GAIN_PRECISION = 0.2
+_TRIMMED = 0.2
 
 NOT_TRIED = Outcome(Status.SKIPPED, "the tuning's time budget ran out before its turn")
 
@@ -69,12 +74,16 @@ class Track:
                 if all((case, variant) in series for case in self._cases)
             }
             rounds = min(map(len, timed.values()), default=0)
-            if not timed or (rounds >= stage.least_rounds and time.perf_counter() > deadline_s):
-                return list(series) if stage == CONFIRM and _is_large_but_unproven(timed) else []
+            if not timed:
+                return []
+            if rounds >= stage.least_rounds:
+                is_late = time.perf_counter() > deadline_s
+                if _is_confirmed(timed, is_late) if stage == CONFIRM else is_late:
+                    return []
             kept = set(timed) if rounds < stage.safe_rounds else _contenders(timed)
             return [job for job in series if job[1] in {*kept, jobs[0][1]} and kept != {jobs[0][1]}]
 
-        effort = Effort(math.inf, PRECISION, max(1, stage.most_rounds // 2), stage.most_rounds)
+        effort = Effort(math.inf, PRECISION, min(stage.most_rounds, PRECISE_ROUNDS), stage.most_rounds)
         return [row | {"stage": stage.name} for row in measure(self._team, prepared, effort, staying)]
 
 
@@ -84,17 +93,29 @@ def log_means(samples_us: Sequence[Sequence[float]]) -> np.ndarray:
     return np.log([own[:rounds] for own in samples_us]).mean(axis=0)
 
 
+def levels(timed: Timed) -> dict[Variant, float]:
+    """Each tiling's typical value once every round's drift is taken out, which the whole field shows."""
+    longest = max(timed.values(), key=len)
+    unlevelled = np.full((len(timed), len(longest)), np.nan)
+    for row, own in zip(unlevelled, timed.values(), strict=True):
+        row[: len(own)] = own - np.median(gaps(own, longest))
+    drift = np.nanmedian(unlevelled, axis=0)
+    level = {one: stats.trim_mean(gaps(own, drift), _TRIMMED) for one, own in timed.items()}
+    return {one: own + np.median(drift) for one, own in level.items()}
+
+
 def gaps(own: np.ndarray, other: np.ndarray) -> np.ndarray:
     rounds = min(len(own), len(other))
     return own[:rounds] - other[:rounds]
 
 
-def _is_large_but_unproven(timed: Timed) -> bool:
-    """On a noisy machine, stopping at the deadline would throw such a gain away."""
+def _is_confirmed(timed: Timed, is_late: bool) -> bool:
     if len(timed) != 2:
-        return False
-    gain, least, _ = estimate(gaps(*timed.values()))
-    return gain > math.log(LARGE_GAIN) and least < math.log(LARGE_GAIN) / 2
+        return True
+    gain, least, most = estimate(gaps(*timed.values()))
+    # On a noisy machine, stopping at the deadline would throw such a gain away.
+    is_large_but_unproven = gain > math.log(LARGE_GAIN) and least < math.log(LARGE_GAIN) / 2
+    return most - least <= GAIN_PRECISION * abs(gain) or (is_late and not is_large_but_unproven)
 
 
 def _contenders(timed: Timed) -> set[Variant]:

@@ -1,4 +1,4 @@
-"""The stages of a tuning: races, then a final, then a fresh timing against the default."""
+"""The stages of a tuning: races, a semifinal and a final, then a fresh timing against the default."""
 
 import math
 import random
@@ -10,7 +10,19 @@ import numpy as np
 import pandas as pd
 
 from perfkit.bench.journal import Journal
-from perfkit.bench.race import CONFIRM, DEFAULT, FINAL, NOT_TRIED, RACE, Stage, Timed, Track, gaps, log_means
+from perfkit.bench.race import (
+    CONFIRM,
+    DEFAULT,
+    FINAL,
+    NOT_TRIED,
+    RACE,
+    SEMIFINAL,
+    Stage,
+    Timed,
+    Track,
+    levels,
+    log_means,
+)
 from perfkit.bench.space import Point, Space
 from perfkit.bench.team import Team
 from perfkit.bench.verdicts import compare
@@ -21,9 +33,12 @@ from perfkit.specs import Case
 
 # Each race has the leader and this many newcomers, of which some come from anywhere in the space.
 NEWCOMERS, EXPLORING = 8, 2
-FINALISTS = 5
-RACES_SHARE, LEAST_CONFIRMING_S = 0.65, 0.5
+SEMIFINALISTS, FINALISTS = 12, 4
+LEAST_RACES_SHARE, LEAST_CONFIRMING_S = 0.45, 0.5
+LATER_SHARE, LATER_S, LATER_SAMPLES = 0.25, 3, 100
 MIN_GAIN = 0.01
+# Races may put tilings within this factor of each other in the wrong order.
+CLOSE = 1.2
 
 
 class Search:
@@ -67,11 +82,11 @@ class Search:
 
     def finish(self) -> dict[str, Any]:
         """The final picks a winner. Its gain comes from other samples, or picking would inflate it."""
+        self._semifinal()
         while self._scores:
             default = [self._default] if self._default in self._scores else []
             finalists = [*self._ranked()[:FINALISTS], *default]
-            left_s = min(self._left_s() * 0.6, self._left_s() - self._confirming_s())
-            timed = self._run(FINAL, finalists, left_s)
+            timed = self._run(FINAL, finalists, self._choosing_s())
             # A finalist may yet fail its second check, or crash, and then the next best get their turn.
             for winner in [one for one in self._ranked() if one in timed][:1]:
                 left_s = max(self._left_s(), LEAST_CONFIRMING_S)
@@ -95,13 +110,28 @@ class Search:
             rows.append({"variant": variant.label, **fields, "speedup": speedup, **outcome})
         return pd.DataFrame(rows)
 
+    def _semifinal(self) -> None:
+        """Sort out those close to the best, if they are too many for the final and there is time to."""
+        reach = min(self._scores.values(), default=0) + math.log(CLOSE)
+        close = [one for one in self._ranked()[:SEMIFINALISTS] if self._scores[one] <= reach]
+        if len(close) > FINALISTS:
+            allowed_s = self._choosing_s() / 2
+            if SEMIFINAL.least_rounds * self._sample_s(close[: FINALISTS + 1]) < allowed_s:
+                self._run(SEMIFINAL, close, allowed_s)
+
     def _left_s(self) -> float:
         return max(0.0, self._budget_s - self._spent_s)
 
     def _racing_s(self) -> float:
-        """A slow kernel needs more time for the last two stages, but races always get half the budget."""
-        usual_s = min(RACES_SHARE * self._budget_s, self._budget_s - 2 * self._confirming_s())
-        return max(usual_s, self._budget_s / 2)
+        """The later stages need a number of samples, so they take less of a long budget."""
+        later_s = LATER_SHARE * self._budget_s + LATER_S + LATER_SAMPLES * self._sample_s(self._ranked()[:1])
+        return max(LEAST_RACES_SHARE * self._budget_s, self._budget_s - later_s)
+
+    def _choosing_s(self) -> float:
+        """What is left, less the time to confirm the gain. A small one takes far longer to show."""
+        gain = self._scores.get(self._default, math.inf) - min(self._scores.values())
+        share = 0.9 if gain > math.log(CLOSE) else 0.6
+        return min(share * self._left_s(), self._left_s() - self._confirming_s())
 
     def _confirming_s(self) -> float:
         return CONFIRM.least_rounds * self._sample_s([self._default, *self._ranked()[:1]])
@@ -117,8 +147,9 @@ class Search:
     def _score(self, timed: Timed) -> None:
         """Place these on the common scale through the best that is already on it, as pairs cancel drift."""
         anchor = next((one for one in self._ranked() if one in timed), next(iter(timed)))
-        level = self._scores.get(anchor, np.median(timed[anchor]))
-        self._scores |= {one: level + np.median(gaps(own, timed[anchor])) for one, own in timed.items()}
+        level = levels(timed)
+        shift = self._scores.get(anchor, level[anchor]) - level[anchor]
+        self._scores |= {one: own + shift for one, own in level.items()}
 
     def _run(self, stage: Stage, variants: Sequence[Variant], left_s: float) -> Timed:
         """Measure these together, and return those that work on every case."""
@@ -151,8 +182,8 @@ def _verdict(timed: Timed, default: Variant, winner: Variant) -> dict[str, Any]:
         {"case": "", "variant": one.label, "status": Status.OK, "samples_us": np.exp(own)}
         for one, own in timed.items()
     ]
-    gain = compare(pd.DataFrame(rows), default, MIN_GAIN).iloc[-1]
-    if gain["verdict"] != "faster":
+    gain = compare(pd.DataFrame(rows), default, min_effect=0).iloc[-1]
+    if gain["verdict"] != "faster" or gain["speedup"] < 1 + MIN_GAIN:
         return {"best": default, "speedup": 1.0, "speedup_lo": 1.0, "speedup_hi": 1.0}
     return {"best": winner, **{name: float(gain[name]) for name in ("speedup", "speedup_lo", "speedup_hi")}}
 

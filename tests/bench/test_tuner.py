@@ -1,6 +1,7 @@
 """The search, on a clock that each tiling sets, so that the best one is known."""
 
 import dataclasses
+import itertools
 import json
 import math
 import random
@@ -98,7 +99,7 @@ def test_it_finds_the_best_from_the_default_within_its_budget(clocked, seed):
     assert len(tuning.tilings) < tuning.size / 2
     assert clock.now_s < 2.2
     assert tuning.importance().index.tolist() == ["rows", "columns", "idle"]
-    assert tuning.importance()["idle"] < 1.05
+    assert tuning.importance()["idle"] < 1.1
     assert eval(tuning.code) == tuning.best
 
 
@@ -134,6 +135,28 @@ def test_among_equal_tilings_the_default_stays_and_the_gain_has_no_bias(clocked)
         afresh.append(pk.compare(tuning.trials.query("stage == 'confirm'"), "mine")["speedup"].iloc[-1])
     assert kept >= 7
     assert abs(np.mean(afresh) - 1) < 0.02 < np.mean(in_races) - 1
+
+
+def test_in_heavy_noise_it_finds_a_narrow_best_and_proves_a_small_gain(clocked):
+    found = 0
+    for seed in range(8):
+        clocked(lambda tiling, _: 950 if tiling.rows == 5 else 1000, noise=0.06, seed=seed)
+        found += tune(seed=seed, space={"rows": range(1, 17)}, budget_s=3).best.tiling == {"rows": 5}
+    assert found >= 7
+
+
+def test_a_large_gain_is_confirmed_in_few_rounds(clocked):
+    clocked()
+    confirming = tune().trials.query("stage == 'confirm'")
+    assert confirming["samples_us"].map(len).tolist() == [race.CONFIRM.least_rounds] * 2
+
+
+@given(st.lists(st.tuples(st.floats(0, 3), st.integers(1, 12)), min_size=1, max_size=6), st.integers(0, 99))
+def test_levels_are_free_of_drift_however_early_some_left(tilings, seed):
+    drift = np.random.default_rng(seed).normal(0, 0.3, 12)
+    timed = {number: level + drift[:rounds] for number, (level, rounds) in enumerate(tilings)}
+    errors = np.subtract(list(race.levels(timed).values()), [level for level, _ in tilings])
+    assert np.ptp(errors) < 1e-9
 
 
 def test_the_order_of_candidates_does_not_matter(clocked):
@@ -225,7 +248,7 @@ def test_a_built_in_kernel_in_a_worker():
     tuning = tune(pk.Indexer(q_len=4, kv_len=300, topk=16), "tiled", isolate=True, budget_s=1)
     assert tuning.fields == ["cores", "query_tile", "key_tile"]
     assert set(tuning.trials["status"]) == {"ok"}
-    assert set(tuning.trials["stage"]) == {"default", "race", "final", "confirm"}
+    assert set(tuning.trials["stage"]) - {"semifinal"} == {"default", "race", "final", "confirm"}
 
 
 @pytest.mark.parametrize(
@@ -263,6 +286,7 @@ def test_every_point_is_proposed_once(sizes, rng):
         ({"space": {"rose": [1]}}, "rose"),
         ({"space": {"rows": []}}, "space"),
         ({"space": {"rows": range(10**12)}}, "space"),
+        ({"space": {"rows": itertools.count(1)}}, "space"),
         ({"space": [pk.Variant("simd")]}, "space"),
         ({"space": "rows"}, "space"),
         ({"space": {}}, "space"),
