@@ -24,8 +24,8 @@ from perfkit.bench.intervals import estimate
 from perfkit.bench.verdicts import verdict_of
 
 CASE = pk.Polar((2**13,), (2**13,))
-# The same kernel on 21 rows in place of 20 is exactly 5% more work.
-ROWS = {"base": 20, "twin": 20, "more": 21}
+# 5% more rows. With a third as many, a call's fixed cost shrinks the difference in time to under 4%.
+ROWS = {"base": 60, "twin": 60, "more": 63}
 # Busy and idle in turn, as a neighbour's job is. A steady load would slow every sample alike.
 LOAD = """
 import random, time
@@ -43,7 +43,8 @@ def repeated(abs: Tensor, angle: Tensor, rows: int) -> Tensor:
 
 def by_torch(call: Callable[[], Any]) -> list[float]:
     timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    return timer.blocked_autorange(min_run_time=0.1).times
+    # Its default of 0.2 s gives about a dozen blocks, which are too few for a narrow interval.
+    return timer.blocked_autorange(min_run_time=0.5).times
 
 
 def torch_verdicts() -> dict[str, str]:
@@ -71,6 +72,20 @@ def report(method: str, verdicts: list[dict[str, str]], spent_s: float) -> None:
     )
 
 
+def report_separate_runs(runs: list[pd.DataFrame]) -> None:
+    """Each run beside the one half the benchmark later, as it is and with its samples made longer."""
+    pairs = list(zip(runs, runs[len(runs) // 2 :], strict=False))
+    false = sum(pk.compare_runs(*pair)["verdict"].isin(["faster", "slower"]).any() for pair in pairs)
+    print(f"  pk.compare_runs: {false} of {len(pairs)} pairs of identical runs had a false verdict")
+    for factor in (1.3, 1.5, 2):
+        found = [pk.compare_runs(old, slowed(new, factor))["regression"] for old, new in pairs]
+        print(f"    samples × {factor}: a regression in {np.mean(found):.0%} of rows")
+
+
+def slowed(run: pd.DataFrame, factor: float) -> pd.DataFrame:
+    return run.assign(samples_us=[np.multiply(own, factor) for own in run["samples_us"]])
+
+
 def main(trials: int, conditions: list[str]) -> None:
     variants = [pk.register(pk.Polar, name, partial(repeated, rows=rows)) for name, rows in ROWS.items()]
     sweep = partial(pk.sweep, CASE, variants, "cpu", progress=False)
@@ -88,16 +103,12 @@ def main(trials: int, conditions: list[str]) -> None:
                 middle_s = time.perf_counter()
                 theirs.append(torch_verdicts())
                 spent_s += middle_s - start_s, time.perf_counter() - middle_s
-        print(condition)
-        report(
-            "pk.compare",
-            [dict(pk.compare(run, "base")[["variant", "verdict"]].values) for run in runs],
-            spent_s[0],
-        )
+        compared = [pk.compare(run, "base").set_index("variant") for run in runs]
+        longer = np.median([1 / table["speedup"]["more"] - 1 for table in compared])
+        print(f"{condition}: over all trials, 5% more work took {longer:.1%} longer")
+        report("pk.compare", [table["verdict"].to_dict() for table in compared], spent_s[0])
         report("torch.utils.benchmark", theirs, spent_s[1])
-        apart = [pk.compare_runs(old, new) for old, new in zip(runs, runs[trials // 2 :], strict=False)]
-        false = sum(table["verdict"].isin(["faster", "slower"]).any() for table in apart)
-        print(f"  pk.compare_runs: {false} of {len(apart)} pairs of identical runs had a false verdict")
+        report_separate_runs(runs)
 
 
 if __name__ == "__main__":
