@@ -72,7 +72,9 @@ def random_search(case: pk.Case, variants: list[pk.Variant], budget_s: float, se
 
 def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int) -> None:
     variants = pk.grid(pk.Variant, name=name, **space)
+    # No method should pay for starting a worker, compiling or importing.
     fastest(case, variants[:4], pk.Effort(max_rounds=1))
+    pk.tune(case, name, "cpu", budget_s=0, progress=False)
     ranked, exhaustive_s = timed(partial(fastest, case, variants, EXHAUSTIVE))
     print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s")
     # The rest of the share is for what a budget does not count: making the inputs and checking the default.
