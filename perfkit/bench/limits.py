@@ -41,6 +41,12 @@ def why_too_large(
     return ""
 
 
+def why_too_slow(call_us: float, budget_s: float) -> str:
+    """The same for a call that has been timed."""
+    is_over = call_us > budget_s * 1e6
+    return f"one call took {call_us / 1e6:.3g} s, {TOO_SLOW} of {budget_s:g} s" if is_over else ""
+
+
 @cache
 def _rates(device: Device) -> tuple[float, float]:
     """The device's float32 product and copy rates. The best of a few tries, so that noise skips nothing."""

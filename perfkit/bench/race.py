@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 from perfkit.bench.intervals import estimate
 from perfkit.bench.rounds import Effort, Series
@@ -41,7 +40,9 @@ PRECISION, PRECISE_ROUNDS = 0.005, 20
 LARGE_GAIN = 1.1
 # The gain is known well enough once its interval is this share of it.
 GAIN_PRECISION = 0.2
-_TRIMMED = 0.2
+# The scheduler can take this long from any call, but seldom from several in a row.
+INTERRUPTION_US, SURE_ROUNDS = 10_000, 4
+DISTURBED = 1.4
 
 NOT_TRIED = Outcome(Status.SKIPPED, "the tuning's time budget ran out before its turn")
 
@@ -67,7 +68,10 @@ class Track:
                 prepared[job] = self._team.prepare(job, warm=stage != RACE)
         self._passed |= {job: outcome for job, outcome in prepared.items() if outcome.status == Status.OK}
 
+        limit_us = self._team.settings.effort.budget_s * 1e6
+
         def staying(series: dict[Job, Series]) -> list[Job]:
+            series = {job: own for job, own in series.items() if min(own.samples_us) <= limit_us}
             timed = {
                 variant: log_means([series[case, variant].samples_us for case in self._cases])
                 for _, variant in series
@@ -98,10 +102,18 @@ def levels(timed: Timed) -> dict[Variant, float]:
     longest = max(timed.values(), key=len)
     unlevelled = np.full((len(timed), len(longest)), np.nan)
     for row, own in zip(unlevelled, timed.values(), strict=True):
-        row[: len(own)] = own - np.median(gaps(own, longest))
-    drift = np.nanmedian(unlevelled, axis=0)
-    level = {one: stats.trim_mean(gaps(own, drift), _TRIMMED) for one, own in timed.items()}
-    return {one: own + np.median(drift) for one, own in level.items()}
+        row[: len(own)] = own - own.min() + longest[: len(own)].min()
+    drift = np.array([_undisturbed(column[~np.isnan(column)]) for column in unlevelled.T])
+    return {one: _undisturbed(gaps(own, drift)) + np.median(drift) for one, own in timed.items()}
+
+
+def _undisturbed(values: np.ndarray) -> float:
+    """The mean of the logarithms near the lower quartile. An interruption only ever adds time."""
+    return float(values[values <= _lower_quartile(values) + math.log(DISTURBED)].mean())
+
+
+def _lower_quartile(values: np.ndarray) -> float:
+    return float(np.sort(values)[(len(values) - 1) // 4])
 
 
 def gaps(own: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -120,7 +132,12 @@ def _is_confirmed(timed: Timed, is_late: bool) -> bool:
 
 def _contenders(timed: Timed) -> set[Variant]:
     """Those not clearly behind: by 4× after one round, 1.4× after two, 1.13× after three, down to 2%."""
-    fastest = min(timed.values(), key=np.median)
+    fastest = min(timed.values(), key=_undisturbed)
     lead = math.log(1.02 + 3 / len(fastest) ** 3)
-    # The lower quartile, so that one interrupted call puts nobody out.
-    return {one for one, own in timed.items() if np.quantile(gaps(own, fastest), 0.25) <= lead}
+    return {one for one, own in timed.items() if not _is_behind(own, fastest, lead)}
+
+
+def _is_behind(own: np.ndarray, fastest: np.ndarray, lead: float) -> bool:
+    if len(own) < SURE_ROUNDS and np.exp(own.min()) - np.exp(fastest.min()) < INTERRUPTION_US:
+        return False
+    return _lower_quartile(gaps(own, fastest)) > lead

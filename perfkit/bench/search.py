@@ -88,7 +88,8 @@ class Search:
             finalists = [*self._ranked()[:FINALISTS], *default]
             timed = self._run(FINAL, finalists, self._choosing_s())
             # A finalist may yet fail its second check, or crash, and then the next best get their turn.
-            for winner in [one for one in self._ranked() if one in timed][:1]:
+            rounds = max(map(len, timed.values()), default=0)
+            for winner in [one for one in self._ranked() if one in timed and len(timed[one]) == rounds][:1]:
                 left_s = max(self._left_s(), LEAST_CONFIRMING_S)
                 timed = self._run(CONFIRM, [*default, winner], left_s)
                 if winner in timed:
@@ -159,7 +160,9 @@ class Search:
         racing = partial(self._track.race, stage, jobs, left_s, self._sample_s(self._ranked()[:1]))
         record = self._journal.run(self._team, jobs, places, racing, (stage.name, self._history[-1:]))
         self._spent_s += record.spent_s
-        self._history.append(record.rows[0]["run"])
+        # A run that timed nothing is tried again on resuming, and must not cut off the runs after it.
+        is_kept = any(row["status"] == Status.OK for row in record.rows)
+        self._history.append(record.rows[0]["run"] if is_kept else "".join(self._history[-1:]))
         timed = {}
         for number, variant in enumerate(variants):
             rows = list(record.rows[number * len(self._cases) :][: len(self._cases)])

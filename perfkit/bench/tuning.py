@@ -74,8 +74,11 @@ class Tuning:
         dropped = self.tilings["status"][self.tilings["status"] != Status.OK].value_counts()
         counts = "".join(f", {count} {status}" for status, count in dropped.items())
         others = int((self.tilings["variant"] != self.default.label).sum())
+        # This text ends up in saved notebooks, and a variable may be a token.
+        hidden = ", ".join(f"{name!r}: ..." for name in self.best.env)
+        code = self.code.replace(f"env={self.best.env!r}", f"env={{{hidden}}}")
         return (
-            f"{self.code} {gain}.\nBesides the default, {others} tilings were tried{counts}, in a space of "
+            f"{code} {gain}.\nBesides the default, {others} tilings were tried{counts}, in a space of "
             f"{self.size:,}. Times were {provenance(self.trials)}."
         )
 

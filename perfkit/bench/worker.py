@@ -18,7 +18,7 @@ from numba.core.dispatcher import Dispatcher
 from perfkit.anonymity import anonymous, anonymous_if_path
 from perfkit.bench.attribution import Markers, split_by_call
 from perfkit.bench.identity import code_digest, installed_digest
-from perfkit.bench.limits import TOO_SLOW, why_too_large
+from perfkit.bench.limits import why_too_large, why_too_slow
 from perfkit.bench.packages import require_exported_packages
 from perfkit.bench.plain import plain
 from perfkit.bench.rounds import Sample, let_threads_rest, prepare_cache, take_sample, warm_up
@@ -176,8 +176,7 @@ class Worker:
             if not warm:
                 return Outcome(Status.OK, "", tiling, max_error)
             call_us = warm_up(self._device, self._call(job), budget_s)
-            if call_us > budget_s * 1e6:
-                reason = f"one call took {call_us / 1e6:.3g} s, {TOO_SLOW} of {budget_s:g} s"
+            if reason := why_too_slow(call_us, budget_s):
                 return Outcome(Status.SKIPPED, reason, tiling)
             # Again, because a compiler or an autotuner may have switched to other code by now.
             return Outcome(Status.OK, "", tiling, loaded.check(launch), call_us)

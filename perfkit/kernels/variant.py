@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+import numpy as np
+
 from perfkit.anonymity import anonymous_if_path
 from perfkit.errors import ContractError, is_integer, require_among
 
@@ -51,9 +53,7 @@ class Variant:
                 reason = "expected one value; pk.grid expands lists"
                 raise ContractError("Variant", field, value, reason) from None
         overrides = tuple(
-            (field, int(value) if is_integer(value) else value)
-            for field, value in sorted(tiling.items())
-            if value is not None
+            (field, _as_python(value)) for field, value in sorted(tiling.items()) if value is not None
         )
         for field, value in {"name": name, "build": build, "_env": _checked_env(env)}.items():
             object.__setattr__(self, field, value)
@@ -70,6 +70,8 @@ class Variant:
 
     def with_tiling(self, **tiling: Any) -> "Variant":
         """The same variant with these fields set too, under the label that goes with them."""
+        for field in tiling.keys() & {"name", "label", "build", "env"}:
+            raise ContractError("Variant", field, tiling[field], "expected a field of the tiling instead")
         return Variant(self.name, build=self.build, env=self.env, **self.tiling | tiling)
 
     def __repr__(self) -> str:
@@ -89,6 +91,11 @@ class Variant:
         env = [f"env=<{zlib.crc32(repr(self._env).encode()):08x}>"] if self._env else []
         settings = ", ".join([*map(anonymous_if_path, self._settings()), *env])
         return f"{self.name}({settings})" if settings else self.name
+
+
+def _as_python(value: Any) -> Any:
+    """NumPy's numbers print, and so would be labelled, differently from the equal built-in ones."""
+    return value.item() if isinstance(value, np.generic) else int(value) if is_integer(value) else value
 
 
 def _as_code(value: Any) -> str:

@@ -108,7 +108,7 @@ def test_slow_tilings_leave_early_and_bad_ones_never_win(clocked):
         if tiling.rows == 4:
             raise pk.ContractError("mine", "rows", 4, "does not fit")
         return (
-            {1: 0, 8: 9000, 16: 700}.get(tiling.rows)
+            {1: 0, 8: 90_000, 16: 700}.get(tiling.rows)
             if tiling.rows in (1, 8, 16)
             else 1000 / (tiling.rows != 2)
         )
@@ -143,6 +143,37 @@ def test_in_heavy_noise_it_finds_a_narrow_best_and_proves_a_small_gain(clocked):
         clocked(lambda tiling, _: 950 if tiling.rows == 5 else 1000, noise=0.06, seed=seed)
         found += tune(seed=seed, space={"rows": range(1, 17)}, budget_s=3).best.tiling == {"rows": 5}
     assert found >= 7
+
+
+def test_interruptions_do_not_cost_it_the_best(clocked):
+    rng = random.Random(0)
+    clocked(lambda tiling, size: bowl(tiling, size) + (rng.random() < 0.15) * rng.uniform(3000, 5000))
+    space = {"rows": [32, 64, 256, 1024], "columns": [1, 4, 32]}
+    winners = {tune(seed=seed, space=space, budget_s=30).best for seed in range(8)}
+    assert winners == {pk.Variant("mine", rows=256, columns=4)}
+
+
+def test_an_early_leaver_gets_no_credit_for_the_leaders_interruptions():
+    leader = [5, 1.1, 5, 5, 1.1, 5, 5, *[1.1] * 12]
+    level = race.levels({"leader": np.log(leader), "second": np.log([1.6] * 8), "third": np.log([3.2] * 7)})
+    assert np.exp(np.subtract(list(level.values()), level["leader"])) == pytest.approx(
+        [1, 1.6 / 1.1, 3.2 / 1.1]
+    )
+
+
+def test_a_call_over_the_limit_is_skipped_at_once(clocked):
+    clock = clocked(lambda tiling, _: 1e6 if tiling.rows == 1 else 1000)
+    tuning = tune(space={"rows": [1, 2]}, call_limit_s=0.2, budget_s=30)
+    assert tuning.tilings.set_index("variant")["status"]["mine(rows=1)"] == "skipped"
+    assert clock.calls.count(Tiles(rows=1)) == 3
+
+
+def test_it_resumes_though_the_default_fails(clocked, tmp_path):
+    clock = clocked(lambda tiling, _: 1000 * tiling.rows / (tiling.rows != 32))
+    first = tune(space={"rows": [1, 2]}, store=tmp_path / "tune.jsonl")
+    clock.calls.clear()
+    assert tune(space={"rows": [1, 2]}, store=tmp_path / "tune.jsonl").best == first.best
+    assert clock.calls == []
 
 
 def test_a_large_gain_is_confirmed_in_few_rounds(clocked):
@@ -225,7 +256,8 @@ def test_a_tuning_saves_reloads_and_draws(clocked, tmp_path):
     plt.close("all")
     secret = dataclasses.replace(tuning, best=pk.Variant("mine", env={"TOKEN": "a-secret"}))
     secret.save(path)
-    assert "a-secret" not in path.read_text()
+    assert "a-secret" not in path.read_text() + repr(secret) + secret._repr_html_()
+    assert eval(secret.code) == secret.best
     assert pk.Tuning.load(path, secret.best.env).best == secret.best
     with pytest.raises(pk.ContractError, match="TOKEN"):
         pk.Tuning.load(path)
@@ -284,6 +316,7 @@ def test_every_point_is_proposed_once(sizes, rng):
         ({"case": []}, "case"),
         ({"budget_s": -1}, "budget_s"),
         ({"space": {"rose": [1]}}, "rose"),
+        ({"space": {"name": ["a"]}}, "name"),
         ({"space": {"rows": []}}, "space"),
         ({"space": {"rows": range(10**12)}}, "space"),
         ({"space": {"rows": itertools.count(1)}}, "space"),
