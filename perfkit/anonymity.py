@@ -9,9 +9,11 @@ import psutil
 
 
 def anonymous(text: str) -> str:
-    for name, mask in _private_names().items():
-        text = re.sub(rf"(?<![^\W_]|<){re.escape(name)}(?![^\W_])", mask, text)
-    return text
+    # A mask maps to itself, or a user called `user` would be masked again.
+    masks = {"<user>": "<user>", "<host>": "<host>"} | _private_names()
+    names = "|".join(map(re.escape, sorted(masks, key=len, reverse=True)))
+    # A name may follow an escape, in the repr of a compiler's output.
+    return re.sub(rf"(?:(?<![^\W_])|(?<=\\[nrt]))({names})(?![^\W_])", lambda found: masks[found[1]], text)
 
 
 def anonymous_if_path(text: str) -> str:

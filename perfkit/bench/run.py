@@ -10,6 +10,7 @@ from typing import Any
 from perfkit.anonymity import anonymous, anonymous_if_path
 from perfkit.bench.attribution import kernel_columns
 from perfkit.bench.intervals import estimate
+from perfkit.bench.limits import why_too_slow
 from perfkit.bench.plain import plain
 from perfkit.bench.rounds import Effort, Series, sample_in_rounds
 from perfkit.bench.team import Job, Team, env_of
@@ -34,7 +35,8 @@ def measure(
     team.quieten()
     ready = {job: outcome for job, outcome in prepared.items() if outcome.status == Status.OK}
     timed = _time(team, ready, effort, staying)
-    outcomes = {**prepared, **{job: _after(prepared[job], series) for job, series in timed.items()}}
+    limit_s = team.settings.effort.budget_s
+    outcomes = {**prepared, **{job: _after(prepared[job], series, limit_s) for job, series in timed.items()}}
     timed = {job: series for job, series in timed.items() if outcomes[job].status == Status.OK}
     captured, shared = _kernel_columns(team, timed), {"origin": "measured", "run": uuid.uuid4().hex[:12]}
     return [
@@ -71,7 +73,7 @@ def _kernel_columns(team: Team, timed: dict[Job, Series]) -> dict[Job, dict[str,
     return columns
 
 
-def _after(outcome: Outcome, series: Series) -> Outcome:
+def _after(outcome: Outcome, series: Series, limit_s: float) -> Outcome:
     if series.failure:
         return replace(outcome, status=Status.FAILED, reason=series.failure)
     if idle := sum(kernels.empty for kernels in series.captured):
@@ -80,6 +82,8 @@ def _after(outcome: Outcome, series: Series) -> Outcome:
         return replace(outcome, status=Status.SKIPPED, reason=reason)
     if any(map(math.isnan, series.samples_us)):
         return replace(outcome, status=Status.FAILED, reason="the capture lacks a kernel's duration")
+    if reason := why_too_slow(min(series.samples_us), limit_s):
+        return replace(outcome, status=Status.SKIPPED, reason=reason)
     return outcome
 
 
@@ -94,6 +98,8 @@ def _without_env(reason: str, variant: Variant) -> str:
 def _row(case: Case, variant: Variant, outcome: Outcome, samples_us: list[float]) -> Row:
     row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns()}
     row |= {
+        "case": anonymous_if_path(row["case"]),
+        "name": anonymous_if_path(case.name),
         "status": outcome.status.value,
         "reason": _without_env(outcome.reason, variant),
         "tiling": plain(outcome.tiling, anonymous_if_path),
