@@ -10,13 +10,13 @@ from scipy import stats
 from perfkit.bench.intervals import Estimate, estimate
 from perfkit.bench.limits import TOO_SLOW
 from perfkit.bench.store import StorePath, load
-from perfkit.bench.verdicts import MIN_PAIRS, require_samples, verdict_of, without_false_discoveries
+from perfkit.bench.verdicts import require_samples, verdict_of, without_false_discoveries
 from perfkit.errors import ContractError, require_real
 from perfkit.results import Row, Status, conditions_among, require_columns
 
 # A host shares its cores, caches and memory with whatever else runs on the machine.
 WALL_DRIFT, DEVICE_DRIFT = 0.2, 0.1
-BEYOND_DOUBT = 2
+BEYOND_DOUBT = 1.5
 
 _BROKEN = (Status.WRONG, Status.REJECTED, Status.FAILED)
 _COLUMNS = (
@@ -115,8 +115,6 @@ def _judge(old_us: np.ndarray, new_us: np.ndarray, margin: float, allowance: flo
     # A kernel that became far slower gets few samples, and no rank test can be sure of so few.
     if (plain := verdict_of(lo, hi, reach * BEYOND_DOUBT)) in ("faster", "slower"):
         return judged | {"verdict": plain}
-    if min(len(old_us), len(new_us)) < MIN_PAIRS:
-        return judged
     slow_us, fast_us = (old_us, new_us) if speedup >= 1 else (new_us, old_us)
     p_value = min(1.0, 2 * stats.mannwhitneyu(slow_us, fast_us * reach, alternative="greater").pvalue)
     return judged | {"p_value": p_value, "verdict": verdict_of(lo, hi, reach)}

@@ -67,7 +67,8 @@ def test_swapping_the_runs_mirrors_the_result(time_us, count):
     one, other = pk.compare_runs(old, new).iloc[0], pk.compare_runs(new, old).iloc[0]
     assert one["speedup_lo"] * other["speedup_hi"] == pytest.approx(1)
     assert one["verdict"] == {"faster": "slower", "slower": "faster"}.get(other["verdict"], other["verdict"])
-    assert (one["verdict"] == "slower") == (one["speedup_hi"] < 1 / 1.02 and count >= 7)
+    # One sample against twenty cannot pass a rank test.
+    assert count == 1 or (one["verdict"] == "slower") == (one["speedup_hi"] < 1 / 1.02)
 
 
 def test_stores_are_compared_and_need_a_row_in_common(tmp_path):
@@ -81,7 +82,9 @@ def test_stores_are_compared_and_need_a_row_in_common(tmp_path):
 
 def test_a_collapse_is_a_regression_however_few_its_samples_or_large_the_table():
     assert pk.compare_runs(run([100]), run([90_000], count=5))["regression"].tolist() == [True]
-    assert pk.compare_runs(run([100]), run([150], count=5))["regression"].tolist() == [False]
+    assert pk.compare_runs(run([100]), run([150], count=1))["regression"].tolist() == [False]
+    for time_us, count in ((150, 6), (200, 1)):
+        assert pk.compare_runs(run([100], timer="wall"), run([time_us], count=count))["regression"].item()
     large = pk.compare_runs(run([100] * 300, count=10), run([1000] + [100] * 299, seed=1, count=10))
     assert large["regression"].tolist() == [True] + [False] * 299
     too_slow = run(["skipped"], reason="one call took 6 s, over the time budget of 5 s")
