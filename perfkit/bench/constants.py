@@ -7,8 +7,14 @@ import copy
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import PosixPath
 from types import ModuleType
 from typing import Any
+
+import numpy as np
+import torch
+
+from perfkit.bench.sources import source_of
 
 Constants = dict[str, Any]
 
@@ -16,32 +22,58 @@ SCALARS = (type(None), bool, int, float, complex, str)
 # Anything longer or deeper is data rather than a setting, and would be sent with every tiling.
 MAX_ITEMS, MAX_DEPTH = 1000, 3
 
-_adopted: dict[str, Constants] = {}
+adopted: dict[str, Constants] = {}
+"""In a worker, the caller's constants for each module."""
 
 
-def constants_of(module: ModuleType) -> Constants:
-    """A private name is left out: it often records what this process has loaded, which a worker has not."""
-    return {name: value for name, value in vars(module).items() if name[:1] != "_" and _is_setting(value)}
+def constants_of(module: ModuleType, has_env: bool = False) -> Constants:
+    """Those that a fresh import may not give. With an `env`, only those that its variables cannot affect.
 
-
-def adopted(module_name: str) -> Constants:
-    return _adopted.get(module_name, {})
+    Private names and flags such as `is_loaded` record what this process has done, which a worker has not.
+    Old constants must not meet new code, so a module whose file was edited gives none.
+    """
+    if not (source := source_of(module)):
+        return {}
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name[:1] != "_" and not (name in source.flags and value is True) and _is_setting(value)
+        if (repr(value) != repr(source.literals[name]) if name in source.literals else not has_env)
+    }
 
 
 def adopt(modules: dict[str, Constants]) -> None:
-    """Set only what the caller has changed since last time, so that a cache here is not emptied again."""
-    for module_name, constants in modules.items():
-        before, _adopted[module_name] = adopted(module_name), constants
-        changed = {name for name, value in constants.items() if repr(before.get(name, ...)) != repr(value)}
-        if module_name in sys.modules:
-            vars(sys.modules[module_name]).update({name: copy.deepcopy(constants[name]) for name in changed})
-    if _Finder not in sys.meta_path:
+    for name, constants in modules.items():
+        # Setting them again would empty a cache that a kernel has filled here.
+        if name in sys.modules and _differs(name, constants):
+            vars(sys.modules[name]).update(copy.deepcopy(constants))
+        adopted[name] = constants
+    if not is_worker():
         sys.meta_path.insert(0, _Finder)
+
+
+def is_worker() -> bool:
+    return _Finder in sys.meta_path
+
+
+def holds_others(modules: dict[str, Constants]) -> bool:
+    """Whether this process has run a module with other constants. What it derived from them would stay."""
+    return any(name in sys.modules and _differs(name, constants) for name, constants in modules.items())
+
+
+def forget_unused() -> None:
+    """Between sweeps, or loading the next kernel would import a module with the last one's constants."""
+    for name in adopted.keys() - sys.modules.keys():
+        del adopted[name]
+
+
+def _differs(name: str, constants: Constants) -> bool:
+    return repr(adopted.get(name, {})) != repr(constants)
 
 
 def _is_setting(value: Any, depth: int = 0) -> bool:
     if type(value) not in (tuple, list, set, dict):
-        return type(value) in SCALARS
+        return type(value) in (*SCALARS, PosixPath, torch.dtype) or issubclass(type(value), np.generic)
     if depth == MAX_DEPTH or len(value) > MAX_ITEMS:
         return False
     parts = [*value, *value.values()] if isinstance(value, dict) else value
@@ -53,7 +85,7 @@ class _Finder:
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        others = [finder for finder in sys.meta_path if finder is not _Finder and name in _adopted]
+        others = [finder for finder in sys.meta_path if finder is not _Finder and adopted.get(name)]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)
@@ -63,4 +95,4 @@ class _Finder:
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        vars(module).update(copy.deepcopy(adopted(self.name)))
+        vars(module).update(copy.deepcopy(adopted[self.name]))

@@ -1,5 +1,6 @@
 """Digests of the code that a row measured. They change with an edit, and not from one process to the next."""
 
+import dataclasses
 import dis
 import hashlib
 import importlib.util
@@ -16,8 +17,9 @@ from typing import Any
 
 import torch
 
-from perfkit.bench.constants import SCALARS, adopted
+from perfkit.bench.constants import SCALARS, adopted, constants_of, is_worker
 from perfkit.bench.packages import package_files
+from perfkit.bench.sources import source_of
 from perfkit.specs.tensors import checksum
 
 _PACKAGE = Path(__file__).parents[1]
@@ -59,6 +61,15 @@ def is_installed(module_name: str | None) -> bool:
     top = (module_name or "").partition(".")[0]
     file = getattr(sys.modules.get(module_name or ""), "__file__", None)
     return file.startswith(_INSTALLED) if file and top != "__main__" else top in sys.builtin_module_names
+
+
+def users_modules() -> dict[str, ModuleType]:
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and vars(module).get("__file__")
+        if module.__name__ != "__main__" and not is_installed(name)
+    }
 
 
 def modules_named_by(function: Any) -> list[ModuleType]:
@@ -128,10 +139,10 @@ class _Walk:
         if isinstance(value, torch.Tensor):
             return [checksum(value)]
         if isinstance(value, ModuleType):
-            return [*self._module(value.__name__), *_own_members(value), adopted(value.__name__)]
+            return [*self._module(value.__name__), *_own_members(value)]
         if isinstance(value, CodeType):
             imported = [step.argval for step in dis.get_instructions(value) if step.opname == "IMPORT_NAME"]
-            sources = [(self._module(name), adopted(name)) for name in imported]
+            sources = [self._module(name) for name in imported]
             return value.co_code, value.co_consts, value.co_names, value.co_varnames, sources
         if isinstance(value, FunctionType):
             return *self._function(value), compiler_of(value)
@@ -173,13 +184,14 @@ class _Walk:
         yield [pair for pair in vars(function).items() if type(pair[1]) in SCALARS]
         for name in sorted(_names(function.__code__) & function.__globals__.keys()):
             value = function.__globals__[name]
-            # An imported module's source is already counted. Its containers may be caches, so only what
-            # the caller put in them counts.
+            # An imported module's source and constants are already counted, and its containers may be caches.
             is_followed = isinstance(value, int | float | str | tuple | FunctionType | ModuleType)
-            yield name, value if is_followed or not is_imported else adopted(home).get(name)
+            is_data = name[0] != "_" and (isinstance(value, torch.Tensor) or dataclasses.is_dataclass(value))
+            if is_followed or is_data or not is_imported:
+                yield name, value
 
     def _module(self, name: str) -> list[Any]:
-        """The user's own package by its files and what they import; an installed one by when it was."""
+        """The user's own package by its files, constants and imports; an installed one by its age."""
         top = name.partition(".")[0]
         if top in self._modules or top in ("", "__main__", "perfkit", *sys.stdlib_module_names):
             return [name]
@@ -195,7 +207,16 @@ class _Walk:
         sources = "\n".join(file.read_text(errors="replace") for file in files if file.suffix == ".py")
         imported = {part.strip() for pair in _IMPORTED.findall(sources) for part in "".join(pair).split(",")}
         tops = sorted({re.split(r"\W", part)[0] for part in imported})
-        return [name, *_contents(files), *(self._module(other) for other in tops)]
+        return [name, *_contents(files), _in_memory(top), *(self._module(other) for other in tops)]
+
+
+def _in_memory(package: str) -> list[tuple[str, Any]]:
+    """How the modules that will run differ from their files. A worker's do only by what it was sent."""
+    changes: Mapping[str, Any] = adopted
+    if not is_worker():
+        own = users_modules().items()
+        changes = {name: constants_of(module) if source_of(module) else "edited" for name, module in own}
+    return sorted(pair for pair in changes.items() if pair[1] and pair[0].partition(".")[0] == package)
 
 
 def _own_members(module: ModuleType) -> list[tuple[str, Any]]:

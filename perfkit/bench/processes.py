@@ -17,7 +17,7 @@ from typing import Any
 
 from perfkit.anonymity import anonymous
 from perfkit.bench.packages import library_folders
-from perfkit.bench.shipping import pack
+from perfkit.bench.shipping import pack, users_constants
 from perfkit.bench.sites import POLL_S, Cancelled, Env, RequestFailed, Site, WorkerLost, callers_threads
 from perfkit.bench.worker import Outcome, outcome_of
 from perfkit.results import Status
@@ -82,7 +82,7 @@ class Processes(Site):
         child = self._children.get(env)
         try:
             is_alike = child and (child.variables, child.folder) == (variables, Path.cwd())
-            return bool(is_alike and self.call(env, _IDLE_REPLY_S, "is_current"))
+            return bool(is_alike and self.call(env, _IDLE_REPLY_S, "is_current", users_constants(bool(env))))
         except WorkerLost:
             return False
 

@@ -7,6 +7,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from perfkit.bench.constants import forget_unused, holds_others
 from perfkit.bench.packages import package_files
 from perfkit.bench.shipping import unpack
 from perfkit.bench.sites import Host, RequestFailed
@@ -31,7 +32,10 @@ def _answer(host: Host, message: bytes, started_ns: int) -> Any:
         reason = f"a worker could not load it ({outcome_of(error).reason}); try isolate=False"
         return RequestFailed(Outcome(Status.FAILED, reason))
     try:
-        return is_current(started_ns) if method == "is_current" else host.answer(method, *arguments)
+        if method == "is_current":
+            forget_unused()
+            return is_current(started_ns) and not holds_others(*arguments)
+        return host.answer(method, *arguments)
     except RequestFailed as failure:
         return failure
 

@@ -25,6 +25,7 @@ from perfkit.bench.identity import (
     jit_source,
     modules_named_by,
     torch_operator_name,
+    users_modules,
 )
 from perfkit.kernels import Kernel
 
@@ -37,15 +38,15 @@ def pack(request: Sequence[Any], has_env: bool = False) -> bytes:
     """A kernel's own module is copied as it is now, so that the worker runs what the caller would.
 
     One that holds something that cannot be copied, such as a C library, is imported by the worker. So is
-    every module for a variant with an `env`, since it may read the variables as it loads. Without an `env`,
-    the modules that the worker imports get the caller's constants.
+    every module for a variant with an `env`, since it may read the variables as it loads. The modules that
+    the worker imports get the caller's constants.
     """
     parts = [part for item in request if isinstance(item, Kernel) for part in (item.function, item.tiling)]
     homes = {getattr(getattr(part, "func", part), "__module__", "__main__") for part in parts} - {"__main__"}
     homes |= {module.__name__ for part in parts for module in modules_named_by(getattr(part, "func", part))}
     own = [sys.modules[home] for home in homes if home in sys.modules and not is_installed(home)]
     modules = [] if has_env else own
-    message = _users_constants() if parts and not has_env else {}, request
+    message = users_constants(has_env) if parts else {}, request
     try:
         return _dumps(message, modules)
     except (pickle.PicklingError, AttributeError, TypeError, ValueError, RuntimeError):
@@ -58,13 +59,8 @@ def unpack(message: bytes) -> Sequence[Any]:
     return request
 
 
-def _users_constants() -> dict[str, Constants]:
-    return {
-        name: constants_of(module)
-        for name, module in list(sys.modules.items())
-        if type(module) is ModuleType and vars(module).get("__file__")
-        if module.__name__ != "__main__" and not is_installed(name)
-    }
+def users_constants(has_env: bool) -> dict[str, Constants]:
+    return {name: constants_of(module, has_env) for name, module in users_modules().items()}
 
 
 def _dumps(message: Any, copied: Sequence[ModuleType]) -> bytes:

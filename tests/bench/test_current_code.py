@@ -4,6 +4,7 @@ import importlib
 import sys
 
 import numba
+import numpy as np
 import pytest
 import torch
 
@@ -40,36 +41,123 @@ def test_a_constant_set_from_outside_its_module_is_seen(module, tmp_path):
 
 
 @pytest.fixture
-def config(tmp_path, monkeypatch):
-    """Kernels that reach their settings in each way but directly. They are right where both are 1."""
-    sign = "config.SIGN * config.OPTIONS['sign']"
-    sources = {
-        "config": "SIGN, OPTIONS, _is_loaded = 1, {'sign': 1}, False",
-        "helper": f"import config\ndef sign():\n    assert not config._is_loaded\n    return {sign}",
-        "kernels": (
-            "import torch\nfrom helper import sign\n"
-            "def through_a_helper(abs, angle):\n    return torch.polar(abs, sign() * angle)\n"
-            f"def importing(abs, angle):\n    import config\n    return torch.polar(abs, {sign} * angle)"
-        ),
-    }
-    for name, source in sources.items():
-        (tmp_path / f"{name}.py").write_text(source)
+def project(tmp_path, monkeypatch):
+    """Writes and imports modules, in order."""
+
+    def write(**sources):
+        for name, source in sources.items():
+            file = tmp_path / f"{name.replace('__', '/')}.py"
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(source)
+        importlib.invalidate_caches()
+        return [importlib.import_module(name.replace("__", ".")) for name in sources]
+
     monkeypatch.syspath_prepend(tmp_path)
-    importlib.import_module("kernels")
-    yield sys.modules["config"]
-    for name in sources:
-        del sys.modules[name]
+    yield write
+    for name, module in list(sys.modules.items()):
+        if str(tmp_path) in repr(vars(module).get("__spec__")):
+            del sys.modules[name]
+    pk.stop_workers()
 
 
-@pytest.mark.parametrize("kernel", ["through_a_helper", "importing"])
-def test_a_setting_in_a_module_that_the_worker_imports_is_seen(config, kernel, tmp_path):
-    pk.register(pk.Polar, "mine", getattr(sys.modules["kernels"], kernel))
-    config._is_loaded, runs = True, []
-    for config.SIGN, config.OPTIONS["sign"] in ((-1, 1), (1, 1), (1, -1), (1, 1)):
-        row = sweep(variants="mine", store=tmp_path / "run.jsonl").iloc[0]
+def register_signed(project, top, inside, sign):
+    """A kernel that is right where `sign` is 1."""
+    body = f"    {inside}\n    return torch.polar(abs, {sign} * angle)"
+    source = f"import torch\n{top}\ndef kernel(abs, angle):\n{body}"
+    (kernels,) = project(kernels=source)
+    pk.register(pk.Polar, "mine", kernels.kernel)
+    return kernels
+
+
+def status(variant="mine", **options):
+    return sweep(variants=variant, **options)["status"].item()
+
+
+@pytest.mark.parametrize("isolate", [True, False])
+@pytest.mark.parametrize(
+    "route",
+    [
+        ("from helper import sign", "", "sign()"),
+        ("", "import helper", "helper.sign()"),
+        ("", "from ours import config", "config.SIGN * config.OPTIONS['sign']"),
+        ("import ours.config", "", "ours.config.SIGN * ours.config.OPTIONS['sign']"),
+    ],
+)
+def test_a_setting_is_seen_however_the_kernel_reaches_it(project, route, isolate, tmp_path):
+    config, _ = project(
+        ours__config="SIGN, OPTIONS = 1, {'sign': 1}",
+        helper="from ours import config\ndef sign():\n    return config.SIGN * config.OPTIONS['sign']",
+    )
+    register_signed(project, *route)
+    runs = []
+    for config.SIGN, config.OPTIONS["sign"] in ((1, 1), (np.int64(-1), 1), (1, -1), (1, 1)):
+        row = sweep(variants="mine", store=tmp_path / "run.jsonl", isolate=isolate).iloc[0]
         assert row["status"] == ("ok" if config.OPTIONS["sign"] == config.SIGN else "wrong")
         runs.append(row["run"])
-    assert runs[1] == runs[3]
+    assert runs[0] == runs[3]
+
+
+def test_a_setting_that_was_undone_before_the_worker_used_it_is_gone(project):
+    config, _ = project(config="SIGN = 1", helper="import config\ndef sign():\n    return config.SIGN")
+    pk.register(pk.Polar, "other", lambda abs, angle: torch.polar(abs, angle))
+    config.SIGN = -1
+    assert status("other") == "ok"
+    config.SIGN = 1
+    register_signed(project, "import helper", "", "helper.sign()")
+    assert status() == "ok"
+
+
+def test_what_a_worker_derived_from_an_old_setting_does_not_stay(project):
+    config, _ = project(config="SIGN = 1", helper="import config\ndef sign(own=config.SIGN):\n    return own")
+    register_signed(project, "", "import helper", "helper.sign()")
+    config.SIGN = -1
+    status()
+    config.SIGN = 1
+    assert status() == "ok"
+
+
+def test_an_env_variant_gets_the_settings_that_its_variables_cannot_affect(project):
+    (config,) = project(
+        config="import os\nSIGN = 2 - 1\nOWN = {'sign': 1}\nOWN['sign'] = int(os.environ.get('OWN', 2))"
+    )
+    register_signed(project, "import config", "", "config.SIGN * config.OWN['sign']")
+    config.SIGN = -1
+    assert status(pk.Variant("mine", env={"OWN": "-1"})) == "ok"
+
+
+def test_a_worker_loads_for_itself_what_the_caller_has_loaded(project):
+    source = """
+lib, loaded, _is_used = None, False, False
+def sign():
+    global lib, loaded
+    if not loaded:
+        lib, loaded = abs, True
+    return -1 if _is_used else lib(1)
+"""
+    (backend,) = project(backend=source)
+    register_signed(project, "", "import backend", "backend.sign()")
+    backend.sign()
+    backend._is_used = True
+    assert status() == "ok"
+
+
+def test_old_constants_do_not_meet_edited_code(project, tmp_path):
+    project(helper="SIGN = 1\ndef sign():\n    return SIGN")
+    register_signed(project, "from helper import sign", "", "sign()")
+    (tmp_path / "helper.py").write_text("SIGN = -1\ndef sign():\n    return -SIGN")
+    assert status() == "ok"
+
+
+def test_in_the_callers_process_a_reload_or_a_new_tensor_is_measured_again(project, tmp_path):
+    (helper,) = project(helper="def sign():\n    return 1")
+    kernels = register_signed(project, "WEIGHT = torch.ones(())", "import helper", "WEIGHT * helper.sign()")
+    options = {"store": tmp_path / "run.jsonl", "isolate": False}
+    (tmp_path / "helper.py").write_text("def sign():\n    return -1")
+    assert status(**options) == "ok"
+    importlib.reload(helper)
+    assert status(**options) == "wrong"
+    kernels.WEIGHT = -torch.ones(())
+    assert status(**options) == "ok"
 
 
 def test_an_edit_is_measured_again_once_it_is_reloaded(module, tmp_path):
