@@ -168,7 +168,7 @@ class Worker:
 
     def _try_out(self, job: int, warm: bool) -> Outcome:
         number, variant, kernel = self._jobs[job]
-        loaded, budget_s, tiling = self._loaded[number], self._settings.effort.budget_s, {}
+        loaded, budget_s, tiling = self._loaded[number], self._settings.effort.budget_s, plain(variant.tiling)
         try:
             launch = self._launches[job] = kernel.launch(variant, loaded.case.op, loaded.inputs)
             tiling = plain(launch.tiling)

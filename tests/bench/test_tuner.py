@@ -176,6 +176,18 @@ def test_it_resumes_though_the_default_fails(clocked, tmp_path):
     assert clock.calls == []
 
 
+def test_a_tiling_that_refuses_the_inputs_keeps_its_fields():
+    class Picky(Tiles):
+        def resolved(self, arguments):
+            if self.rows == 1:
+                raise pk.ContractError("mine", "rows", 1, "does not fit")
+            return self
+
+    pk.register(pk.Polar, "mine", lambda abs, angle, tiling: torch.polar(abs, angle), Picky)
+    tilings = tune(space={"rows": [1]}, budget_s=5).tilings
+    assert tilings.query("status == 'rejected'")["rows"].tolist() == [1]
+
+
 def test_a_large_gain_is_confirmed_in_few_rounds(clocked):
     clocked()
     confirming = tune().trials.query("stage == 'confirm'")
