@@ -85,7 +85,9 @@ class _Finder:
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        others = [finder for finder in sys.meta_path if finder is not _Finder and adopted.get(name)]
+        if not adopted.get(name):
+            return None
+        others = [finder for finder in sys.meta_path if finder is not _Finder]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)

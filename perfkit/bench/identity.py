@@ -212,11 +212,14 @@ class _Walk:
 
 def _in_memory(package: str) -> list[tuple[str, Any]]:
     """How the modules that will run differ from their files. A worker's do only by what it was sent."""
-    changes: Mapping[str, Any] = adopted
-    if not is_worker():
-        own = users_modules().items()
-        changes = {name: constants_of(module) if source_of(module) else "edited" for name, module in own}
-    return sorted(pair for pair in changes.items() if pair[1] and pair[0].partition(".")[0] == package)
+    modules = {} if is_worker() else users_modules()
+    names = sorted(name for name in adopted.keys() | modules.keys() if name.partition(".")[0] == package)
+    changes = [(name, _change_in(modules[name]) if modules else adopted[name]) for name in names]
+    return [(name, change) for name, change in changes if change]
+
+
+def _change_in(module: ModuleType) -> Any:
+    return constants_of(module) if source_of(module) else "edited"
 
 
 def _own_members(module: ModuleType) -> list[tuple[str, Any]]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from perfkit.bench.intervals import estimate
+from perfkit.bench.limits import why_too_slow
 from perfkit.bench.rounds import Effort, Series
 from perfkit.bench.run import measure
 from perfkit.bench.team import Job, Team
@@ -68,10 +69,12 @@ class Track:
                 prepared[job] = self._team.prepare(job, warm=stage != RACE)
         self._passed |= {job: outcome for job, outcome in prepared.items() if outcome.status == Status.OK}
 
-        limit_us = self._team.settings.effort.budget_s * 1e6
+        limit_s = self._team.settings.effort.budget_s
 
         def staying(series: dict[Job, Series]) -> list[Job]:
-            series = {job: own for job, own in series.items() if min(own.samples_us) <= limit_us}
+            series = {
+                job: own for job, own in series.items() if not why_too_slow(min(own.samples_us), limit_s)
+            }
             timed = {
                 variant: log_means([series[case, variant].samples_us for case in self._cases])
                 for _, variant in series

@@ -96,9 +96,8 @@ def _without_env(reason: str, variant: Variant) -> str:
 
 
 def _row(case: Case, variant: Variant, outcome: Outcome, samples_us: list[float]) -> Row:
-    row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns()}
+    row = {"case": anonymous_if_path(repr(case)), "op": case.op, "variant": variant.label, **case.columns()}
     row |= {
-        "case": anonymous_if_path(row["case"]),
         "name": anonymous_if_path(case.name),
         "status": outcome.status.value,
         "reason": _without_env(outcome.reason, variant),

@@ -21,8 +21,9 @@ class Source(NamedTuple):
 
 def source_of(module: ModuleType) -> Source | None:
     """None if the module no longer matches its file, or has none to read."""
+    if (path := Path(str(module.__file__))).suffix != ".py":
+        return None
     try:
-        path = Path(str(module.__file__))
         source = _parsed(path, path.stat().st_ctime_ns)
     except (OSError, SyntaxError, ValueError):
         return None
