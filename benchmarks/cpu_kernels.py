@@ -14,8 +14,8 @@ import torch
 
 import perfkit as pk
 from benchmarks.ratios import checked_call, paired_us, report
-from perfkit.bench.floor import copy_call
 from perfkit.devices import find_device
+from perfkit.devices.sampling import copy_call
 from perfkit.kernels.cpu.trig import rotate
 from perfkit.kernels.products import dot_rows
 

@@ -2,8 +2,8 @@
 
 import perfkit as pk
 from benchmarks.ratios import checked_call, paired_us, report
-from perfkit.bench.floor import copy_call
 from perfkit.devices import Device, find_device
+from perfkit.devices.sampling import copy_call
 
 # The reference takes a second or more for a call, and needs the room for enough pairs.
 EFFORT = pk.Effort(budget_s=30, max_rounds=20)

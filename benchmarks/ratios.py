@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 import perfkit as pk
-from perfkit.bench.intervals import estimate
-from perfkit.bench.rounds import time_calls
 from perfkit.devices import find_device
+from perfkit.measure.rounds import time_calls
+from perfkit.stats.intervals import estimate
 
 EFFORT = pk.Effort(budget_s=8, min_rounds=20)
 

@@ -20,8 +20,8 @@ from torch.utils.benchmark import Timer
 from tqdm import trange
 
 import perfkit as pk
-from perfkit.bench.intervals import estimate
-from perfkit.bench.verdicts import verdict_of
+from perfkit.stats.intervals import estimate
+from perfkit.stats.verdicts import verdict_of
 
 CASE = pk.Polar((2**13,), (2**13,))
 # 5% more rows. With a third as many, a call's fixed cost shrinks the difference in time to under 4%.

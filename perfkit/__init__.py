@@ -10,21 +10,13 @@ if TYPE_CHECKING:
     from perfkit.ascend.msprof import profile_kernel
     from perfkit.ascend.plan import plan
     from perfkit.ascend.predict import predict, predictions
-    from perfkit.bench.floor import copy_floor
-    from perfkit.bench.grid import grid
-    from perfkit.bench.journal import last_results
-    from perfkit.bench.processes import stop_workers
-    from perfkit.bench.rounds import Effort
-    from perfkit.bench.runs import compare_runs
-    from perfkit.bench.store import load
-    from perfkit.bench.sweep import sweep
-    from perfkit.bench.tuner import Tuning, tune
-    from perfkit.bench.verdicts import compare
-    from perfkit.bench.workloads import read_cases, write_cases
     from perfkit.chips import Chip, chip
     from perfkit.devices.capture import profile
     from perfkit.errors import CaptureError, ContractError, ToolchainError
     from perfkit.kernels import Variant, knob, register
+    from perfkit.measure.copy_floor import copy_floor
+    from perfkit.measure.recorder import last_results
+    from perfkit.measure.sweep import sweep
     from perfkit.profiles.example import write_example
     from perfkit.profiles.profile import Profile
     from perfkit.profiles.read import read_profile
@@ -34,8 +26,16 @@ if TYPE_CHECKING:
     from perfkit.show.report import report
     from perfkit.specs import Case, Indexer, Pipeline, Polar, SparseAttention
     from perfkit.specs.accuracy import Mismatch
+    from perfkit.specs.grid import grid
     from perfkit.specs.quant import dequantise, pack_kv, quantise, unpack_kv
+    from perfkit.specs.workloads import read_cases, write_cases
+    from perfkit.stats.runs import compare_runs
+    from perfkit.stats.verdicts import compare
+    from perfkit.store.file import load
     from perfkit.studies import quantisation_loss
+    from perfkit.tuner.tune import Tuning, tune
+    from perfkit.workers.processes import stop_workers
+    from perfkit.workers.settings import Effort
 
 __all__ = [
     "Calibration", "CaptureError", "Case", "Chip", "ContractError", "Effort", "Indexer", "Mismatch",
@@ -54,17 +54,17 @@ _NAMES = {
     "ascend.msprof": ("profile_kernel",),
     "ascend.plan": ("plan",),
     "ascend.predict": ("predict", "predictions"),
-    "bench.floor": ("copy_floor",),
-    "bench.grid": ("grid",),
-    "bench.journal": ("last_results",),
-    "bench.processes": ("stop_workers",),
-    "bench.rounds": ("Effort",),
-    "bench.runs": ("compare_runs",),
-    "bench.store": ("load",),
-    "bench.sweep": ("sweep",),
-    "bench.tuner": ("Tuning", "tune"),
-    "bench.verdicts": ("compare",),
-    "bench.workloads": ("read_cases", "write_cases"),
+    "measure.copy_floor": ("copy_floor",),
+    "specs.grid": ("grid",),
+    "measure.recorder": ("last_results",),
+    "workers.processes": ("stop_workers",),
+    "workers.settings": ("Effort",),
+    "stats.runs": ("compare_runs",),
+    "store.file": ("load",),
+    "measure.sweep": ("sweep",),
+    "tuner.tune": ("Tuning", "tune"),
+    "stats.verdicts": ("compare",),
+    "specs.workloads": ("read_cases", "write_cases"),
     "chips": ("Chip", "chip"),
     "devices.capture": ("profile",),
     "errors": ("CaptureError", "ContractError", "ToolchainError"),

@@ -20,9 +20,39 @@ class Status(StrEnum):
     SKIPPED = "skipped"
 
 
+class ReasonCode(StrEnum):
+    """Why a row is not `ok`, for programs. `reason` says it for people, and may be reworded."""
+
+    NONE = ""
+    WRONG_RESULT = "wrong_result"
+    INVALID = "invalid"
+    RAISED = "raised"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed_out"
+    DEVICE_FAULT = "device_fault"
+    NOT_COPIED = "not_copied"
+    CAPTURE_FAILED = "capture_failed"
+    UNAVAILABLE = "unavailable"
+    TOO_LARGE = "too_large"
+    TOO_SLOW = "too_slow"
+    NO_KERNEL = "no_kernel"
+    NOT_TRIED = "not_tried"
+
+
 LEADING_COLUMNS = ("case", "op", "variant", "status", "time_us", "time_lo_us", "time_hi_us")
 TRAILING_COLUMNS = (
-    *("tiling", "tflops", "gb_per_s", "max_error", "flops", "bytes", "reason", "samples_us"),
+    *(
+        "tiling",
+        "tflops",
+        "gb_per_s",
+        "max_error",
+        "flops",
+        "bytes",
+        "reason",
+        "reason_code",
+        "samples_us",
+        "waits_us",
+    ),
     *("device", "chip", "origin", "timer", "cache", "run"),
 )
 NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."

@@ -14,7 +14,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.bench.brief import wait_until
+from tests.brief import wait_until
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOK = "00_start_here.ipynb"

@@ -3,7 +3,7 @@
 import textwrap
 from typing import NamedTuple
 
-from perfkit.anonymity import anonymous
+from perfkit.privacy import anonymous
 
 OK, MISSING, SKIPPED, FAILED = "ok", "missing", "skipped", "FAILED"
 _MARGIN = 46

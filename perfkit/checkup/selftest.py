@@ -7,17 +7,17 @@ from functools import partial
 import pandas as pd
 
 from perfkit import ops
-from perfkit.bench.rounds import Effort
-from perfkit.bench.sweep import sweep
 from perfkit.checkup.checks import FAILED, OK, SKIPPED, Check
 from perfkit.checkup.doctor import versions
 from perfkit.devices import Device, find_device
 from perfkit.devices.capture import profile
 from perfkit.errors import CaptureError, ContractError
 from perfkit.kernels import Variant, kernels_of
+from perfkit.measure.sweep import sweep
 from perfkit.profiles.columns import counter_names
 from perfkit.results import Status
 from perfkit.specs import Case, Indexer, Pipeline, Polar, SparseAttention
+from perfkit.workers.settings import Effort
 
 # Long enough that launching it is a small part of its time, on any device.
 _TIMED = Polar((2**24,), (2**24,), preallocate=True)

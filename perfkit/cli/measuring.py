@@ -90,7 +90,7 @@ def tune(
     kernels: Kernels = None,
 ) -> None:
     """Find the tiling that is best across the cases."""
-    from perfkit.bench.tuning import path_to_save
+    from perfkit.tuner.tuning import path_to_save
 
     listed, path = _cases(cases, only, kernels, "tune"), save and path_to_save(save)
     how: dict[str, Any] = {"budget_s": budget_s, "call_limit_s": call_limit_s, "cache": cache}
@@ -106,7 +106,7 @@ def compare(
     drift: Annotated[float | None, Option(help="The share by which a time may move between runs.")] = None,
 ) -> None:
     """Compare two stored runs. Exits with 1 on a regression."""
-    from perfkit.bench.runs import summary
+    from perfkit.stats.runs import summary
 
     show(summary(comparison := pk.compare_runs(old, new, min_effect, drift)))
     raise Exit(1 if comparison["regression"].any() else 0)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from perfkit.anonymity import anonymous_if_path
 from perfkit.errors import ContractError, is_integer, require_among
 
 BUILDS = ("simd", "simt")
@@ -58,7 +57,7 @@ class Variant:
         for field, value in {"name": name, "build": build, "_env": _checked_env(env)}.items():
             object.__setattr__(self, field, value)
         object.__setattr__(self, "_overrides", overrides)
-        object.__setattr__(self, "label", anonymous_if_path(label) if label else self.definition)
+        object.__setattr__(self, "label", label or self.definition)
 
     @property
     def tiling(self) -> dict[str, Any]:
@@ -89,7 +88,7 @@ class Variant:
         """What runs, whatever it is called. It is also the default label."""
         # A label travels into stores and reports, where a variable's value could give away a path or a token.
         env = [f"env=<{zlib.crc32(repr(self._env).encode()):08x}>"] if self._env else []
-        settings = ", ".join([*map(anonymous_if_path, self._settings()), *env])
+        settings = ", ".join([*self._settings(), *env])
         return f"{self.name}({settings})" if settings else self.name
 
 

@@ -9,12 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.patches import Rectangle
 
-from perfkit.bench.space import ordered
-from perfkit.bench.tuning import Tuning
 from perfkit.errors import ContractError, require_among
 from perfkit.results import provenance
 from perfkit.show.series import text
 from perfkit.show.style import colour_of, finish, new_axes, plain
+from perfkit.tuner.space import ordered
+from perfkit.tuner.tuning import Tuning
 
 
 def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: Axes | None = None) -> Axes:

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import perfkit as pk
-from perfkit.bench import worker
 from perfkit.devices import capture, cpu, npu
 from perfkit.profiles.traces import read_trace
+from perfkit.workers import worker
 from tests.doubles import torch_npu_profiler
 
 CASE = pk.Polar((64, 8), (8,))

@@ -17,12 +17,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit import anonymity
-from perfkit.bench.intervals import estimate
+from perfkit import privacy
 from perfkit.results import results_table
 from perfkit.show.report import files, render, reproduce
 from perfkit.show.report.parts import Table
 from perfkit.show.report.privacy import Mask
+from perfkit.stats.intervals import estimate
 
 STORED = Path(__file__).parents[1] / "bench/stored"
 CASES = [pk.Polar((4**n,), (4**n,)) for n in range(1, 5)]
@@ -181,7 +181,7 @@ def test_any_text_survives_markdown_and_a_spreadsheet(words):
 
 
 def test_nothing_private_reaches_the_page_the_sheets_or_the_figures(written, monkeypatch, tmp_path):
-    monkeypatch.setattr(anonymity, "_private_names", lambda: {"lab7": "<host>", "quokka": "<user>"})
+    monkeypatch.setattr(privacy, "_private_names", lambda: {"lab7": "<host>", "quokka": "<user>"})
     drawn, real = [], plt.Text.set_text
     monkeypatch.setattr(
         plt.Text, "set_text", lambda self, words: drawn.append(str(words)) or real(self, words)

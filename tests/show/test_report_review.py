@@ -11,7 +11,7 @@ import perfkit as pk
 from perfkit.show.report import review
 
 ROOT = Path(__file__).parents[2]
-STORE = ROOT / "tests/bench/stored/results_v1.jsonl"
+STORE = ROOT / "tests/stored/results_v1.jsonl"
 CASE, SOC = pk.Polar((64, 8), (8,)), "Ascend950PR_9589"
 
 

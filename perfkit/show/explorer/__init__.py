@@ -8,14 +8,13 @@ import torch
 
 from perfkit import chips
 from perfkit.ascend.plan import DEFAULT_SOC
-from perfkit.bench.rounds import Effort
-from perfkit.bench.selection import checked_variants
-from perfkit.bench.settings import checked_settings
 from perfkit.devices import find_device
 from perfkit.errors import ContractError
 from perfkit.kernels import Variant
 from perfkit.kernels.registry import KERNELS
+from perfkit.measure.arguments import checked_variants
 from perfkit.specs import Case
+from perfkit.workers.settings import Effort, checked_settings
 
 if TYPE_CHECKING:
     from perfkit.show.explorer.panel import Explorer

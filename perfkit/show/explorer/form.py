@@ -9,11 +9,11 @@ from typing import Any, get_origin
 
 import ipywidgets as widgets
 
-from perfkit.bench.workloads import read_cell
 from perfkit.display import short, without_maths
 from perfkit.errors import ContractError, Unavailable
 from perfkit.specs import Case
 from perfkit.specs.case import CHOICES
+from perfkit.specs.workloads import read_cell
 
 LONGEST_MENU = 24
 # What a field without a default starts at.

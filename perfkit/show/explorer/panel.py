@@ -8,13 +8,13 @@ import pandas as pd
 from IPython.display import display
 
 from perfkit.ascend.predict import Prediction
-from perfkit.bench.rounds import Effort
 from perfkit.chips import Chip, known_chips
 from perfkit.devices import Device
 from perfkit.kernels import Variant
 from perfkit.show.explorer.form import Form, Notice, case_form, read_case
 from perfkit.show.explorer.sections import Compiled, Measured, Predicted
 from perfkit.specs import CASE_TYPES, Case
+from perfkit.workers.settings import Effort
 
 _STYLE = """
 .perfkit-section { border-top: 1px solid #8888; margin-top: 0.6em; padding-top: 0.3em }

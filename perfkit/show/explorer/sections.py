@@ -9,20 +9,20 @@ import pandas as pd
 
 from perfkit.ascend.compile_check import OWN_KERNELS, compile_check
 from perfkit.ascend.predict import Prediction, predict
-from perfkit.bench.rounds import Effort
-from perfkit.bench.sweep import sweep
-from perfkit.bench.verdicts import compare
 from perfkit.chips import Chip
 from perfkit.devices import Device
 from perfkit.display import as_html, without_maths
 from perfkit.errors import ContractError, Unavailable
 from perfkit.kernels import Kernel, Variant, kernels_of
 from perfkit.kernels.variant import BUILDS, build_tiling
+from perfkit.measure.sweep import sweep
 from perfkit.results import provenance, results_table
 from perfkit.show import findings
 from perfkit.show.explorer.form import Form, Notice, switch, tiling_form
 from perfkit.specs import Case
 from perfkit.specs.batch_case import BatchCase
+from perfkit.stats.verdicts import compare
+from perfkit.workers.settings import Effort
 
 SHOWN_ROWS = 40
 # A plan lists every request and query token.

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from perfkit.bench.store import StorePath
 from perfkit.errors import ContractError
 from perfkit.files import checked_path
 from perfkit.kernels.variant import Variant, as_variant
@@ -11,6 +10,7 @@ from perfkit.show.report.files import require_writable, save
 from perfkit.show.report.privacy import Mask
 from perfkit.show.report.render import page_of
 from perfkit.show.report.sources import Source, parts_of
+from perfkit.store.file import StorePath
 
 __all__ = ["report"]
 

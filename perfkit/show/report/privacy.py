@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.anonymity import anonymous
+from perfkit.privacy import anonymous
 
 # Stores and profiles also come from other people's machines. torch_npu names a capture after its host.
 _OTHERS = {

@@ -7,9 +7,6 @@ import pandas as pd
 
 from perfkit.ascend.compile_check import CAVEAT, OWN_KERNELS, compile_check
 from perfkit.ascend.predict import predictions
-from perfkit.bench.packages import PATH_VARIABLE
-from perfkit.bench.runs import compare_runs
-from perfkit.bench.store import StorePath, load
 from perfkit.chips import chip
 from perfkit.errors import ContractError, ToolchainError
 from perfkit.kernels import Variant
@@ -21,6 +18,9 @@ from perfkit.show.report.privacy import Mask
 from perfkit.show.report.runs import two_runs
 from perfkit.show.report.sources import parts_of
 from perfkit.specs import Case
+from perfkit.stats.runs import compare_runs
+from perfkit.store.file import StorePath, load
+from perfkit.workers.operator_packages import PATH_VARIABLE
 
 
 def rivals(*variants: str | Variant | Mapping[str, Any]) -> list[Variant]:

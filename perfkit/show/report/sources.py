@@ -7,8 +7,6 @@ from typing import Any, TypeAlias
 
 import pandas as pd
 
-from perfkit.bench import store, tuning
-from perfkit.bench.tuning import Tuning
 from perfkit.devices.capture import Capture
 from perfkit.errors import ContractError, require_among
 from perfkit.files import expanded
@@ -21,6 +19,9 @@ from perfkit.show.report.profiles import profile_part
 from perfkit.show.report.runs import runs_part
 from perfkit.show.report.sweeps import sweep_parts
 from perfkit.show.report.tunings import tuning_part
+from perfkit.store import file as store
+from perfkit.tuner import tuning
+from perfkit.tuner.tuning import Tuning
 
 Source: TypeAlias = pd.DataFrame | Tuning | Profile | Capture | store.StorePath
 

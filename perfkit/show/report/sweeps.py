@@ -6,7 +6,6 @@ from itertools import combinations
 
 import pandas as pd
 
-from perfkit.bench.verdicts import compare
 from perfkit.errors import is_real
 from perfkit.results import LEADING_COLUMNS, TRAILING_COLUMNS, Status, require_columns
 from perfkit.show import findings
@@ -14,6 +13,7 @@ from perfkit.show.report import parts, reproduce
 from perfkit.show.report.figures import MOST_VARIANTS, challengers, figures
 from perfkit.show.report.parts import Block, Part, Table, count
 from perfkit.show.series import mention, origin_of, text, title
+from perfkit.stats.verdicts import compare
 
 MOST_ROWS = 64
 

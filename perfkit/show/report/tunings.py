@@ -5,13 +5,13 @@ from functools import partial
 
 import pandas as pd
 
-from perfkit.bench.tuning import Tuning
 from perfkit.kernels import Variant
 from perfkit.results import NOT_AN_NPU
 from perfkit.show import plot
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.parts import Figure, Part, Table, count
 from perfkit.show.report.privacy import Mask
+from perfkit.tuner.tuning import Tuning
 
 
 def tuning_part(given: Tuning, mask: Mask) -> Part:

@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit import Variant
-from perfkit.bench.space import own_space
 from perfkit.chips import Family
 from perfkit.errors import Unavailable
 from perfkit.kernels import find_kernel, kernels_of
 from perfkit.kernels.triton import target as targets
 from perfkit.kernels.triton.target import Step, Target, aiming_at
+from perfkit.tuner.space import own_space
 
 A2 = Target("Ascend910B4", Family.A2_A3, 20, 40, print)
 A5 = Target("Ascend950PR_9589", Family.ASCEND_950, 32, 64, print)

@@ -1,1 +1,0 @@
-"""Measuring: sweeps, workers and verdicts. Nothing here names an operator."""

@@ -1,0 +1,1 @@
+"""Sweeps: sampling variants in rounds, and the rows that come of it."""

@@ -1,0 +1,76 @@
+"""Sampling in shuffled rounds, so that drift and order affect every variant alike."""
+
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from perfkit.devices import Device
+from perfkit.devices.sampling import CACHE_MODES, Sample, take_sample, warm_up
+from perfkit.errors import require_among
+from perfkit.stats.intervals import estimate
+from perfkit.workers.settings import Effort
+
+Key = TypeVar("Key")
+
+
+@dataclass
+class Series:
+    """A variant's samples. Sample i is from round i, which is what pairs it with other variants'."""
+
+    samples_us: list[float] = field(default_factory=list)
+    waits_us: list[float] = field(default_factory=list)
+    captured: list[pd.DataFrame] = field(default_factory=list)
+    spent_s: float = 0.0
+    failure: str = ""
+
+    def add(self, sample: Sample) -> None:
+        self.samples_us.append(sample.time_us)
+        self.waits_us.append(sample.wait_us)
+        self.captured += [] if sample.kernels is None else [sample.kernels]
+        self.spent_s, self.failure = self.spent_s + sample.spent_s, self.failure or sample.failure
+
+
+def sample_in_rounds(
+    run_block: Callable[[Sequence[Key]], Sequence[Sample]],
+    jobs: Sequence[Key],
+    effort: Effort,
+    seed: int,
+    rounds_per_block: int = 1,
+    staying: Callable[[dict[Key, Series]], Collection[Key]] = lambda series: series,
+) -> dict[Key, Series]:
+    """Stopping is decided between blocks. A block has several rounds where each costs a profiler export.
+
+    `staying` picks, from the jobs that could go on, those that do.
+    """
+    series, active, rng, rounds = {job: Series() for job in jobs}, list(jobs), random.Random(seed), 0
+    while active and rounds < effort.max_rounds:
+        count = min(rounds_per_block, effort.max_rounds - rounds)
+        order = [job for _ in range(count) for job in rng.sample(active, len(active))]
+        for job, sample in zip(order, run_block(order), strict=True):
+            series[job].add(sample)
+        rounds += count
+        active = [job for job in active if not series[job].failure and series[job].spent_s < effort.budget_s]
+        active = list(staying({job: series[job] for job in active}))
+        widths = (estimate(series[job].samples_us).relative_half_width for job in active)
+        if rounds >= effort.min_rounds and all(width <= effort.precision for width in widths):
+            break
+    return series
+
+
+def time_calls(
+    calls: Mapping[str, Callable[[], Any]], device: Device, cache: str, effort: Effort
+) -> dict[str, list[float]]:
+    """Paired samples, in microseconds, of plain functions: yardsticks that have no case to check."""
+    require_among("time_calls", "cache", cache, CACHE_MODES)
+    for call in calls.values():
+        warm_up(device, call, effort.budget_s)
+    series = sample_in_rounds(
+        lambda order: [take_sample(device, calls[label], cache) for label in order],
+        list(calls),
+        effort,
+        seed=0,
+    )
+    return {label: own.samples_us for label, own in series.items()}

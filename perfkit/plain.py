@@ -1,0 +1,33 @@
+"""Values as a results table and a store hold them."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from perfkit.privacy import anonymous
+
+
+def plain(value: Any, as_text: Callable[[str], str] = str) -> Any:
+    """What JSON can give back exactly, with tuples for its arrays. Anything else becomes text."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, Mapping):
+        return {str(name): plain(item, as_text) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(plain(item, as_text) for item in value)
+    if type(value) is str:
+        return as_text(value)
+    if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
+        return value
+    return anonymous(getattr(value, "__qualname__", None) or str(value))
+
+
+def json_object(text: str | bytes) -> dict[str, Any]:
+    """Empty if the text is anything else."""
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return fields if isinstance(fields, dict) else {}

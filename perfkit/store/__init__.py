@@ -1,0 +1,1 @@
+"""Results on disk, and resuming from them."""

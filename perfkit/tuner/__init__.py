@@ -1,0 +1,1 @@
+"""Searching for a variant's best tiling."""

@@ -1,0 +1,1 @@
+"""Running a variant in another process, on another device or on another machine."""

@@ -1,0 +1,69 @@
+"""How a sweep or a tuning measures."""
+
+from dataclasses import dataclass
+
+from perfkit.chips import family_of
+from perfkit.devices.sampling import CACHE_MODES
+from perfkit.errors import ContractError, require_among, require_integer, require_real
+from perfkit.profiles.passes import Counters, counter_groups
+
+
+@dataclass(frozen=True)
+class Effort:
+    """When sampling stops, for each case.
+
+    It stops when every median is known to ± `precision`, though not before `min_rounds` nor after
+    `max_rounds`. A variant leaves early once it has used `budget_s`, and is skipped if one call would.
+    One that gives no answer for `timeout_s`, compiling included, fails. Unset, that is 60 s or 12 budgets.
+    """
+
+    budget_s: float = 5.0
+    precision: float = 0.01
+    min_rounds: int = 10
+    max_rounds: int = 200
+    timeout_s: float | None = None
+
+    def __post_init__(self) -> None:
+        require_real("Effort", "budget_s", self.budget_s, 0)
+        require_real("Effort", "precision", self.precision, 0)
+        require_integer("Effort", "max_rounds", self.max_rounds, 1)
+        require_integer("Effort", "min_rounds", self.min_rounds, 1)
+        if self.timeout_s is not None:
+            require_real("Effort", "timeout_s", self.timeout_s, 0.001)
+
+    @property
+    def step_timeout_s(self) -> float:
+        return self.timeout_s or max(60, 12 * self.budget_s)
+
+
+@dataclass(frozen=True)
+class Settings:
+    cache: str
+    timer: str | None
+    counter_groups: tuple[str, ...]
+    effort: Effort
+    seed: int
+    soc: str | None
+    tolerance: float | None = None
+
+
+def checked_settings(
+    op: str,
+    cache: str,
+    timer: str | None,
+    counters: Counters,
+    effort: Effort | None,
+    seed: int,
+    soc: str | None,
+    tolerance: float | None = None,
+) -> Settings:
+    """The timer is checked by the worker, since only it need have the device."""
+    require_among(op, "cache", cache, CACHE_MODES)
+    if not isinstance(effort, Effort | None):
+        raise ContractError(op, "effort", effort, "expected a pk.Effort")
+    if soc is not None:
+        family_of(soc, op)
+    groups = tuple(counter_groups(counters, op))
+    return Settings(
+        cache, timer, groups, effort or Effort(), require_integer(op, "seed", seed, 0), soc, tolerance
+    )

@@ -1,0 +1,92 @@
+"""Stopping and warm-up, on scripted times."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+from scipy.stats import binom
+
+import perfkit as pk
+from perfkit.devices.sampling import Sample, take_sample, warm_up
+from perfkit.measure.rounds import sample_in_rounds
+from perfkit.stats.intervals import estimate
+
+
+class ScriptedDevice:
+    def __init__(self, times_us):
+        self.times_us, self.log = iter(times_us), []
+
+    def time_us(self, call):
+        self.log.append("timed")
+        return next(self.times_us)
+
+    def flush_cache(self):
+        self.log.append("flush")
+
+
+def counts(noise, spent_s, effort):
+    rng, orders = random.Random(0), []
+
+    def run_round(order):
+        orders.append(tuple(order))
+        return [Sample(rng.gauss(100, noise), spent_s[job]) for job in order]
+
+    series = sample_in_rounds(run_round, list(spent_s), effort, seed=0)
+    return [len(own.samples_us) for own in series.values()], orders
+
+
+def test_sampling_stops_when_tight_and_not_before():
+    free = {"a": 0, "b": 0}
+    assert counts(0.01, free, pk.Effort())[0] == [10, 10]
+    assert 10 < counts(3, free, pk.Effort())[0][0] < 200
+    assert counts(30, free, pk.Effort())[0] == [200, 200]
+
+
+def test_a_slow_variant_leaves_at_its_budget_and_the_rest_go_on():
+    assert counts(30, {"slow": 1, "fast": 0}, pk.Effort(budget_s=3, max_rounds=20))[0] == [3, 20]
+
+
+def test_a_block_holds_whole_rounds():
+    blocks = []
+
+    def run_block(order):
+        blocks.append(order)
+        return [Sample(len(blocks) * place + 1, 0) for place in range(len(order))]
+
+    sample_in_rounds(run_block, "ab", pk.Effort(max_rounds=25), seed=0, rounds_per_block=20)
+    assert [len(block) for block in blocks] == [40, 10]
+    assert all(set(blocks[0][start : start + 2]) == {"a", "b"} for start in range(0, 40, 2))
+
+
+def test_rounds_are_shuffled():
+    assert set(counts(30, dict.fromkeys("abc", 0), pk.Effort())[1]) == set(itertools.permutations("abc"))
+
+
+@pytest.mark.parametrize(
+    ("times_us", "calls"),
+    [
+        ([10] * 9, 5),
+        ([9000, 4000, 2000, 900, 400, 100, 10, 10, 10], 8),
+        ([4e6] * 9, 2),
+        ([9e6, 10, 10, 10], 3),
+    ],
+)
+def test_warm_up_lasts_until_calls_stop_speeding_up(times_us, calls):
+    device = ScriptedDevice(times_us)
+    warm_up(device, lambda: None, budget_s=5)
+    assert len(device.log) == calls
+
+
+@pytest.mark.parametrize(("cache", "before"), [("cold", "flush"), ("warm", "call")])
+def test_the_cache_is_prepared_outside_the_timed_call(cache, before):
+    device = ScriptedDevice([7])
+    assert take_sample(device, lambda: device.log.append("call"), cache).time_us == 7
+    assert device.log == [before, "timed"]
+
+
+@pytest.mark.parametrize("count", range(6, 60))
+def test_the_interval_is_the_narrowest_that_covers_95_percent(count):
+    median, lo, hi = estimate(np.random.default_rng(0).permutation(count))
+    assert median - lo == hi - median
+    assert 2 * binom.cdf(lo, count, 0.5) <= 0.05 < 2 * binom.cdf(lo + 1, count, 0.5)
