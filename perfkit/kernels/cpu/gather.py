@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from llvmlite import ir
-from numba import int64, njit, prange, types
+from numba import int64, prange, types
 from numba.extending import intrinsic
 from torch import Tensor
 
 from perfkit.kernels.cpu.cores import traced
 from perfkit.kernels.cpu.floats import round_to_bfloat16, round_to_float16, widen_bfloat16, widen_float16
+from perfkit.kernels.cpu.jit import cached_njit
 from perfkit.specs.attention.case import KEY_DIM
 from perfkit.specs.attention.reference import AttentionCall
 from perfkit.specs.layout import Request
@@ -79,7 +80,7 @@ def attention_key_reader(call: AttentionCall, most: int) -> Callable[[Request, T
     return read
 
 
-@njit(cache=True)
+@cached_njit()
 def _offsets(
     pages: np.ndarray, slots: np.ndarray, page_count: int, slot_count: int, page_stride: int, slot_stride: int
 ) -> np.ndarray:
@@ -104,7 +105,7 @@ def _prefetch(context: Any, address: Any) -> Any:
     return types.void(int64), emit
 
 
-@njit(cache=True)
+@cached_njit()
 def _row(flat: np.ndarray, offsets: np.ndarray, key: int, width: int) -> np.ndarray:
     """One key's row. It also asks for a later one, since the processor cannot guess where that lies."""
     later = offsets[min(int64(key) + _ROWS_AHEAD, len(offsets) - 1)]
@@ -114,7 +115,7 @@ def _row(flat: np.ndarray, offsets: np.ndarray, key: int, width: int) -> np.ndar
     return flat[offsets[key] : offsets[key] + width]
 
 
-@njit(cache=True)
+@cached_njit()
 def _widen_row(halves: np.ndarray, is_bfloat16: bool, row: np.ndarray) -> None:
     if is_bfloat16:
         for i in range(len(row)):
@@ -124,7 +125,7 @@ def _widen_row(halves: np.ndarray, is_bfloat16: bool, row: np.ndarray) -> None:
             row[i] = widen_float16(halves[i])
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def _widen_halves(
     flat: np.ndarray, offsets: np.ndarray, is_bfloat16: bool, tile: np.ndarray, column: int, width: int
 ) -> None:
@@ -132,7 +133,7 @@ def _widen_halves(
         _widen_row(_row(flat, offsets, key, width), is_bfloat16, tile[key, column : column + width])
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def _widen_bytes(flat: np.ndarray, offsets: np.ndarray, values: np.ndarray, tile: np.ndarray) -> None:
     for key in prange(len(offsets)):
         codes, row = _row(flat, offsets, key, tile.shape[1]), tile[key]
@@ -140,7 +141,7 @@ def _widen_bytes(flat: np.ndarray, offsets: np.ndarray, values: np.ndarray, tile
             row[i] = values[codes[i]]
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def _copy_bytes(flat: np.ndarray, offsets: np.ndarray, tile: np.ndarray) -> None:
     for key in prange(len(offsets)):
         codes, row = _row(flat, offsets, key, tile.shape[1]), tile[key]
@@ -148,7 +149,7 @@ def _copy_bytes(flat: np.ndarray, offsets: np.ndarray, tile: np.ndarray) -> None
             row[i] = codes[i]
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def _unpack(
     flat: np.ndarray,
     offsets: np.ndarray,
@@ -161,7 +162,7 @@ def _unpack(
         _unpack_row(_row(flat, offsets, key, PACKED_BYTES), values, is_int8, is_bfloat16, tile[key])
 
 
-@njit(cache=True)
+@cached_njit()
 def _unpack_row(
     packed: np.ndarray, values: np.ndarray, is_int8: bool, is_bfloat16: bool, row: np.ndarray
 ) -> None:

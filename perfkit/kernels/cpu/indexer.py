@@ -11,6 +11,7 @@ from torch import Tensor
 from perfkit.kernels.cpu.cores import CORE_COUNTS, default_cores, traced, using_cores
 from perfkit.kernels.cpu.floats import bits_of, drop_bits
 from perfkit.kernels.cpu.gather import Rows
+from perfkit.kernels.cpu.jit import cached_njit
 from perfkit.kernels.products import dot_rows
 from perfkit.kernels.variant import knob
 from perfkit.specs.indexer.case import Indexer
@@ -99,7 +100,7 @@ class _Scorer:
         return dot_rows(queries, keys)
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def _sum_heads(dots: np.ndarray, weights: np.ndarray, rounds: bool, scores: np.ndarray, start: int) -> None:
     """Weigh and add each query's rectified dot products, a strip of keys at a time to stay in L1."""
     (queries, heads), keys = weights.shape, dots.shape[1]
@@ -136,7 +137,7 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
         return np.sort(ranks[:count]) & 0xFFFFFFFF
 
 
-@njit(cache=True)
+@cached_njit()
 def _ranks(scores: np.ndarray) -> np.ndarray:
     """Integers that rise as the score falls, with the position in their low half."""
     ranks = np.empty(len(scores), np.int64)

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numba import int64, njit, prange
+from numba import int64, prange
 from torch import Tensor
 
 from perfkit.kernels.broadcast import axes_of
 from perfkit.kernels.cpu.cores import CORE_COUNTS, traced, using_cores
+from perfkit.kernels.cpu.jit import cached_njit
 from perfkit.kernels.cpu.polar_host import cores_for, run_flat
 from perfkit.kernels.cpu.trig import rotate
 from perfkit.kernels.variant import knob
@@ -43,7 +44,7 @@ def scratch_bytes(case: Polar, tiling: SimdTiling) -> int:
     return 8 * math.prod(case.angle) * tiling.reuse_trig
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def _run_tiles(
     lengths: np.ndarray,
     angles: np.ndarray,
@@ -80,14 +81,14 @@ def _run_tiles(
                 )
 
 
-@njit(cache=True)
+@cached_njit()
 def _scale(lengths: np.ndarray, units: np.ndarray, pairs: np.ndarray) -> None:
     for i in range(len(lengths)):
         length, cosine, sine = lengths[i], units[2 * i], units[2 * i + 1]
         pairs[2 * i], pairs[2 * i + 1] = length * cosine, length * sine
 
 
-@njit(cache=True)
+@cached_njit()
 def _stage_units(
     units: np.ndarray,
     sizes: np.ndarray,
@@ -101,7 +102,7 @@ def _stage_units(
     )
 
 
-@njit(cache=True)
+@cached_njit()
 def _stage(
     source: np.ndarray,
     sizes: np.ndarray,

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numba import int64, njit, prange
+from numba import int64, prange
 from torch import Tensor
 
 from perfkit.kernels.broadcast import axes_of
 from perfkit.kernels.cpu.cores import CORE_COUNTS, traced, using_cores
+from perfkit.kernels.cpu.jit import cached_njit
 from perfkit.kernels.cpu.polar_host import cores_for, run_flat
 from perfkit.kernels.cpu.trig import rotate
 from perfkit.kernels.variant import knob
@@ -33,7 +34,7 @@ def simt(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimtT
     return run_flat(kernel, abs, angle, out)
 
 
-@njit(parallel=True, cache=True)
+@cached_njit(parallel=True)
 def _run_cores(
     lengths: np.ndarray, angles: np.ndarray, pairs: np.ndarray, strides: np.ndarray, cores: int, threads: int
 ) -> None:
@@ -44,7 +45,7 @@ def _run_cores(
         _run_threads(lengths, angles, pairs, strides, first, first + per_core + (core < spare), threads)
 
 
-@njit(cache=True, error_model="numpy")
+@cached_njit(error_model="numpy")
 def _run_threads(
     lengths: np.ndarray,
     angles: np.ndarray,

@@ -7,6 +7,7 @@ import numpy as np
 from numba import njit
 
 from perfkit.kernels.cpu.floats import bits_of, fma, from_bits
+from perfkit.kernels.cpu.jit import cached_njit
 
 # Up to here the three-part reduction below is accurate. RoPE angles of a million-token context still fit.
 FAST_ANGLE_LIMIT = np.float32(2**20)
@@ -36,7 +37,7 @@ def _cos_sin(angle: Any) -> tuple[Any, Any]:
     )
 
 
-@njit(cache=True)
+@cached_njit()
 def rotate(lengths: np.ndarray, angles: np.ndarray, pairs: np.ndarray) -> None:
     """Write `length * cos(angle)` and `length * sin(angle)` side by side into `pairs`."""
     all_fast = True

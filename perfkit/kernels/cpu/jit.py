@@ -1,0 +1,95 @@
+"""Numba's `njit`, with a disk cache that follows everything that a kernel uses.
+
+`njit(cache=True)` notices an edit only in the kernel's own file, and raises if no folder can be written.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from numba import njit
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+
+_FIRST_DIGESTS: dict[FunctionType, str] = {}
+
+
+def cached_njit(**options: Any) -> Callable[[Any], Any]:
+    """Like `njit(cache=True, **options)`. With no folder to write in, each process compiles the kernel."""
+
+    def decorate(function: Any) -> Any:
+        kernel = njit(**options)(function)
+        with suppress(RuntimeError, OSError):
+            kernel._cache = _DigestCache(function, options)
+        return kernel
+
+    return decorate
+
+
+class _DigestCache(FunctionCache):
+    """Names its files after the code in memory, so processes with different code never share a file."""
+
+    def __init__(self, function: FunctionType, options: dict[str, Any]) -> None:
+        super().__init__(function)
+        self._options = options
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba calls this just before it compiles, which is also when it reads the kernel's globals.
+        digest = _hash(repr(self._options), _digest(self._py_func, ()))
+        self._cache_file = IndexDataCacheFile(self.cache_path, f"{self._impl.filename_base}-{digest}", digest)
+        with suppress(OSError):
+            return super().load_overload(signature, context)
+        return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, compiled)
+
+
+def _digest(function: FunctionType, callers: tuple[FunctionType, ...]) -> str:
+    """Hash a function's code, with the constants and the functions that it uses."""
+    if function in callers:
+        return function.__name__
+    codes = list(_nested_codes(function.__code__))
+    names = [name for code in codes for name in code.co_names]
+
+    def describe(value: Any) -> str:
+        if hasattr(value, "py_func"):
+            return describe(value.py_func) + repr(value.targetoptions)
+        if hasattr(value, "_defn"):  # An intrinsic.
+            return describe(value._defn)
+        if isinstance(value, FunctionType):
+            return _digest(value, (*callers, function)) if _is_ours(value.__module__) else value.__name__
+        if isinstance(value, ModuleType):
+            return describe(_values(vars(value), names)) if _is_ours(value.__name__) else value.__name__
+        if isinstance(value, CodeType):
+            return _hash(value.co_code.hex(), describe((value.co_consts, value.co_names, value.co_varnames)))
+        if isinstance(value, np.ndarray | np.generic):
+            return _hash(str(value.dtype), str(value.shape), value.tobytes().hex())
+        return _hash(*map(describe, value)) if isinstance(value, tuple) else repr(value)
+
+    cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
+    digest = describe((function.__code__, function.__defaults__, cells, _values(function.__globals__, names)))
+    # After a reload, Numba still links what it compiled before. A new process must not load such a mix.
+    return _hash(_FIRST_DIGESTS.setdefault(function, digest), digest)
+
+
+def _nested_codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_codes(constant)
+
+
+def _values(namespace: dict[str, Any], names: list[str]) -> tuple[Any, ...]:
+    return tuple(namespace[name] for name in names if name in namespace)
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] == "perfkit"
+
+
+def _hash(*parts: str) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
