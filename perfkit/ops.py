@@ -4,6 +4,7 @@ Each checks its contract, picks a kernel for the tensors' device, and calls it. 
 arguments:
 
 - `variant`: which implementation runs. An NPU defaults to the vendor's, and other devices to perfkit's own.
+  A variant with an `env` is refused, since it needs a new process.
 - `soc`: the chip whose rules apply. Unset, that is the tensors' NPU; off an NPU, either family may accept.
 - `check_contents`: also check lengths, block tables and indices, which synchronises a device.
 
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkit.errors import ContractError
 from perfkit.kernels import Variant, find_kernel, kernels_of
 from perfkit.kernels.variant import as_variant
 from perfkit.specs import CASE_TYPES, Case
@@ -159,6 +161,12 @@ def _run(
     arguments = operator.check(arguments, soc, check_contents)
     case_type, device_kind = CASE_TYPES[operator.name], arguments[operator.required[0]].device.type
     chosen = as_variant(_default(case_type, device_kind) if variant is None else variant, operator.name)
+    if chosen.env:
+        reason = (
+            "pk.ops runs in this process, so it cannot apply an env. Use pk.sweep or pk.profile_kernel, or "
+            f"export the variables before Python starts and pass {chosen.name!r} with no env or build"
+        )
+        raise ContractError(operator.name, "variant", chosen, reason)
     kernel = find_kernel(case_type, chosen.name, device_kind, operator.name)
     # Autocast would drop the kernels' float32 products to 16 bits. Leaving it costs time, so check first.
     is_casting = torch.amp.is_autocast_available(device_kind) and torch.is_autocast_enabled(device_kind)

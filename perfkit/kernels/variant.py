@@ -20,7 +20,7 @@ class Variant:
     """`Variant("simd", tile=4096)`. A tiling field that is left out, or None, is chosen for the shape.
 
     `build` says which of upstream's builds a `vendor` variant is. `env` holds the environment variables of
-    the process that runs it.
+    the process that runs it. The repr shows `...` in place of their values.
     """
 
     name: str
@@ -41,7 +41,8 @@ class Variant:
     ) -> None:
         for argument, text in (("name", name), ("label", name if label is None else label)):
             if not (isinstance(text, str) and text):
-                raise ContractError("Variant", argument, text, f"expected text, got {text!r}")
+                shown = _without_values(text)
+                raise ContractError("Variant", argument, shown, f"expected text, got {shown!r}")
         require_among("Variant", "build", build, (None, *BUILDS))
         if build and name != "vendor":
             raise ContractError("Variant", "build", build, f"expected None, since {name!r} is not 'vendor'")
@@ -50,7 +51,7 @@ class Variant:
                 hash(value)
             except TypeError:
                 reason = "expected one value; pk.grid expands lists"
-                raise ContractError("Variant", field, value, reason) from None
+                raise ContractError("Variant", field, _without_values(value), reason) from None
         overrides = tuple(
             (field, _as_python(value)) for field, value in sorted(tiling.items()) if value is not None
         )
@@ -70,12 +71,16 @@ class Variant:
     def with_tiling(self, **tiling: Any) -> "Variant":
         """The same variant with these fields set too, under the label that goes with them."""
         for field in tiling.keys() & {"name", "label", "build", "env"}:
-            raise ContractError("Variant", field, tiling[field], "expected a field of the tiling instead")
+            reason = "expected a field of the tiling instead"
+            raise ContractError("Variant", field, _without_values(tiling[field]), reason)
         return Variant(self.name, build=self.build, env=self.env, **self.tiling | tiling)
 
     def __repr__(self) -> str:
         shown = [repr(self.name), *self._settings()]
-        shown += [f"env={self.env!r}"] if self._env else []
+        if self._env:
+            # A repr ends up in saved notebooks, scripts and errors, and a value may be a token.
+            hidden = ", ".join(f"{name!r}: ..." for name in self.env)
+            shown.append(f"env={{{hidden}}}")
         shown += [f"label={self.label!r}"] if self.label != self.definition else []
         return f"Variant({', '.join(shown)})"
 
@@ -101,21 +106,28 @@ def _as_code(value: Any) -> str:
     return f"{type(value).__name__}.{value.name}" if isinstance(value, Enum) else repr(value)
 
 
+def _without_values(value: Any) -> Any:
+    """What an error may quote. A dict in the wrong place may be an `env`, so only its keys are shown."""
+    return dict.fromkeys(value, ...) if isinstance(value, Mapping) else value
+
+
 def _checked_env(env: Any) -> tuple[tuple[str, str], ...]:
     if not isinstance(env, Mapping | None):
         raise ContractError("Variant", "env", type(env), "expected a dict of environment variables")
     for name, value in (env or {}).items():
+        if value is ...:
+            reason = f"perfkit never prints a variable's value: write the value of {name} in place of `...`"
+            raise ContractError("Variant", "env", name, reason)
         if not (isinstance(name, str) and name and "=" not in name and isinstance(value, str | os.PathLike)):
             reason = f"expected a variable's name with text or a path, got it with {type(value).__name__}"
-            raise ContractError("Variant", "env", name, reason)
+            raise ContractError("Variant", "env", str(name).partition("=")[0], reason)
     return tuple(sorted((name, os.fspath(value)) for name, value in (env or {}).items()))
 
 
 def as_variant(variant: "str | Variant", op: str) -> Variant:
     if not isinstance(variant, str | Variant):
-        raise ContractError(
-            op, "variant", variant, f"expected a name or a Variant, got {type(variant).__name__}"
-        )
+        reason = f"expected a name or a Variant, got {type(variant).__name__}"
+        raise ContractError(op, "variant", _without_values(variant), reason)
     return Variant(variant) if isinstance(variant, str) else variant
 
 
