@@ -1,42 +1,85 @@
-"""Masking this machine's user, host and home folder in files that get shared."""
+"""Masking user names, host names and home folders in files that get shared.
+
+A name is masked only inside a path, a capture folder's name or `user@host`, since it may also be an
+ordinary word, as in "square root".
+"""
 
 import re
 import socket
 from functools import cache
-from pathlib import Path
 
 import psutil
 
+from perfkit.files import expanded
+
 HOME, USER, HOST = "~", "<user>", "<host>"
 
-_WORD = re.compile(r"""(?:<user>|<host>|[^\s'"`,;=()\[\]{}<>\\])+""")
-# A single slash between two words, as in `1/root`, makes a path only if a file's ending follows.
-_PRIVATE_WORD = re.compile(r"^(-\w|[~.]*|.*:)/|/.*/|/.*\.[a-z]|\w@\w|_\d{14,}_ascend_")
+# Text may be a repr, where a line break is written `\n`. A compiler's option may touch its path, as in `-I/`.
+_AFTER_PREFIX = r"(?<=\\[nrt]|-[IL])"
+_PATH_START = rf"""(?:(?<![^\s'"`=:,;(\[{{])|{_AFTER_PREFIX})"""
+_HOME_END = r"""(?=[/'"]|\Z)"""
+# Each branch can start at only one place in a word, which keeps the search linear in time.
+_PATH_OR_CAPTURE = re.compile(
+    rf"""
+    (?: {_PATH_START} (?:~|\.\.?)? /(?=\S)                    # /a, ~/a or ../a
+      | \\? (?<![\w.<>@:/-])
+        (?: [\w.<>@:-]*+ (?<=:) /                             # host:/a or http://a
+          | [\w.<>@:-]*+ /+ [\w.<>@:-]+? (?: / | \.[a-z] )    # a/b/c or a/b.so, but not 1/b
+          | [\w.<>@:-]*? \d (?: _ascend_(?:pt|ms) | \.pt\.trace )  # a capture, which is named after its host
+        )
+    )
+    [^\s'"`\\,;]*+
+    (?: [ ,;] [^\s'"`\\,;/]*+ / [^\s'"`\\,;]*+ )*+            # the rest of a path such as /a/my runs/b
+    """,
+    re.VERBOSE,
+)
+# These stay whole even in a path, on a host that is called npu.
+_PRODUCT_NAMES = ("torch_npu", "torch-npu", "libtorch_npu", "npu-smi")
+_ANY_HOME = re.compile(
+    rf"""(?:(?<![\w.-])(?:/[\w.-]+)*?)?/(?:home|Users)/[^/\s'"`\\:,;)]+|{_PATH_START}/root(?![\w.(-])"""
+)
+_ANY_CAPTURE_HOST = re.compile(r"(?<![\w.<>-])[\w.<>-]+(?=_\d+_\d{14,}_ascend_(?:pt|ms))")
 
 
 def masked(text: str) -> str:
-    """Mask the names inside paths, capture folder names and `user@host`. Other words stay as typed."""
-    return _WORD.sub(lambda word: _masked_word(word[0]) if _PRIVATE_WORD.search(word[0]) else word[0], text)
+    """Replace this machine's user, host and home folder with masks. Masked text does not change again."""
+    masks: dict[str, str] = {}
+    for name, mask in _private_names().items():
+        if mask == HOME:
+            text = re.sub(_PATH_START + re.escape(name) + _HOME_END, HOME, text)
+        else:
+            # A mask maps to itself, or a user called `user` would be masked twice.
+            masks |= {name: mask, mask: mask}
+    masks |= {name: name for name in _PRODUCT_NAMES if name not in masks}
+    names = "|".join(re.escape(name) for name in sorted(masks, key=len, reverse=True))
+    in_path = re.compile(rf"(?:(?<![A-Za-z0-9])|{_AFTER_PREFIX}|(?=<))(?:{names})(?:(?![A-Za-z0-9])|(?<=>))")
+    in_address = rf"(?:(?<![\w.>-])|{_AFTER_PREFIX})(?:{names})(?=@[\w<])|(?<=[\w>]@)(?:{names})(?![\w<-])"
+
+    def mask_of(name: re.Match[str]) -> str:
+        return masks[name[0]]
+
+    text = _PATH_OR_CAPTURE.sub(lambda path: in_path.sub(mask_of, path[0]), text)
+    return re.sub(in_address, mask_of, text)
 
 
 def unmasked(text: str) -> str:
-    """Put this machine's names in place of the masks."""
-    names = {mask: name for name, mask in reversed(_private_names().items())}
-    return re.sub(r"~(?=/|$)|<user>|<host>", lambda mask: names.get(mask[0], mask[0]), text)
+    """Replace the masks with this machine's names. A path that was typed with `~` comes back in full."""
+    names = {mask: name for name, mask in _private_names().items()}
+    return re.sub(rf"{_PATH_START}~{_HOME_END}|<[a-z.-]+>", lambda mask: names.get(mask[0], mask[0]), text)
 
 
-def _masked_word(word: str) -> str:
-    # A mask maps to itself, or a user called `user` would be masked again.
-    masks = {USER: USER, HOST: HOST} | _private_names()
-    names = "|".join(map(re.escape, sorted(masks, key=len, reverse=True)))
-    return re.sub(rf"(?:(?<![^\W_])|(?<=^-\w))({names})(?![^\W_])", lambda name: masks[name[1]], word)
+def fully_masked(text: str) -> str:
+    """Like `masked`, and also mask anyone's home folder and any capture's host. This cannot be undone."""
+    return masked(_ANY_CAPTURE_HOST.sub(HOST, _ANY_HOME.sub(HOME, text)))
 
 
 @cache
 def _private_names() -> dict[str, str]:
-    host = socket.gethostname()
-    masks = {str(Path.home()): HOME, psutil.Process().username(): USER, Path.home().name: USER}
-    masks |= {host: HOST, host.split(".")[0]: HOST}
+    """Each name with its mask. No two names share a mask, so `unmasked` can tell them apart."""
+    home, host = expanded("~"), socket.gethostname()
+    # Where two names are equal, the later mask is used.
+    masks = {str(home): HOME, home.name: "<home-name>", host: "<host.domain>", host.split(".")[0]: HOST}
+    masks[psutil.Process().username()] = USER
     # A container's user may be only a number, and its home the root folder.
     return {name: mask for name, mask in masks.items() if len(name) > 1 and not name.isdigit()}
 

@@ -21,6 +21,7 @@ from perfkit.chips import Chip, Family
 from perfkit.errors import ContractError, is_real
 from perfkit.files import checked_path, replace_file
 from perfkit.kernels.variant import Variant
+from perfkit.privacy import masked, unmasked
 from perfkit.profiles.cases import GivenLengths
 from perfkit.profiles.profile import Profile
 
@@ -92,7 +93,7 @@ class Calibration:
         path = checked_path(path, "Calibration.save", "path")
         text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1, allow_nan=False)
         try:
-            replace_file(path, f"{text}\n".encode())
+            replace_file(path, f"{masked(text)}\n".encode())
         except OSError as error:
             raise ContractError("Calibration.save", "path", str(path), str(error.strerror)) from error
 
@@ -124,7 +125,9 @@ class Calibration:
                 if not (is_real(value) and 0 < value < math.inf and prior.least <= value <= prior.most):
                     raise ValueError(f"its {name} is {value!r}")
             evidence[family] = {kernel: Evidence(**fields) for kernel, fields in kernels.items()}
-        return cls(str(saved["source"]), saved["timer"], constants, evidence)
+            for each in evidence[family].values():
+                each.chips[:] = map(unmasked, each.chips)
+        return cls(unmasked(str(saved["source"])), saved["timer"], constants, evidence)
 
     def __repr__(self) -> str:
         lines = [

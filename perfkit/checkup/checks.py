@@ -3,7 +3,7 @@
 import textwrap
 from typing import NamedTuple
 
-from perfkit.privacy import anonymous
+from perfkit.privacy import masked
 
 OK, MISSING, SKIPPED, FAILED = "ok", "missing", "skipped", "FAILED"
 _MARGIN = 46
@@ -18,4 +18,4 @@ class Check(NamedTuple):
     def __str__(self) -> str:
         heading = f"{self.state:<9}{self.subject} ".ljust(_MARGIN)
         text = textwrap.indent(self.found + (self.fix and f"\nFix: {self.fix}"), " " * _MARGIN)
-        return anonymous(heading + text.lstrip())
+        return masked(heading + text.lstrip())

@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from perfkit.errors import ContractError, as_list, spell
+from perfkit.files import expanded
 from perfkit.headers import NOT_UTF8, find_header, plain_name
+from perfkit.privacy import masked, unmasked
 from perfkit.specs import CASE_TYPES, Case
 
 _WORDS = {"true": True, "yes": True, "false": False, "no": False, "none": None, "scalar": ()}
 # A spreadsheet may add ".0" or ",00". Three digits after the mark could be a thousands group.
 _INTEGER = r"\s*([+-]?\d+)(?:[.,]0{1,2})?\s*"
 _FORMULA = r"['\s]*[=+@-]"
+_MASKED_COLUMN = "name_is_masked"
 _IGNORED_COLUMNS = ("", "note", "notes", "comment", "comments", "remarks", "description", "source")
 
 
 def read_cases(path: str | os.PathLike[str]) -> list[Case]:
     """The cases in a workload file, in order. Anything unreadable raises an error that names its line."""
-    path = Path(path)
+    path = expanded(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -48,10 +51,14 @@ def write_cases(cases: Iterable[Case], path: str | os.PathLike[str]) -> None:
         if not isinstance(case, Case) or case.given:
             raise ContractError("write_cases", "cases", case, "expected a case that makes its own inputs")
         rows.append({"op": type(case).__name__} | {name: _cell(own) for name, own in case.fields().items()})
+        name = masked(case.name)
+        if name != case.name and unmasked(name) == case.name:
+            # The column tells a mask from a `~` that the user typed.
+            rows[-1] |= {"name": _cell(name), _MASKED_COLUMN: "yes"}
     if not rows:
         raise ContractError("write_cases", "cases", rows, "expected at least one case")
     try:
-        with Path(path).open("x", encoding="utf-8", newline="") as file:
+        with expanded(path).open("x", encoding="utf-8", newline="") as file:
             writer = csv.DictWriter(file, list({name: None for row in rows for name in row}))
             writer.writeheader()
             writer.writerows(rows)
@@ -114,6 +121,8 @@ def _case_type(cell: str) -> type[Case] | None:
 
 def _case(cells: dict[str, str]) -> Case:
     op = cells.pop("op", "")
+    if _WORDS.get(cells.pop(_MASKED_COLUMN, "").lower()) and "name" in cells:
+        cells["name"] = unmasked(cells["name"])
     if (case_type := _case_type(op)) is None:
         names = dict.fromkeys(known.__name__ for known in CASE_TYPES.values())
         raise ContractError("read_cases", "op", op, f"expected {spell(names)}, got {op!r}")

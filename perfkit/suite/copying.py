@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from perfkit.files import expanded
+
 _PACKAGED = Path(__file__).parent
 _FILES = ("notebooks/*.ipynb", "data/*/*.csv", "data/*/*.md")
 
@@ -10,7 +12,7 @@ def copy_suite(folder: Path) -> tuple[list[Path], list[Path]]:
     """Copy the notebooks and data into `folder`. Returns the new files, and those left as they were."""
     copied, kept = [], []
     for source in sorted(path for pattern in _FILES for path in _PACKAGED.glob(pattern)):
-        target = folder / source.relative_to(_PACKAGED)
+        target = expanded(folder) / source.relative_to(_PACKAGED)
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             file = target.open("xb")

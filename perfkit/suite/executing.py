@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import nbformat
@@ -14,6 +14,12 @@ from nbconvert import HTMLExporter
 from traitlets.config import Config
 
 from perfkit.errors import ContractError
+from perfkit.files import expanded
+from perfkit.privacy import fully_masked
+
+_BINARY_OUTPUTS = ("image/png", "image/jpeg", "image/gif", "application/pdf", "buffers")
+# In HTML: a run of text between two brackets, or else the data of an embedded file.
+_HTML_PIECE = re.compile(r"base64,[\w+/=]*|(?P<text>(?:(?!base64,)[^<>])+)")
 
 
 class Page(NamedTuple):
@@ -24,6 +30,7 @@ class Page(NamedTuple):
 
 def execute_suite(folder: Path, output: Path, parameters: dict[str, str]) -> Iterator[Page]:
     """Run each notebook of `folder` or its `notebooks/`. One that fails is written, and the rest go on."""
+    folder, output = expanded(folder), expanded(output)
     paths = sorted(folder.glob("notebooks/*.ipynb")) or sorted(folder.glob("*.ipynb"))
     if not paths:
         reason = "expected a folder with notebooks; `perfkit init` copies perfkit's own"
@@ -47,24 +54,47 @@ def _execute(path: Path, executed: Path, parameters: dict[str, str]) -> Page:
     except (ValueError, KeyError, AttributeError, nbformat.ValidationError) as error:
         raise ContractError("notebooks", "folder", path.name, f"expected a notebook: {error}") from error
     own, failure = {name: value for name, value in parameters.items() if name in declared}, ""
-    try:
+    with tempfile.TemporaryDirectory(dir="/tmp") as private:
         # Private sockets in place of ports, which others on a shared server could read. Their path is short.
-        with tempfile.TemporaryDirectory(dir="/tmp") as sockets:
-            config = Config(KernelManager={"transport": "ipc", "ip": f"{sockets}/kernel"})
+        config = Config(KernelManager={"transport": "ipc", "ip": f"{private}/kernel"})
+        draft = Path(private, path.name)
+        try:
             papermill.execute_notebook(
-                path, executed, own, cwd=path.parent, progress_bar=False, config=config, kernel_name="python3"
+                path, draft, own, cwd=path.parent, progress_bar=False, config=config, kernel_name="python3"
             )
-    except papermill.PapermillExecutionError as error:
-        failure = f"{error.ename}: {error.evalue}"
-    except RuntimeError as error:
-        failure = str(error)
-    notebook = nbformat.read(executed, 4)
+        except papermill.PapermillExecutionError as error:
+            failure = f"{error.ename}: {error.evalue}"
+        except RuntimeError as error:
+            failure = str(error)
+        notebook = nbformat.from_dict(_masked_json(nbformat.read(draft, 4)))
+    nbformat.write(notebook, executed)
     page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": path.stem}})
     executed.with_suffix(".html").write_text(re.sub(r'(href="[\w-]+)\.ipynb"', r'\1.html"', page), "utf-8")
     prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
     return Page(path.stem, next(iter(re.findall(r"^# (.+)", prose, re.MULTILINE)), path.stem), failure)
 
 
+def _masked_json(value: Any) -> Any:
+    """Mask every text in a notebook: its code, outputs and metadata."""
+    if isinstance(value, dict):
+        return {key: item if key in _BINARY_OUTPUTS else _masked_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked_json(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    is_html = re.search(r"</\w+>|base64,", value)
+    return _HTML_PIECE.sub(_masked_html, value) if is_html else fully_masked(value)
+
+
+def _masked_html(piece: re.Match[str]) -> str:
+    if not piece["text"]:
+        return piece[0]
+    # A browser would take `<user>` for a tag, and hide it.
+    return fully_masked(piece["text"]).replace("<", "&lt;").replace(">", "&gt;")
+
+
 def _write_index(output: Path, pages: list[Page], parameters: dict[str, str]) -> None:
     template = jinja2.Template(Path(__file__).with_name("index.html.j2").read_text("utf-8"), autoescape=True)
-    (output / "index.html").write_text(template.render(pages=pages, parameters=parameters), "utf-8")
+    pages = [page._replace(failure=fully_masked(page.failure)) for page in pages]
+    index = template.render(pages=pages, parameters=_masked_json(parameters))
+    (output / "index.html").write_text(index, "utf-8")

@@ -24,7 +24,7 @@ from perfkit.show.report.parts import Table
 from perfkit.show.report.privacy import Mask
 from perfkit.stats.intervals import estimate
 
-STORED = Path(__file__).parents[1] / "bench/stored"
+STORED = Path(__file__).parents[1] / "stored"
 CASES = [pk.Polar((4**n,), (4**n,)) for n in range(1, 5)]
 LABEL = "=cmd|<script>$x^$ *a* ``` [b](http://c)"
 TEXTS = st.lists(
@@ -188,7 +188,7 @@ def test_nothing_private_reaches_the_page_the_sheets_or_the_figures(written, mon
     )
     labels = {"/home/wombat/a": lambda _: 2, "/home/quokka/a": lambda _: 1}
     results = invented(
-        labels, [pk.Polar(4, 4, name="quokka")], reason="on lab7", tiling={"p": "/Users/wombat"}
+        labels, [pk.Polar(4, 4, name="/data/quokka")], reason="on me@lab7", tiling={"p": "/Users/wombat"}
     )
     tuning = pk.Tuning.load(STORED / "tuning_v1.json")
     secret = pk.Variant("simd", tile=1, env={"TOKEN": "hunter2"})
@@ -196,11 +196,21 @@ def test_nothing_private_reaches_the_page_the_sheets_or_the_figures(written, mon
     tuning.save(tmp_path / "t.json")
     kernels = pk.read_profile(pk.write_example(tmp_path / "quokka")).kernels
     profile = pk.Profile(kernels.assign(capture="node42_17_20250101120000123_ascend_pt"))
-    page = written([results, tuning, tmp_path / "t.json", profile], "r.html", title="By quokka")
+    page = written([results, tuning, tmp_path / "t.json", profile], "r.html", title="By quokka@lab7")
     everything = "\n".join([re.sub('base64,[^"]*', "", page), *sheets(page), *drawn])
     assert not re.findall("quokka|wombat|lab7|hunter2|node42", everything)
     assert "~/a #2 is the fastest" in page
     assert "~/a #2" in drawn
+
+
+def test_a_name_that_is_an_ordinary_word_stays(written, undrawn, monkeypatch):
+    monkeypatch.setattr(privacy, "_private_names", lambda: {"/root": "~", "root": "<user>", "cpu": "<host>"})
+    results = invented(
+        {"vendor": lambda _: 2, "1/root(x)": lambda _: 1}, [pk.Polar(4, 4, name="square root")]
+    )
+    page = written(results, title="The root cause")
+    for words in ("# The root cause", "1/root(x) is the fastest", "name='square root'", "device='cpu'"):
+        assert words in page
 
 
 def test_the_code_measures_the_same_rows_again(written, undrawn, tmp_path, monkeypatch):

@@ -1,21 +1,12 @@
 """Taking users, hosts and home folders out of the data, before any sentence or figure is made of it."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
-from perfkit.privacy import anonymous
-
-# Stores and profiles also come from other people's machines. torch_npu names a capture after its host.
-_OTHERS = {
-    re.compile(r"(/[\w.-]+)*/(home|Users)/[^/\s'\":,)]+|(?<![\w.~-])/root(?![\w.-])"): "~",
-    re.compile(r"(?<![^/\s'\"])[^/\s'\"]+(?=_\d+_\d{14,}_ascend_(pt|ms))"): "<host>",
-}
-# A host called npu must not rename the device.
-_OWN_WORDS = re.compile(r"(cpu|cuda|npu)(:\d+)?|model|profile|vendor|reference")
+from perfkit.privacy import fully_masked
 
 
 class Mask:
@@ -27,7 +18,7 @@ class Mask:
 
     def text(self, text: str) -> str:
         if text not in self._masked:
-            shown = stem = text if _OWN_WORDS.fullmatch(text) else _public(text)
+            shown = stem = _printable(fully_masked(text))
             copies = 1
             while shown in self._taken:
                 shown = f"{stem} #{(copies := copies + 1)}"
@@ -56,8 +47,6 @@ class Mask:
         return table
 
 
-def _public(text: str) -> str:
-    for pattern, mask in _OTHERS.items():
-        text = pattern.sub(mask, text)
+def _printable(text: str) -> str:
     # Spelt out, a line break or a control character cannot end a cell or reorder a sentence.
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in anonymous(text))
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
