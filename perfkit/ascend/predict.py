@@ -30,7 +30,7 @@ from perfkit.ascend.plans.base import Plan
 from perfkit.chips import Chip
 from perfkit.errors import ContractError, Unavailable, as_list, require_among
 from perfkit.kernels.variant import Variant
-from perfkit.results import Status, results_table
+from perfkit.results import ReasonCode, Status, results_table
 from perfkit.specs import Case, Polar
 
 GivenCalibration = Calibration | str | os.PathLike[str] | None
@@ -170,7 +170,7 @@ def predictions(
 
 def timed_row(made: Plan, time_us: float, lo_us: float, hi_us: float) -> dict[str, Any]:
     """The columns of a results row that follow from its time."""
-    row: dict[str, Any] = {"status": Status.OK.value, "tiling": made.tiling}
+    row: dict[str, Any] = {"status": Status.OK.value, "reason_code": "", "tiling": made.tiling}
     row |= {"time_us": time_us, "time_lo_us": lo_us, "time_hi_us": hi_us}
     return row | {"tflops": made.case.flops / time_us / 1e6, "gb_per_s": made.case.bytes / time_us / 1e3}
 
@@ -190,10 +190,13 @@ def _row(case: Case, variant: Variant, chip: Chip, timer: str | None, own: Calib
     try:
         found = predict(case, variant, chip, timer=timer, calibration=own)
     except ContractError as error:
-        status = Status.SKIPPED if isinstance(error, Unavailable) else Status.REJECTED
-        return row | {"status": status.value, "reason": str(error)}
+        status, code = Status.REJECTED, ReasonCode.INVALID
+        if isinstance(error, Unavailable):
+            status, code = Status.SKIPPED, ReasonCode.UNAVAILABLE
+        return row | {"status": status.value, "reason": str(error), "reason_code": code.value}
     if not found.time_us:
-        return row | {"reason": "no kernel is launched, so there is nothing to time"}
+        reason = "no kernel is launched, so there is nothing to time"
+        return row | {"reason": reason, "reason_code": ReasonCode.NO_KERNEL.value}
     row |= timed_row(found.plan, found.time_us, found.lo_us, found.hi_us)
     row |= {
         "timer": found.timer,

@@ -4,7 +4,6 @@ import csv
 import math
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -15,8 +14,9 @@ from perfkit.ascend.fitting import Timing
 from perfkit.ascend.plan import plan
 from perfkit.ascend.predict import prediction_of, timed_row, untimed_row
 from perfkit.errors import ContractError, require_among
+from perfkit.files import expanded
 from perfkit.headers import NOT_UTF8, find_header
-from perfkit.results import Status, require_columns, results_table
+from perfkit.results import ReasonCode, Status, require_columns, results_table
 from perfkit.specs.text import case_from_text
 
 OP = "read_published"
@@ -28,7 +28,7 @@ _TIMERS = {"kernel": "kernel", "event": "event", "unstated": "event"}
 def read_published(path: str | os.PathLike[str]) -> pd.DataFrame:
     """A results table with `origin="published"`. A row that is left out of the fit is `skipped`."""
     try:
-        lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        lines = expanded(path).read_text(encoding="utf-8-sig").splitlines()
     except UnicodeDecodeError as error:
         raise ContractError(OP, "path", str(path), NOT_UTF8) from error
     if not (header := find_header(lines, lambda names: all(names.count(name) == 1 for name in COLUMNS))):
@@ -117,6 +117,7 @@ def _row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
     known |= {"code": code, "cache": "", "run": own["source"]}
     if own["left_out"]:
         row = {"case": own["case"], "variant": "vendor", "status": Status.SKIPPED.value}
+        row["reason_code"] = ReasonCode.NOT_TRIED.value
         return row | known | {"reason": own["left_out"], "chip": own["soc"], "samples_us": []}
     made = plan(case_from_text(own["case"], OP), soc=own["soc"])
     return untimed_row(made.case, made.variant, made.chip) | timed_row(made, *[time_us] * 3) | known

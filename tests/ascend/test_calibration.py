@@ -40,6 +40,11 @@ def test_the_shipped_calibration_is_the_fit_to_the_published_timings(published):
             assert own.factor == pytest.approx(shipped.evidence[family][kernel].factor, rel=0.02)
 
 
+def test_published_rows_have_a_reason_code(published):
+    codes = set(zip(published["status"], published["reason_code"], strict=True))
+    assert codes == {("ok", ""), ("skipped", "not_tried")}
+
+
 def test_left_out_timings_meet_the_targets(published):
     table = accuracy(left_out(published)).query("rows >= 10")
     assert list(table.index) == [

@@ -215,6 +215,8 @@ def test_a_row_without_a_prediction_says_why():
     results = pk.predictions([Indexer(kv_len=9, heads=12), pk.Pipeline(kv_len=9), Polar((0,), (1,))], soc=A5)
     assert list(results["status"]) == ["rejected", "skipped", "skipped"]
     assert all(results["reason"])
+    assert list(results["reason_code"]) == ["invalid", "unavailable", "no_kernel"]
+    assert pk.predictions(Polar(4, 4))["reason_code"].item() == ""
     assert pd.isna(results[["time_us", "block_dim"]]).all(axis=None)
 
 
