@@ -13,6 +13,11 @@ def expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def cache_folder() -> Path:
+    """The user's cache folder. It may not exist, and may be read-only."""
+    return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+
+
 def checked_path(path: object, op: str, argument: str) -> Path:
     """Of a file, which need not exist yet."""
     if not isinstance(path, str | os.PathLike):

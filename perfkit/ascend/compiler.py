@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 import re
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,7 @@ from perfkit.ascend import toolchain
 from perfkit.ascend.process import cause, run_logged
 from perfkit.chips import Chip, Family
 from perfkit.errors import ToolchainError
+from perfkit.files import replace_file
 from perfkit.kernels.triton.source import COUNTS
 from perfkit.kernels.triton.target import Step
 
@@ -72,13 +75,16 @@ def describe(step: Step, chip: Chip) -> str:
 
 def compile_launch(launch: str, timeout_s: float) -> Compiled:
     if not toolchain.is_installed():
-        raise ToolchainError("Huawei's compiler is not installed: run `perfkit toolchain install` (230 MB)")
+        raise ToolchainError("Huawei's compiler is not installed: run `perfkit toolchain install` (700 MB)")
     key = hashlib.sha256(b"".join([launch.encode(), *map(Path.read_bytes, _SOURCES)])).hexdigest()
     kept, kernel = toolchain.folder() / f"verdicts/{key}.json", json.loads(launch)["kernel"].split(".")[1]
     if kept.exists():
         return Compiled(**json.loads(kept.read_text()))
-    kept.parent.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=kept.parent) as name:
+    with suppress(OSError):
+        kept.parent.mkdir(exist_ok=True)
+    # The cache folder comes first, since the compiler runs a script there and /tmp may forbid that.
+    is_writable = os.access(kept.parent, os.W_OK | os.X_OK)
+    with tempfile.TemporaryDirectory(dir=kept.parent if is_writable else None) as name:
         work = Path(name)
         (work / "launch.json").write_text(launch)
         # The user's variables could swap in their own Triton, or switch it to its interpreter.
@@ -91,8 +97,8 @@ def compile_launch(launch: str, timeout_s: float) -> Compiled:
                 f"Huawei's compiler was stopped on {kernel} at the timeout of {timeout_s:g} s"
             )
         compiled = _verdict(kernel, status, log.replace(name, ""), work)
-        (work / "verdict").write_text(json.dumps(asdict(compiled)))
-        (work / "verdict").replace(kept)
+    with suppress(OSError):
+        replace_file(kept, json.dumps(asdict(compiled)).encode())
     return compiled
 
 

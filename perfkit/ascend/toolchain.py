@@ -11,19 +11,19 @@ import tempfile
 from pathlib import Path
 
 from perfkit.errors import ToolchainError
+from perfkit.files import cache_folder
 
 # triton-ascend imports pybind11 and setuptools without declaring them.
 WHEELS = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0", "pybind11==3.1.0", "setuptools==80.9.0")
 
 
 def folder() -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     release = "_".join(wheel.replace("==", "-") for wheel in WHEELS[:2])
-    return (cache / "perfkit" / f"{release}_{sys.implementation.cache_tag}").absolute()
+    return (cache_folder() / "perfkit" / f"{release}_{sys.implementation.cache_tag}").absolute()
 
 
 def is_installed() -> bool:
-    return (folder() / "wheels").is_dir()
+    return os.access(folder() / "wheels", os.X_OK)
 
 
 def install() -> Path:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from perfkit.errors import ContractError
-from perfkit.files import expanded
+from perfkit.files import cache_folder, expanded
 
 _PLAIN_PATH = r"[\w./~-]{1,150}"
 
@@ -46,8 +46,7 @@ def is_accepted(folder: Path) -> bool:
 
 
 def _parent() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    places = cache, Path.home(), Path.cwd(), os.environ.get("XDG_RUNTIME_DIR")
-    candidates = [Path(place).resolve() for place in places if place and Path(place).is_dir()]
+    places = cache_folder(), expanded("~"), Path.cwd(), os.environ.get("XDG_RUNTIME_DIR")
+    candidates = [Path(place).resolve() for place in places if place and os.access(f"{place}/.", os.W_OK)]
     # Recent releases only need to write, so where no folder is ideal it is worth trying.
     return next(filter(is_accepted, candidates), Path(tempfile.gettempdir()).resolve())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perfkit.errors import ContractError, require_real
+from perfkit.files import expanded
 
 SYNTHETIC_MARK = "SYNTHETIC.txt"
 
@@ -46,7 +47,7 @@ def _layer(indexer_us: float) -> list[_Kernel]:
 
 def write_example(folder: str | os.PathLike[str], indexer_us: float = 250) -> Path:
     """Write three decode steps and one `msprof op` launch, all invented. They are read as `synthetic`."""
-    folder, layer = Path(folder), _layer(require_real("write_example", "indexer_us", indexer_us, 1))
+    folder, layer = expanded(folder), _layer(require_real("write_example", "indexer_us", indexer_us, 1))
     if folder.exists() and any(folder.iterdir()):
         raise ContractError("write_example", "folder", str(folder), "expected a new or empty folder")
     rng = np.random.default_rng(0)
