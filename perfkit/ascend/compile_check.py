@@ -7,7 +7,7 @@ from typing import Any
 
 from perfkit.ascend.compiler import Compiled, compile_launch, describe
 from perfkit.chips import Chip, chip
-from perfkit.errors import ContractError, require_among, require_real
+from perfkit.errors import ContractError, require_real
 from perfkit.kernels import Variant, kernels_of
 from perfkit.kernels.triton.target import Step, Target, aiming_at
 from perfkit.kernels.variant import as_variant, require_fields
@@ -15,6 +15,7 @@ from perfkit.specs import Case
 
 OP = "compile_check"
 OWN_KERNELS = ("simd", "simt", "tiled")
+NO_SIZE_VERDICT = "The compiler gives no size verdict for a SIMT kernel."
 CAVEAT = "This is evidence, not a guarantee: your CANN has another compiler release, and nothing has run."
 
 
@@ -27,6 +28,8 @@ class CompileCheck:
     reason: str
     tiling: dict[str, Any] = field(default_factory=dict)
     kernels: tuple[Compiled, ...] = ()
+    size_checked: bool = False
+    """Whether the compiler checks that the buffers are large enough. For a SIMT kernel it does not."""
 
     @property
     def ok(self) -> bool:
@@ -45,9 +48,14 @@ class CompileCheck:
         return self.ok
 
     def __repr__(self) -> str:
-        lines = [f"{self.variant} {'compiles and fits' if self.ok else 'fails'} on {self.soc}"]
+        if not self.ok:
+            lines = [f"{self.variant} fails on {self.soc}"]
+        elif self.size_checked:
+            lines = [f"{self.variant} compiles and fits on {self.soc}"]
+        else:
+            lines = [f"{self.variant} compiles on {self.soc}. {NO_SIZE_VERDICT}"]
         lines += [", ".join(f"{name}={value}" for name, value in self.tiling.items())] if self.tiling else []
-        lines += map(str, self.kernels or [self.reason or "the case is empty, so nothing is launched"])
+        lines += map(str, self.kernels or [self.reason])
         return "\n  ".join([*lines, CAVEAT] if self.ok else lines)
 
 
@@ -62,20 +70,27 @@ def compile_check(
         raise ContractError(OP, "case", case, "expected a case, such as pk.Polar(...)")
     require_real(OP, "timeout_s", timeout_s, 0)
     variant, where = as_variant(variant, OP), chip(soc, OP)
-    own = {kernel.name: kernel for kernel in kernels_of(type(case), "npu") if kernel.name in OWN_KERNELS}
-    require_among(OP, "variant", variant.name, own)
-    require_fields([own[variant.name].tiling], variant, OP)
+    built_in = [kernel for kernel in kernels_of(type(case), "npu") if kernel.built_in]
+    choices = {kernel.name: kernel for kernel in built_in if kernel.name in OWN_KERNELS}
+    if variant.name not in choices:
+        reason = f"expected one of perfkit's Triton kernels; {case.op} has {', '.join(choices) or 'none'}"
+        raise ContractError(OP, "variant", variant.name, reason)
+    require_fields([choices[variant.name].tiling], variant, OP)
 
     steps: list[Step] = []
     try:
         arguments = case.operator.check(case.outline(), where.family.value, contents=False)
         with aiming_at(Target(where.name, where.family, where.cube_cores, where.vector_cores, steps.append)):
-            launch = own[variant.name].launch(variant, case.op, arguments)
+            launch = choices[variant.name].launch(variant, case.op, arguments)
             launch.function(**arguments)
     except ContractError as error:
         return CompileCheck(variant.label, where.name, str(error))
+    if not steps:
+        reason = f"it launches no Triton kernel for {case!r}, so there is nothing to compile"
+        raise ContractError(OP, "variant", variant.label, reason)
     launches = dict.fromkeys(describe(step, where) for step in steps)
     with ThreadPoolExecutor() as pool:
         kernels = tuple(pool.map(partial(compile_launch, timeout_s=timeout_s), launches))
     reason = "; ".join(str(kernel) for kernel in kernels if kernel.reason)
-    return CompileCheck(variant.label, where.name, reason, launch.tiling, kernels)
+    size_checked = all(step.options.get("compile_mode") != "simt_only" for step in steps)
+    return CompileCheck(variant.label, where.name, reason, launch.tiling, kernels, size_checked)

@@ -11,6 +11,7 @@ import torch
 import perfkit as pk
 from perfkit import Variant
 from perfkit.ascend import compiler, toolchain
+from perfkit.show.report import review
 
 A2, A3, A5 = "Ascend910B4", "Ascend910_9391", "Ascend950PR_9589"
 WORKLOADS = Path(__file__).parents[2] / "data/workloads"
@@ -107,6 +108,30 @@ def test_a_pass_is_cached_across_shapes_and_claims_no_guarantee(installed, monke
     assert "evidence, not a guarantee" in repr(first)
     monkeypatch.setattr(compiler, "run_logged", None)
     assert pk.compile_check(pk.Polar(2**20, 2**20), "simd", A5) == first
+
+
+def test_only_a_size_verdict_says_fits(installed):
+    for name, fits in (("simd", True), ("simt", False)):
+        check = pk.compile_check(VECTORS, name, A5)
+        assert (check.ok, check.size_checked) == (True, fits)
+        for text in (repr(check), review.compiled([VECTORS], [Variant(name)], A5)):
+            assert ("fits" in text, "no size verdict" in text) == (fits, not fits)
+
+
+def test_a_variant_that_launches_no_triton_kernel_is_an_error():
+    pk.register(pk.Polar, "tiled", lambda abs, angle: torch.polar(abs, angle))
+    for case, name in ((VECTORS, "tiled"), (pk.Polar(0, 0), "simd")):
+        with pytest.raises(pk.ContractError, match="Triton kernel"):
+            pk.compile_check(case, name, A5)
+        assert "was not compiled" in review.compiled([case], [Variant(name)], A5)
+
+
+def test_a_read_only_toolchain_still_gives_verdicts(cache, tmp_path, monkeypatch):
+    (tmp_path / "wheels").symlink_to(cache / "wheels")
+    # A file stands in for a read-only folder, since root ignores permissions.
+    (tmp_path / "verdicts").touch()
+    monkeypatch.setattr(toolchain, "folder", lambda: tmp_path)
+    assert pk.compile_check(VECTORS, "simd", A2).ok
 
 
 def test_a_timeout_or_a_killed_compiler_leaves_no_verdict(installed, monkeypatch):

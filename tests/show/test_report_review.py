@@ -78,6 +78,32 @@ def test_only_a_measurement_on_the_chip_decides():
         assert review.answer(table, "", predicted, SOC).startswith("Not settled")
 
 
+def test_unclear_verdicts_decide_nothing():
+    on_board, predicted = pk.compare(pk.load(STORE)).assign(device="npu:0", chip=SOC), pk.predictions(CASE)
+    unclear = on_board.assign(verdict="unclear")
+    assert review.answer(unclear, "", predicted, SOC).startswith("Not settled")
+    unclear.loc[unclear.query("variant != baseline and speedup > 0").index[0], "verdict"] = "faster"
+    assert "decides 1 of " in review.answer(unclear, "", predicted, SOC)
+
+
+def test_perfkits_kernels_do_not_decide_between_upstreams_builds():
+    variants = review.rivals("simt", "simd")
+    predicted = review.predicted([CASE], variants, SOC)
+    builds = pk.compare(pk.load(STORE)).assign(device="npu:0", chip=SOC, verdict="faster")
+    assert review.answer(builds, "", predicted, SOC).startswith("Not settled for upstream's builds")
+    is_baseline = builds["variant"] == builds["baseline"]
+    builds["definition"] = is_baseline.map({True: "vendor(build='simt')", False: "vendor(build='simd')"})
+    assert "evidence decides." in review.answer(builds, "", predicted, SOC)
+
+
+def test_the_script_asks_for_an_envs_values():
+    variants = review.rivals("simd", {"name": "simd", "env": {"TOKEN": "hunter2"}})
+    source = review.settling_run([CASE], variants).source
+    assert "hunter2" not in source
+    with pytest.raises(pk.ContractError, match="write the value of TOKEN"):
+        exec(source, {})
+
+
 def test_a_preset_keeps_the_largest_cases_that_it_can_afford():
     cases = [pk.Polar(size, size) for size in (64, 4, 16, 256)]
     assert review.affordable(cases, cases[0].bytes, 2) == [cases[0], cases[2]]

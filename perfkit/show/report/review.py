@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.ascend.compile_check import CAVEAT, OWN_KERNELS, compile_check
+from perfkit.ascend.compile_check import CAVEAT, NO_SIZE_VERDICT, OWN_KERNELS, compile_check
 from perfkit.ascend.predict import predictions
 from perfkit.chips import chip
 from perfkit.errors import ContractError, ToolchainError
@@ -69,21 +69,27 @@ def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Fi
             checks = [check for case in cases if (check := _checked(case, variant, soc)) is not None]
         except ToolchainError as error:
             return Finding(f"The compiled evidence is missing. {error}. Then run this notebook again.")
-        kernels = [kernel for check in checks if check for kernel in check.kernels]
-        line = (
-            f"{variant.label} compiles and fits on {soc} in {sum(map(bool, checks))} of {len(checks)} cases"
-        )
+        if not checks:
+            lines.append(f"{variant.label} launches no Triton kernel in these cases, so it was not compiled.")
+            continue
+        passed = [check for check in checks if check.ok]
+        kernels = [kernel for check in passed for kernel in check.kernels]
+        size_checked = all(check.size_checked for check in passed)
+        verdict = "compiles and fits" if passed and size_checked else "compiles"
+        line = f"{variant.label} {verdict} on {soc} in {len(passed)} of {len(checks)} cases"
         if used := [kernel.ub_bytes for kernel in kernels if kernel.ub_bytes is not None]:
             line += f", using up to {max(used):,} bytes of unified buffer"
         loops = sum(any(kernel.scalar_loops for kernel in check.kernels) for check in checks)
         line += f". A load or store became a scalar loop in {count(loops, 'case')}." if loops else "."
+        if not size_checked:
+            line += f" {NO_SIZE_VERDICT}"
         refusal = next((check.reason for check in checks if not check), "")
         lines.append(line + f" The first refusal: {refusal}." * bool(refusal))
     return together(*lines, CAVEAT) if lines else Finding("There is no built-in variant to compile.")
 
 
 def _checked(case: Case, variant: Variant, soc: str) -> Any:
-    """None where the operator has no such variant, as happens in a store of several."""
+    """None where the operator has no such variant, as in a store of several, or the case is empty."""
     try:
         return compile_check(case, variant, soc)
     except ContractError as error:
@@ -106,20 +112,40 @@ def predicted(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> p
 
 
 def answer(measured: pd.DataFrame, fit: str, predicted: pd.DataFrame, soc: str) -> Finding:
-    """Each kind of evidence in brief, under whether any of it is a measurement of the chip."""
-    rows = measured.reindex(columns=["origin", "chip", "variant", "baseline", "speedup"])
-    rows = rows[rows["speedup"].notna() & (rows["variant"] != rows["baseline"])]
-    name = chip(soc).name
-    if len(rows) and (rows["origin"] == "measured").all() and (rows["chip"] == name).all():
-        standing = f"The variants were timed on {name}, so the measured evidence decides."
-    else:
-        standing = f"Not settled: nothing here is a comparison measured on {name}."
+    """Each kind of evidence in brief, after a sentence on whether the measurements settle the question."""
     return together(
-        standing,
+        _standing(measured, predicted, chip(soc).name),
         *_brief("Measured", measured),
         f"Compiled: {' '.join(fit.splitlines())}",
         *_brief("Predicted", predicted),
     )
+
+
+def _standing(measured: pd.DataFrame, predicted: pd.DataFrame, chip_name: str) -> str:
+    timed = measured.reindex(columns=["origin", "chip", "variant", "baseline", "speedup", "verdict"])
+    timed = timed[timed["speedup"].notna()]
+    rows = timed[timed["variant"] != timed["baseline"]]
+    if rows.empty or (rows["origin"] != "measured").any() or (rows["chip"] != chip_name).any():
+        return f"Not settled: nothing here is a comparison measured on {chip_name}."
+    clear = int(rows["verdict"].isin(["faster", "slower", "same"]).sum())
+    if not clear:
+        return f"Not settled: the variants were timed on {chip_name}, but every verdict is unclear."
+    is_of_a_change = "regression" in measured
+    if not is_of_a_change and len(_builds_in(predicted)) > 1 and len(_builds_in(measured)) < 2:
+        return (
+            f"Not settled for upstream's builds: the kernels that were timed on {chip_name} are perfkit's, "
+            "and the Ascend C builds may rank differently."
+        )
+    standing = f"The variants were timed on {chip_name}, so the measured evidence decides"
+    if clear < len(rows):
+        standing += f" {clear} of {len(rows)} comparisons. The others are unclear"
+    return f"{standing}."
+
+
+def _builds_in(table: pd.DataFrame) -> list[str]:
+    """Upstream's builds that have rows in the table."""
+    definitions = table.get("definition", table["variant"]).astype(str)
+    return [name for name in BUILDS if definitions.str.startswith(f"vendor(build={name!r}").any()]
 
 
 def _brief(kind: str, table: pd.DataFrame) -> list[str]:
@@ -129,6 +155,8 @@ def _brief(kind: str, table: pd.DataFrame) -> list[str]:
 def settling_run(cases: Sequence[Case], variants: Sequence[Variant], of_a_change: bool = False) -> Code:
     """The script that times the same question on a board."""
     lines = [reproduce.listing("variants", [repr(variant) for variant in variants] or ["'vendor'"])]
+    if any(variant.env for variant in variants):
+        lines.insert(0, "# perfkit never prints an env's values. Write each one in place of its `...`.")
     if of_a_change:
         return reproduce.script(cases, [*lines, *two_runs(", device='npu'")], ["import os"])
     sweeps = ["variants"]
