@@ -36,7 +36,7 @@ _PATH_OR_CAPTURE = re.compile(
 # These stay whole even in a path, on a host that is called npu.
 _PRODUCT_NAMES = ("torch_npu", "torch-npu", "libtorch_npu", "npu-smi")
 _ANY_HOME = re.compile(
-    rf"""(?:(?<![\w.-])(?:/[\w.-]+)*?)?/(?:home|Users)/[^/\s'"`\\:,;)]+|{_PATH_START}/root(?![\w.(-])"""
+    rf"""(?:(?<![\w.-])(?:/[\w.-]+)*?)?/(?:home|Users)/(?!\.)[^/\s'"`\\:,;)]+|{_PATH_START}/root(?![\w.(-])"""
 )
 _ANY_CAPTURE_HOST = re.compile(r"(?<![\w.<>-])[\w.<>-]+(?=_\d+_\d{14,}_ascend_(?:pt|ms))")
 

@@ -3,6 +3,7 @@ import json
 import re
 from types import SimpleNamespace
 
+import matplotlib.pyplot as plt
 import nbformat
 import pytest
 from hypothesis import given, settings
@@ -79,6 +80,7 @@ def test_names_in_paths_captures_and_addresses_are_masked(pretend, text, expecte
         *("1/root(x)", "(a+b)/root(x)", "x[0]/root", "1./root", "1//root", "1/root+2/root", "a / root"),
         *("npu", "npu:0", "cpu/npu", "npu-smi info", "pip install -U 'torch-npu==2.13.0.*'"),
         *("/usr/bin/npu-smi", "/lib/torch_npu/libtorch_npu.so", "/tmp/a: square root", "/rootfs/chroot"),
+        "/srv/home/.config",
     ],
 )
 def test_ordinary_words_stay_as_typed(pretend, text):
@@ -126,6 +128,15 @@ def test_a_check_keeps_its_advice_and_masks_its_paths(pretend):
     pretend(*ROOT)
     text = str(Check("missing", "npu", "not in /root/lib", "run `npu-smi info` as root"))
     assert " ".join(text.split()) == "missing npu not in ~/lib Fix: run `npu-smi info` as root"
+
+
+def test_a_figure_is_masked_when_it_is_drawn(pretend, tmp_path):
+    pretend(*ALICE)
+    kernels = pk.read_profile(pk.write_example(tmp_path / "example")).kernels
+    ax = pk.plot.timeline(pk.Profile(kernels.assign(capture=f"node4{CAPTURE}", device="alice@lab7")))
+    plt.close(ax.figure)
+    assert ax.get_yticklabels()[0].get_text().startswith("<user>@<host>")
+    assert ax.get_title("left").startswith(f"<host>{CAPTURE}")
 
 
 def test_a_workload_is_masked_and_loads_as_the_same_cases(pretend, tmp_path):

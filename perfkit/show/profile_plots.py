@@ -6,6 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from perfkit.errors import ContractError, require_among, require_integer
+from perfkit.privacy import fully_masked
 from perfkit.profiles.columns import PIPE_RATIOS, TEXT
 from perfkit.profiles.diagnosis import kernel_rows
 from perfkit.profiles.limits import working_ratios
@@ -110,7 +111,8 @@ def timeline(
     ax.set_yticks(range(lanes.ngroups), [plain(lane) for lane in lanes.groups])
     named = colours | ({"other": _OTHER} if tasks["op"].nunique() > len(colours) else {})
     legend(ax, [Patch(color=colour, label=plain(_cut(op, 34))) for op, colour in named.items()], **BESIDE)
-    return finish(ax, f"{_cut(capture, 70)}\n{_heading(tasks)}", "time since the first kernel (µs)", "")
+    heading = f"{_cut(fully_masked(capture), 70)}\n{_heading(tasks)}"
+    return finish(ax, heading, "time since the first kernel (µs)", "")
 
 
 def _require_profile(op: str, profile: object) -> None:

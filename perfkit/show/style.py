@@ -8,6 +8,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.axes import Axes
 
+from perfkit.privacy import masked
 from perfkit.show.series import Columns, is_predicted
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -104,5 +105,6 @@ def interval(rows: pd.DataFrame, y: str) -> tuple[pd.Series, pd.Series]:
 
 
 def plain(label: str) -> str:
-    """Keep a user's dollar signs from being read as mathematics."""
-    return label.replace("$", r"\$")
+    """Keep a user's dollar signs from being read as mathematics, and mask private names."""
+    # A picture cannot be masked later, when its notebook is written as a page.
+    return masked(label).replace("$", r"\$")
