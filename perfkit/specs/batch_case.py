@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from perfkit.errors import ContractError
-from perfkit.specs.accuracy import sample
 from perfkit.specs.case import Case
 from perfkit.specs.layout import (
     CAUSAL,
@@ -19,7 +18,6 @@ from perfkit.specs.layout import (
     UNMASKED,
     Batch,
     KeyNames,
-    Request,
     ceil_div,
 )
 from perfkit.specs.quant import QUANT_OF, STORAGE
@@ -163,11 +161,27 @@ class BatchCase(Case):
             arguments["block_table"] = torch.zeros(used.shape, dtype=torch.int32).masked_scatter(used, pages)
         return arguments
 
-    def _rows_to_check(self, batch: Batch) -> list[tuple[Request, int]]:
-        rows = list(batch.seeing_rows())
-        affordable = int(CHECK_FLOPS * len(rows) / max(1, self.flops))
-        most = min(max(affordable, CHECKED_ROWS[0]), CHECKED_ROWS[-1])
-        return [rows[place] for place in sample(len(rows), most).unique().tolist()]
+    def _sample_size(self) -> int:
+        """Return how many rows a result check compares with the reference, if there are fewer requests."""
+        affordable = int(CHECK_FLOPS * self.query_tokens / max(1, self.flops))
+        return min(max(affordable, CHECKED_ROWS[0]), CHECKED_ROWS[-1])
+
+    def _checked_rows(self) -> int:
+        """Return the most rows whose reference values a result check keeps."""
+        return min(self.query_tokens, self._sample_size() + self.batch)
+
+    @staticmethod
+    def _hard_pages(inputs: Arguments, names: KeyNames, generator: torch.Generator) -> dict[str, Any]:
+        """Return a block table whose pages are in another order, if the keys are paged."""
+        if inputs[names.layout] != "PA_BSND":
+            return {}
+        table, page_size = inputs["block_table"].clone(), inputs["key"].shape[1]
+        used = torch.arange(table.shape[1]) * page_size < inputs[names.lengths][:, None]
+        # One cycle through all the used entries, so that each of them changes.
+        pages, order = table[used], torch.randperm(int(used.sum()), generator=generator)
+        pages[order] = pages[order.roll(1)]
+        table[used] = pages
+        return {"block_table": table}
 
     @staticmethod
     def _fields_of(arguments: Arguments, names: KeyNames) -> dict[str, Any]:

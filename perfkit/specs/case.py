@@ -12,9 +12,9 @@ import torch
 
 from perfkit.display import as_html
 from perfkit.errors import ContractError, require_among, require_integer
-from perfkit.specs.accuracy import Checker
+from perfkit.specs.accuracy import Checker, checked_tolerance
 from perfkit.specs.rules import Arguments, Operator
-from perfkit.specs.tensors import checksum, copied
+from perfkit.specs.tensors import checksum, copied, held_bytes, replaced
 
 # Beyond this, a size in bytes could overflow torch's int64.
 MAX_ELEMENTS = 2**56
@@ -39,6 +39,8 @@ class Case(ABC):
     operators: ClassVar[tuple[Operator, ...]] = ()
     derived: ClassVar[tuple[str, ...]] = ()
     """Properties that a results table shows beside the fields."""
+    free_fields: ClassVar[tuple[str, ...]] = ("name",)
+    """Fields that do not describe the inputs, so that a case from `from_inputs` may change them."""
 
     name: str = ""
     given: Given | None = None
@@ -88,12 +90,29 @@ class Case(ABC):
         seed = require_integer(self.op, "seed", seed, 0)
         if self.given:
             for name, value in self.describing(self.given.arguments).fields().items():
-                if name != "name" and getattr(self, name) != value:
+                if name not in self.free_fields and getattr(self, name) != value:
                     reason = f"expected {value!r}, as in the tensors it was made from; given=None drops them"
                     raise ContractError(self.op, name, getattr(self, name), reason)
             return copied(self.given.arguments, device)
         arguments = self._generate(torch.Generator().manual_seed(seed))
         return arguments if str(device) == "cpu" else copied(arguments, device)
+
+    def hard_inputs(self, inputs: Arguments, seed: int = 0) -> dict[str, Any]:
+        """Return the check's second set of inputs: `inputs`, on the CPU, with other values in the tensors."""
+        seed = require_integer(self.op, "seed", seed, 0)
+        # With the seed itself, a case that draws its inputs again would draw the same values.
+        generator = torch.Generator().manual_seed(seed ^ 0x5BD1E995)
+        return replaced(inputs, self._hard_values(inputs, generator))
+
+    def _hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
+        """Return new values for the tensors in `inputs`, by name. The default is another random draw."""
+        values = self._generate(generator)
+        return {name: value for name, value in values.items() if name in inputs}
+
+    def _stored_bytes(self, input_bytes: int) -> int:
+        """Return the memory of the inputs, their saved copy and the hard set."""
+        # A user's cache may be far larger than the part that the case reads.
+        return 3 * max(input_bytes, held_bytes(self.given.arguments) if self.given else 0)
 
     def outline(self) -> dict[str, Any]:
         """The inputs as meta tensors, which have shapes and dtypes and take no memory."""
@@ -116,9 +135,19 @@ class Case(ABC):
     def checker(self, inputs: Arguments) -> Checker:
         """What judges results for these inputs, which are on the CPU."""
 
-    def check(self, inputs: Arguments, result: Any) -> float:
-        """The largest scaled error in `result`. Raises `Mismatch` if the result is wrong."""
-        return self.checker(copied(self.operator.check(inputs), "cpu"))(result)
+    def check(
+        self, inputs: Arguments, result: Any, *, tolerance: float | None = None, seed: int = 0
+    ) -> float:
+        """Return the largest scaled error in `result`. Raises `Mismatch` if the result is wrong.
+
+        Args:
+            inputs: The arguments that gave `result`.
+            result: What the kernel returned.
+            tolerance: The largest scaled error to accept, in place of the default limits.
+            seed: Chooses the rows to compare, where there are too many to compare all.
+        """
+        tolerance, seed = checked_tolerance(self.op, tolerance), require_integer(self.op, "seed", seed, 0)
+        return self.checker(copied(self.operator.check(inputs), "cpu")).using(seed, tolerance)(result)
 
     def fields(self) -> dict[str, Any]:
         return {

@@ -72,6 +72,7 @@ class Batch:
         self.query_dims = tuple(query.shape[:-2])
         self.row_count = math.prod(self.query_dims)
         self.page_size = key.shape[1] if self.layout_key == "PA_BSND" else 0
+        self._slots = key.shape[0 if self.layout_key == "TND" else 1]
         self._block_table = arguments.get("block_table")
 
         if self.layout_query == "TND":
@@ -101,6 +102,12 @@ class Batch:
     def by_page(self, tensor: Tensor) -> Tensor:
         """A view of a key-side tensor as `[pages, slots, ...]`, without the axis of its one head."""
         return (tensor[None] if self.layout_key == "TND" else tensor).squeeze(2)
+
+    def capacity(self, request: Request) -> int:
+        """How many key positions of a request have memory. Those from `kv_len` on are not its keys."""
+        if self.page_size:
+            return int(ceil_div(request.kv_len, self.page_size) * self.page_size)
+        return int(self._slots - request.first_key)
 
     def locate(self, request: Request, positions: Tensor) -> tuple[Tensor, Tensor]:
         """The page and slot of each of a request's key positions."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from perfkit.specs.accuracy import Checker
 from perfkit.specs.attention.case import SparseAttention
+from perfkit.specs.attention.checker import AttentionChecker
 from perfkit.specs.attention.contract import attention_of
 from perfkit.specs.attention.reference import AttentionCall
 from perfkit.specs.batch_case import BatchCase
@@ -90,7 +91,7 @@ class Pipeline(BatchCase):
 
     @property
     def memory_bytes(self) -> int:
-        return self.indexer.memory_bytes + self.attention.memory_bytes
+        return self.indexer.memory_bytes + self.attention.memory_bytes + self._stored_bytes(0)
 
     def _stage_fields(self) -> dict[str, Any]:
         return {name: value for name, value in self.fields().items() if name != "index_heads"}
@@ -105,21 +106,36 @@ class Pipeline(BatchCase):
         del attention["sparse_indices"]
         return {"indexer": indexer, "attention": attention}
 
+    def _hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
+        attention = self.attention._hard_values(_with_blank_indices(**inputs), generator)
+        del attention["sparse_indices"]
+        return {"indexer": self.indexer._hard_values(inputs["indexer"], generator), "attention": attention}
+
     def checker(self, inputs: Arguments) -> Checker:
-        return _PipelineChecker(self, inputs["indexer"], inputs["attention"])
+        attention = AttentionCall(_with_blank_indices(**inputs))
+        return _PipelineChecker(
+            self.indexer.checker(inputs["indexer"]),
+            AttentionChecker(attention, self.attention._sample_size()),
+        )
 
 
 class _PipelineChecker(Checker):
     """Judges attention on the indices that the variant chose, since near-ties allow several choices."""
 
-    def __init__(self, case: Pipeline, indexer: Arguments, attention: Arguments) -> None:
-        self._case, self._attention = case, attention
-        self._selection = case.indexer.checker(indexer)
-        attended = AttentionCall(_with_blank_indices(indexer, attention))
-        self.outputs = [self._selection.outputs[0], attended.outputs[0]]
+    def __init__(self, selection: Checker, attention: AttentionChecker) -> None:
+        self._selection, self._attention = selection, attention
+        self.outputs = [selection.outputs[0], attention.outputs[0]]
+
+    def using(self, seed: int, tolerance: float | None) -> Self:
+        self._selection.using(seed, tolerance)
+        self._attention.using(seed, tolerance)
+        return self
 
     def compare(self, tensors: Sequence[Tensor]) -> float:
-        indices, out = tensors
-        selection_error = self._selection.compare([indices])
-        attention = self._case.attention.checker({**self._attention, "sparse_indices": indices.cpu()})
-        return max(selection_error, attention.compare([out]))
+        indices, out = (tensor.cpu() for tensor in tensors)
+        try:
+            selection_error = self._selection.compare([indices])
+            self._attention.use_indices(indices)
+            return max(selection_error, self._attention.compare([out]))
+        finally:
+            self.revision = self._selection.revision + self._attention.revision

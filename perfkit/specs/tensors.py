@@ -1,13 +1,17 @@
-"""Copies and checksums of whole argument sets."""
+"""Copying, refilling and checksumming whole argument sets."""
 
+import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from perfkit.specs.rules import Arguments
+
+# How many values to draw for `repeated`. A prime, so that no row or tile size repeats with it.
+POOL_SIZE = 65521
 
 
 def span(tensor: Tensor) -> Tensor:
@@ -35,6 +39,41 @@ def copied(arguments: Arguments, device: str | torch.device) -> dict[str, Any]:
         return copies[view]
 
     return dict(copy(arguments))
+
+
+def replaced(arguments: Arguments, values: Arguments) -> dict[str, Any]:
+    """Return `arguments` with new values for some tensors. Shapes, dtypes and strides stay as they are.
+
+    A tensor that is passed twice stays one tensor, and takes the last values given for it.
+    """
+    new_tensors: dict[object, Tensor] = {}
+    result = dict(arguments)
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            result[name] = replaced(arguments[name], value)
+        elif isinstance(value, Tensor):
+            new_tensors[_view_of(arguments[name])] = _laid_out_like(arguments[name], value)
+    for name, value in arguments.items():
+        if isinstance(value, Tensor):
+            result[name] = new_tensors.get(_view_of(value), value)
+    return result
+
+
+def _laid_out_like(model: Tensor, values: Tensor) -> Tensor:
+    if model.is_contiguous() and values.is_contiguous():
+        return span(values.to(model.dtype)).as_strided(model.shape, model.stride())
+    tensor = torch.zeros_like(span(model)).as_strided(model.shape, model.stride())
+    # An expanded axis has memory for its first entry only.
+    stored = tuple(slice(None) if stride else slice(1) for stride in model.stride())
+    tensor[stored] = values[stored].to(model.dtype)
+    return tensor
+
+
+def repeated(pool: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return a tensor of `shape` that repeats the values of `pool`. This is far faster than drawing them."""
+    count = math.prod(shape)
+    whole, rest = divmod(count, pool.numel())
+    return torch.cat([pool.flatten()] * whole + [pool.flatten()[:rest]]).view(tuple(shape))
 
 
 def checksum(value: Any) -> int:

@@ -151,6 +151,8 @@ def read_cell(field: dataclasses.Field[Any], cell: str) -> Any:
         return _WORDS[word]
     if whole := re.fullmatch(_INTEGER, word):
         return int(whole[1])
+    if field.type is float and re.fullmatch(r"\d+(\.\d+)?(e[+-]?\d+)?", word):
+        return float(word)
     # A spreadsheet shows 131072 as 1.31E+05, so an exponent is accepted only if it hides no digit.
     if (short := re.fullmatch(r"(\d)[.,]?(\d*)e\+?(\d+)", word)) and len(short[2]) == int(short[3]):
         return int(short[1] + short[2])
@@ -160,5 +162,7 @@ def read_cell(field: dataclasses.Field[Any], cell: str) -> Any:
         return tuple(map(int, re.findall(r"\d+", word)))
     if re.fullmatch(r"[\d\s.,;'’+e()[\]x×-]+", word):
         reason = f"expected a whole number with no thousands mark, or a list like (3, 4) or 3x4, got {cell!r}"
+        if field.type is float:
+            reason = f"expected a number above 0 with no thousands mark, like 100 or 6.3, got {cell!r}"
         raise ContractError("read_cases", field.name, cell, reason)
     return cell.upper() if isinstance(field.default, str) and field.default.isupper() else word

@@ -1,58 +1,145 @@
 """A case's inputs on a device, and the result check of each variant."""
 
-import math
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from perfkit.devices import Device
+from perfkit.devices.sampling import let_threads_rest
+from perfkit.errors import ContractError
 from perfkit.specs import Case
-from perfkit.specs.tensors import checksum, copied
+from perfkit.specs.accuracy import Mismatch
+from perfkit.specs.tensors import copied
+from perfkit.workers.inputs import InputMemory, Path, spoil
+from perfkit.workers.passed import PassedResults
 from perfkit.workers.settings import Settings
 
-# A larger output is judged by a sample, which is quicker than copying all of it to the host.
-_REMEMBERED_BYTES = 2**25
+# Inputs up to this size are compared after every timed call. Larger ones only when there is a reason.
+ALWAYS_COMPARED_BYTES = 2**22
+
+
+class InputSet(NamedTuple):
+    """One set of input values on the host, and the judge of results for it."""
+
+    name: str
+    values: dict[Path, Tensor]
+    results: PassedResults
 
 
 class LoadedCase:
+    """`inputs` are the timed inputs on the device. They stay the same tensor objects."""
+
     def __init__(self, case: Case, device: Device, settings: Settings) -> None:
-        on_host = case.operator.check(case.inputs("cpu", settings.seed), settings.soc or device.soc)
-        self.case, self._device, self._checker = case, device, case.checker(on_host)
-        self.inputs = on_host if device.kind == "cpu" else copied(on_host, device.name)
-        self._written = [output.name for output in self._checker.outputs if output.name in on_host]
-        self._errors: dict[tuple[int, ...], float] = {}
-        self._checksums = {
-            name: checksum(value) for name, value in on_host.items() if name not in self._written
-        }
+        self.case, self._device = case, device
+        timed = case.operator.check(case.inputs("cpu", settings.seed), settings.soc or device.soc)
+        self.inputs = copied(timed, device.name)
+        hard = case.hard_inputs(timed, settings.seed)
+        checker = case.checker(timed).using(settings.seed, settings.tolerance)
+        # Another seed, so that the two sets are checked on different rows.
+        hard_checker = case.checker(hard).using(settings.seed + 1, settings.tolerance)
+        self._outputs = checker.outputs
+        self._passed_in = [output.name for output in self._outputs if output.name in timed]
+        self._memory = InputMemory(self.inputs, self._passed_in)
+        self._timed = InputSet("timed", self._memory.values_in(timed), PassedResults(checker))
+        self._hard = InputSet("hard", self._memory.values_in(hard), PassedResults(hard_checker))
+        self._compares_every_call = self._memory.nbytes <= ALWAYS_COMPARED_BYTES
+        self._has_uncompared_calls = False
 
     def check(self, function: Callable[..., Any]) -> float:
-        self._spoil_outputs()
-        result = function(**self.inputs)
-        self._device.synchronise()
-        error = self._error_of(result)
-        # An output that is passed in must hold the result too, whatever the variant returned.
-        passed_in = [self.inputs[name] for name in self._written]
-        return self._error_of(passed_in) if any(tensor is not result for tensor in passed_in) else error
+        """Call `function` on the timed and on the hard inputs, and return its largest scaled error.
 
-    def _error_of(self, result: Any) -> float:
-        """Most tilings give the same bits, and a checksum costs far less than judging them again."""
-        tensors = result if isinstance(result, tuple | list) else [result]
-        if not all(isinstance(one, torch.Tensor) and one.nbytes <= _REMEMBERED_BYTES for one in tensors):
-            return self._checker(result)
-        if (sums := tuple(map(checksum, tensors))) not in self._errors:
-            self._errors[sums] = self._checker(result)
-        return self._errors[sums]
-
-    def changed_inputs(self) -> list[str]:
+        Raises `Mismatch` if a result is wrong or an input was changed. `inputs` are always restored.
+        """
+        if self._has_uncompared_calls:
+            # Any damage is from another variant's timed calls.
+            self.repair_inputs()
+        timed_error = self._check_on(self._timed, function)
         try:
-            return [name for name, before in self._checksums.items() if checksum(self.inputs[name]) != before]
-        except RuntimeError:
+            self._memory.write(self._hard.values)
+            return max(timed_error, self._check_on(self._hard, function))
+        except (Mismatch, ContractError):
+            raise
+        except Exception as error:
+            raise RuntimeError(f"on the hard inputs, {type(error).__name__}: {error}") from error
+        finally:
             # A faulted device fails every copy. The variant's own error is the one to report.
-            return []
+            with suppress(RuntimeError):
+                self._memory.write(self._timed.values)
 
-    def _spoil_outputs(self) -> None:
-        """Overwrite the memory that outputs will take, or a variant could pass on the last one's result."""
-        for name, shape, dtype in self._checker.outputs:
-            spoilt = self.inputs.get(name, torch.empty(shape, dtype=dtype, device=self._device.name))
-            spoilt.fill_(math.nan if dtype.is_floating_point or dtype.is_complex else -2)
+    def spoil_outputs(self) -> None:
+        """Overwrite the outputs that are passed in, so that a call cannot pass on an earlier result."""
+        self._has_uncompared_calls = True
+        self._memory.spoil_outputs()
+
+    def check_timed(self, result: Any) -> None:
+        """Raise `Mismatch` if a timed call's `result` is wrong, or if the call changed its inputs."""
+        self._device.synchronise()
+        judged_before = self._timed.results.judged
+        try:
+            self._judge_timed(result)
+        finally:
+            if self._timed.results.judged != judged_before:
+                let_threads_rest()
+
+    def repair_inputs(self) -> list[str]:
+        """Restore the timed inputs that were changed, and return their names."""
+        self._has_uncompared_calls = False
+        with suppress(RuntimeError):
+            return self._memory.repair(self._timed.values)
+        return []
+
+    def _check_on(self, input_set: InputSet, function: Callable[..., Any]) -> float:
+        self._memory.spoil_outputs()
+        self._spoil_free_memory()
+        try:
+            result = function(**self.inputs)
+            self._device.synchronise()
+        except BaseException:
+            with suppress(RuntimeError):
+                self._memory.repair(input_set.values)
+            raise
+        try:
+            if changed := self._memory.repair(input_set.values):
+                raise Mismatch(f"it changed its input {', '.join(changed)}")
+            return self._error_of(result, input_set)
+        except Mismatch as error:
+            raise Mismatch(f"on the {input_set.name} inputs, {error}") from None
+
+    def _judge_timed(self, result: Any) -> None:
+        if not (self._compares_every_call or self._memory.were_touched()):
+            self._has_uncompared_calls = True
+        elif changed := self.repair_inputs():
+            raise Mismatch(f"in a timed call, it changed its input {', '.join(changed)}")
+        try:
+            self._error_of(result, self._timed, keep_copy=self._device.kind != "cpu")
+        except Mismatch as error:
+            if self._has_uncompared_calls and self.repair_inputs():
+                # Any variant may have done the damage, so none is blamed. The next time will show which.
+                self._compares_every_call = True
+                return
+            raise Mismatch(f"a timed call's output was wrong: {error}") from None
+
+    def _error_of(self, result: Any, input_set: InputSet, keep_copy: bool = False) -> float:
+        error = input_set.results.error_of(result, keep_copy)
+        # An output that is passed in must hold the result too, whatever the variant returned.
+        returned = result if isinstance(result, tuple | list) else [result]
+        expected = [
+            self.inputs[output.name] if output.name in self._passed_in else tensor
+            for output, tensor in zip(self._outputs, returned, strict=True)
+        ]
+        if any(tensor is not other for tensor, other in zip(expected, returned, strict=True)):
+            error = max(error, input_set.results.error_of(expected, keep_copy))
+        return error
+
+    def _spoil_free_memory(self) -> None:
+        """Overwrite the memory that new outputs will probably get, since it may hold an earlier result."""
+        blocks = [
+            torch.empty(shape, dtype=dtype, device=self._device.name)
+            for name, shape, dtype in self._outputs
+            if name not in self._passed_in
+        ]
+        for block in blocks:
+            spoil(block)

@@ -6,6 +6,7 @@ from perfkit.chips import family_of
 from perfkit.devices.sampling import CACHE_MODES
 from perfkit.errors import ContractError, require_among, require_integer, require_real
 from perfkit.profiles.passes import Counters, counter_groups
+from perfkit.specs.accuracy import checked_tolerance
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,5 @@ def checked_settings(
     if soc is not None:
         family_of(soc, op)
     groups = tuple(counter_groups(counters, op))
-    return Settings(
-        cache, timer, groups, effort or Effort(), require_integer(op, "seed", seed, 0), soc, tolerance
-    )
+    seed, tolerance = require_integer(op, "seed", seed, 0), checked_tolerance(op, tolerance)
+    return Settings(cache, timer, groups, effort or Effort(), seed, soc, tolerance)

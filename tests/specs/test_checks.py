@@ -44,8 +44,8 @@ def edited(result, output, index, value):
         (ATTENTION, {}, lambda r: (r[0] * 1.03, *r[1:]), "scaled error"),
         (ATTENTION, {}, lambda r: edited(r, 0, (0, 1), 0), "scaled error"),
         (ATTENTION, {}, lambda r: edited(r, 0, (1, 1, 0, 0), torch.nan), "sees no key"),
-        (ATTENTION, {"return_softmax_lse": True}, lambda r: (r[0], r[1] * 1.01, r[2]), "softmax_max"),
-        (ATTENTION, {"return_softmax_lse": True}, lambda r: (r[0], r[1], r[2] * 1.01), "softmax_sum"),
+        (ATTENTION, {"return_softmax_lse": True}, lambda r: (r[0], r[1] * 1.03, r[2]), "softmax_max"),
+        (ATTENTION, {"return_softmax_lse": True}, lambda r: (r[0], r[1], r[2] * 1.1), "softmax_sum"),
     ],
 )
 def test_wrong_results_fail(case, extra, spoil, words):

@@ -1,7 +1,6 @@
-"""The sparse attention case, and the check of its result."""
+"""The sparse attention case."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -10,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perfkit.specs.accuracy import Checker, Mismatch, scaled_error
+from perfkit.specs.accuracy import Checker
+from perfkit.specs.attention.checker import AttentionChecker
 from perfkit.specs.attention.contract import ABSORBED_MLA, ATTENTION, QUANT_ATTENTION, QUANT_ATTRIBUTES
-from perfkit.specs.attention.reference import NAMES, Attended, AttentionCall
-from perfkit.specs.batch_case import CHECKED_ROWS, BatchCase
-from perfkit.specs.layout import Batch, Request
+from perfkit.specs.attention.hard import hard_values
+from perfkit.specs.attention.reference import NAMES, AttentionCall
+from perfkit.specs.batch_case import BatchCase
+from perfkit.specs.layout import Batch
 from perfkit.specs.quant import LATENT_DIM, PACKED_BYTES, ROPE_DIM, STORAGE, pack_kv
 from perfkit.specs.rules import Arguments
 
@@ -22,7 +23,6 @@ KEY_DIM = LATENT_DIM + ROPE_DIM
 FLOPS_PER_HEAD_AND_KEY = 2 * (KEY_DIM + LATENT_DIM)
 # DeepSeek-V3.2's, before its YaRN correction. The value has no effect on speed.
 SCALE = 192**-0.5
-STATISTICS_TOLERANCE = 1e-4
 
 
 class Selected(NamedTuple):
@@ -83,12 +83,13 @@ class SparseAttention(BatchCase):
     @property
     def memory_bytes(self) -> int:
         rows, slots = math.prod(self.query_dims), math.prod(self.key_dims)
-        cache = slots * (2 * KEY_DIM + (2 * PACKED_BYTES if self.quant else 0))
+        row_bytes = 2 * self.heads * KEY_DIM
+        stored = self._stored_bytes(slots * self.cache_bytes_per_token + rows * (row_bytes + 4 * self.topk))
+        making = slots * (2 * KEY_DIM if self.quant else 0) + rows * (row_bytes + 64 * KEY_DIM)
         selected = min(self.topk * self.block_size, self.longest_kv_len)
-        reference = (
-            16 * selected * (KEY_DIM + self.heads) + 4 * min(rows, CHECKED_ROWS[-1]) * self.heads * KEY_DIM
-        )
-        return cache + rows * (8 * self.heads * KEY_DIM + 4 * self.topk) + reference
+        reference = 16 * selected * (KEY_DIM + 2 * self.heads) + 4 * self._checked_rows() * row_bytes
+        # A result, its copy on the host, and an earlier result for each set of inputs.
+        return stored + making + reference + 4 * rows * row_bytes
 
     @property
     def selected(self) -> list[Selected]:
@@ -173,57 +174,9 @@ class SparseAttention(BatchCase):
                     indices[row, :count] = favourites[favourites < blocks][:count]
         return torch.from_numpy(indices).view(*batch.query_dims, 1, self.topk)
 
+    def _hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
+        pages = self._hard_pages(inputs, NAMES, generator)
+        return pages | hard_values({**inputs, **pages}, generator)
+
     def checker(self, inputs: Arguments) -> Checker:
-        call = AttentionCall(inputs)
-        return _AttentionChecker(call, self._rows_to_check(call.batch))
-
-
-class _AttentionChecker(Checker):
-    """Compares sampled rows. The error is a fraction of the largest magnitude in that head's output."""
-
-    def __init__(self, call: AttentionCall, rows: Sequence[tuple[Request, int]]) -> None:
-        self.outputs, self._call = call.outputs, call
-        self._expected = {row: call.attend(request, row) for request, row in rows}
-        self._request_of = {row: request for request, row in call.batch.seeing_rows()}
-
-    def compare(self, tensors: Sequence[Tensor]) -> float:
-        out = self._call.batch.by_row(tensors[0].cpu())
-        asked_for = tensors[1:] if self._call.returns_statistics else ()
-        statistics = [tensor.cpu().reshape(out.shape[:2]) for tensor in asked_for]
-        self._check_rows_without_keys([out, *statistics])
-
-        # A row that is all zero or not finite was probably never written, so it joins the sample.
-        peaks = out.flatten(1).abs().amax(1)
-        suspects = [
-            row
-            for row in (~peaks.isfinite() | (peaks == 0)).nonzero().flatten().tolist()
-            if row in self._request_of
-        ]
-        extra = {row: self._call.attend(self._request_of[row], row) for row in suspects[: CHECKED_ROWS[0]]}
-        errors = [
-            self._check_row(row, expected, out, statistics)
-            for row, expected in (self._expected | extra).items()
-        ]
-        return max(errors, default=0.0)
-
-    def _check_rows_without_keys(self, tensors: Sequence[Tensor]) -> None:
-        batch = self._call.batch
-        # Nothing defines the TND rows after the last prefix sum.
-        defined = batch.requests[-1].rows.stop if batch.layout_query == "TND" else batch.row_count
-        rows = [row for row in range(defined) if row not in self._request_of]
-        for tensor, output in zip(tensors, self.outputs, strict=False):
-            for (place,) in (tensor[rows] != 0).flatten(1).any(1).nonzero()[:1].tolist():
-                raise Mismatch(f"{output.name}[row {rows[place]}]: expected 0 in a row that sees no key")
-
-    def _check_row(self, row: int, expected: Attended, out: Tensor, statistics: Sequence[Tensor]) -> float:
-        # A logit's rounding error grows with its size, and passes through exp into the sum.
-        logit_scale = expected.max.abs().clamp(min=1)
-        scales = logit_scale, expected.sum.clamp(min=1) * (logit_scale / 10).clamp(min=1)
-        for actual, wanted, scale, output in zip(
-            statistics, expected[1:], scales, self.outputs[1:], strict=False
-        ):
-            scaled_error(f"{output.name}[row {row}]", actual[row], wanted, scale, STATISTICS_TOLERANCE)
-        limits = torch.finfo(out.dtype)
-        scale = expected.out.nan_to_num(0, 0, 0).abs().amax(1, keepdim=True).clamp(min=limits.tiny)
-        # One step for rounding the output, and one for rounding the probabilities, as the vendor does.
-        return scaled_error(f"attention_out[row {row}]", out[row], expected.out, scale, 2 * limits.eps)
+        return AttentionChecker(AttentionCall(inputs), self._sample_size())

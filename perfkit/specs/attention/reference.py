@@ -67,13 +67,16 @@ class AttentionCall:
 
     def attend(self, request: Request, row: int) -> Attended:
         keys = self.keys(request, self.selected(request, row))
-        logits = self.scale * (self.queries(row) @ keys.T)
+        return self.weigh(self.scale * (self.queries(row) @ keys.T), keys)
+
+    def weigh(self, logits: Tensor, keys: Tensor) -> Attended:
+        """The softmax of one query's logits, applied to its keys. Overwrites `logits`."""
         if self.sinks is not None:
             logits = torch.cat([logits, self.sinks[:, None]], 1)
         if logits.shape[1] == 0:
             return Attended(*(part[0] for part in self.blank(1)))
         largest = logits.amax(1)
-        weights = (logits - largest[:, None]).exp()
+        weights = logits.sub_(largest[:, None]).exp_()
         total = weights.sum(1)
         return Attended(weights[:, : len(keys)] @ keys[:, :LATENT_DIM] / total[:, None], largest, total)
 

@@ -51,6 +51,13 @@ class IndexerCall:
         scores = (self.weights[row] @ dots) * key_scales[:visible]
         return scores if self.quant == "int8" else scores.bfloat16().float()
 
+    def plain_scores(self, row: int, visible: int, keys: Tensor, key_scales: Tensor | None) -> Tensor:
+        """The scores of a plain implementation, which rounds each product to 16 bits."""
+        dtype = torch.bfloat16 if self.quant else self.query.dtype
+        dots = (self.queries(row) @ keys[:visible].T).relu_().to(dtype)
+        scores = (self.weights[row, :, None] * dots).to(dtype).sum(0, dtype=torch.float32)
+        return scores if key_scales is None else scores * key_scales[:visible]
+
     @property
     def outputs(self) -> list[Output]:
         indices = Output("sparse_indices", (*self.batch.query_dims, 1, self.topk), torch.int32)

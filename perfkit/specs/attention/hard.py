@@ -1,0 +1,128 @@
+"""Attention's hard inputs: rows that list hidden keys and end in -1, and very large logits."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perfkit.specs.attention.reference import NAMES, AttentionCall
+from perfkit.specs.layout import Batch, Request, ceil_div
+from perfkit.specs.quant import LATENT_DIM, QUANT_OF, ROPE_DIM, SCALE_GROUP, pack_kv
+from perfkit.specs.rules import Arguments
+from perfkit.specs.tensors import POOL_SIZE, repeated
+
+# How many different keys there are. A prime, so that no page size repeats with it.
+_POOL_KEYS = 2039
+# The last rope value of every key. Through it, a query can shift all its logits at once.
+_COMMON_VALUE = 4.0
+# Logits far beyond exp's range of 88. They are also far apart, so that rounding cannot change the winner,
+# and a correct 16-bit kernel stays accurate.
+_HIDDEN_LOGIT, _WINNER_LOGIT, _SECOND_LOGIT, _NEGATIVE_SHIFT = 600.0, 300.0, 130.0, -600.0
+# With a smaller scale the logits shrink, since larger dot products would overflow float16.
+_SMALLEST_SCALE = 1 / 32
+_HEAD_KINDS = 4
+
+
+def hard_values(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
+    """Return new values for an attention call's queries, keys, indices and sinks."""
+    values = _keys(inputs, generator)
+    if "sinks" in inputs:
+        values["sinks"] = 4 * torch.randn(inputs["sinks"].shape, generator=generator, dtype=torch.float32)
+    values["sparse_indices"] = _indices(inputs, np.random.default_rng(generator.initial_seed()))
+    query = _queries(AttentionCall({**inputs, **values}), generator).view(*inputs["query"].shape[:-1], -1)
+    if "query_rope" in inputs:
+        return values | {"query": query[..., :LATENT_DIM], "query_rope": query[..., LATENT_DIM:]}
+    return values | {"query": query}
+
+
+def _keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
+    key, dtype = inputs["key"], inputs["query"].dtype
+    count = min(_POOL_KEYS, math.prod(key.shape[:-1]))
+    latent = torch.randn(count, LATENT_DIM, generator=generator, dtype=torch.float32)
+    # No value is quantised to 0, because a 0 in the result makes the check compute that row's reference.
+    latent += 0.05 * latent.sign()
+    # Each group of a quantised key gets a clearly different scale.
+    groups = latent.view(count, -1, SCALE_GROUP)
+    groups *= 0.5 + torch.rand(*groups.shape[:2], 1, generator=generator, dtype=torch.float32)
+    rope = torch.randn(count, ROPE_DIM, generator=generator, dtype=dtype)
+    rope[:, -1] = _COMMON_VALUE
+    if quant := QUANT_OF.get(key.dtype):
+        values = {"key": repeated(pack_kv(latent, rope, quant).view(torch.uint8), key.shape).view(key.dtype)}
+    else:
+        values = {
+            "key": repeated(latent.to(dtype), key.shape),
+            "key_rope": repeated(rope, inputs["key_rope"].shape),
+        }
+    # `value` is the key. The quantised operator also takes its latent part, or a tensor that is not read.
+    value = values["key"][..., : inputs["value"].shape[-1]] if inputs["value"].ndim else None
+    if value is not None and value.shape == inputs["value"].shape:
+        values["value"] = value
+    return values
+
+
+def _indices(inputs: Arguments, rng: np.random.Generator) -> Tensor:
+    batch, shape = Batch(inputs, NAMES), inputs["sparse_indices"].shape
+    block_size, topk = inputs["sparse_block_size"], shape[-1]
+    indices = np.full((batch.row_count, topk), -1, np.int32)
+    for number, (request, row) in enumerate(batch.seeing_rows()):
+        visible = ceil_div(request.visible(row), block_size)
+        hidden = batch.capacity(request) // block_size - visible
+        # The vendor's implementations disagree on a row with more entries than visible blocks.
+        most = min(topk, visible)
+        lengths = (2 * most // 3) | 1, 3, most, int(rng.integers(1, max(2, most // 8)))
+        length = min(most, max(lengths[number % 4], 2))
+        hidden_count = max(0, min(hidden, length // 2))
+        # The blocks on both sides of the mask's edge are always listed.
+        older = rng.choice(visible - 1, length - hidden_count - 1, replace=False)
+        entries = np.concatenate([visible + np.arange(hidden_count), older, [visible - 1]])
+        # A row that is not shuffled starts with its hidden keys, so a whole tile may be masked.
+        indices[row, :length] = rng.permutation(entries) if number % 3 else entries
+    return torch.from_numpy(indices).view(shape)
+
+
+def _queries(call: AttentionCall, generator: torch.Generator) -> Tensor:
+    """Return `[rows, heads, 576]` queries. Three heads in four point at keys that kernels often miss."""
+    dtype, width = call.query.dtype, LATENT_DIM + ROPE_DIM
+    dot_per_logit = math.copysign(1 / max(abs(call.scale), _SMALLEST_SCALE), call.scale)
+    aims = torch.zeros(call.batch.row_count, _HEAD_KINDS, width, dtype=torch.float32)
+    for request in call.batch.requests:
+        if rows := request.seeing_rows:
+            aims[rows.start : rows.stop] = _aims(call, request)
+    # The noise alone gives logits of about 1, so in the fourth head every listed key counts.
+    noise = torch.randn(POOL_SIZE, generator=generator, dtype=torch.float32) * (dot_per_logit / 32)
+    query = repeated(noise.to(dtype), (call.batch.row_count, call.heads, width))
+    aims = (aims * dot_per_logit).to(dtype)
+    rows = torch.arange(call.batch.row_count)
+    for head in range(min(_HEAD_KINDS, call.heads)):
+        # The kinds move from row to row, so that even a single head meets all of them.
+        query[:, head::_HEAD_KINDS] += aims[rows, (head + rows // 4) % _HEAD_KINDS][:, None]
+    return query
+
+
+def _aims(call: AttentionCall, request: Request) -> Tensor:
+    """Return four vectors for each row of a request. Their dot products with keys are the wanted logits."""
+    rows, size = request.seeing_rows, call.block_size
+    visible = np.array([request.visible(row) for row in rows])
+    entries = call.indices[rows.start : rows.stop].numpy()
+    is_visible = (entries >= 0) & (entries < ceil_div(visible, size)[:, None])
+    first_entry = entries[np.arange(len(rows)), is_visible.argmax(1)]
+    last_entry = entries[np.arange(len(rows)), -1 - is_visible[:, ::-1].argmax(1)]
+    has_hidden = visible < call.batch.capacity(request)
+
+    def towards(positions: np.ndarray) -> Tensor:
+        keys = call.keys(request, torch.from_numpy(positions).long())
+        keys[:, -1] = 0
+        return keys / keys.square().sum(1, keepdim=True)
+
+    newest, first = towards(visible - 1), towards(first_entry * size)
+    last = towards(np.minimum((last_entry + 1) * size, visible) - 1)
+    hidden = _HIDDEN_LOGIT * towards(visible - 1 + has_hidden) * torch.from_numpy(has_hidden)[:, None]
+    at_edge = hidden + _WINNER_LOGIT * newest + _SECOND_LOGIT * first
+    at_start = hidden + _WINNER_LOGIT * first + _SECOND_LOGIT * last
+    at_end = _WINNER_LOGIT * last + _SECOND_LOGIT * first
+    # Beside a sink, a head with only negative logits would have an output of 0 and show nothing.
+    if call.sinks is None:
+        at_end[:, -1] = _NEGATIVE_SHIFT / _COMMON_VALUE
+    return torch.stack([at_edge, torch.zeros_like(newest), at_end, at_start], 1)

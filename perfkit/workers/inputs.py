@@ -1,0 +1,116 @@
+"""The tensors that variants are called with: writing a set of values into them, and finding changes."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perfkit.specs.rules import Arguments
+from perfkit.specs.tensors import same_view, span
+
+Path = tuple[str, ...]
+
+_BLOCK_BYTES = 2**20
+
+
+class InputMemory:
+    """Writes to the arguments' memory directly, as another kernel would.
+
+    Addresses and `_version` counters stay as they are, so a cache that is keyed on them goes stale.
+    """
+
+    def __init__(self, arguments: dict[str, Any], outputs: Collection[str]) -> None:
+        self._dicts = [
+            (path, value, dict(value)) for path, value in _walk(arguments) if isinstance(value, dict)
+        ]
+        self._tensors = {path: value for path, value in _walk(arguments) if isinstance(value, Tensor)}
+        # `.data` shares the memory, but has its own shape and version counter.
+        self._views = {path: tensor.data for path, tensor in self._tensors.items()}
+        self._bytes: dict[Path, Tensor] = {}
+        for path, view in self._views.items():
+            is_repeat = any(same_view(view, self._views[earlier]) for earlier in self._bytes)
+            if path[0] not in outputs and not is_repeat:
+                self._bytes[path] = bytes_of(view)
+        self._output_views = [self._views[name,] for name in outputs]
+        self._versions = self._read_versions()
+        self.nbytes = sum(memory.nbytes for memory in self._bytes.values())
+
+    def values_in(self, arguments: Arguments) -> dict[Path, Tensor]:
+        """Return the bytes of another set of arguments, as `write` and `repair` take them."""
+        return {path: bytes_of(value) for path, value in _walk(arguments) if path in self._bytes}
+
+    def write(self, values: Mapping[Path, Tensor]) -> None:
+        for path, memory in self._bytes.items():
+            memory.copy_(values[path])
+
+    def spoil_outputs(self) -> None:
+        for view in self._output_views:
+            spoil(view)
+
+    def were_touched(self) -> bool:
+        """Return whether torch has written to an input since `repair`. A raw pointer leaves no such trace."""
+        return self._read_versions() != self._versions
+
+    def repair(self, values: Mapping[Path, Tensor]) -> list[str]:
+        """Restore whatever differs from `values` or has been reshaped, and return its names."""
+        changed = []
+        for path, arguments, items in self._dicts:
+            if arguments.keys() != items.keys() or any(arguments[name] is not items[name] for name in items):
+                arguments.clear()
+                arguments.update(items)
+                changed.append(path)
+        for path, tensor in self._tensors.items():
+            if not same_view(tensor, self._views[path]):
+                tensor.data = self._views[path]
+                changed.append(path)
+        for path, memory in self._bytes.items():
+            if not same_bytes(memory.cpu(), values[path]):
+                memory.copy_(values[path])
+                changed.append(path)
+        self._versions = self._read_versions()
+        return [".".join(path) for path in dict.fromkeys(changed)]
+
+    def _read_versions(self) -> list[int]:
+        tensors = (self._tensors[path] for path in self._bytes)
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Return the memory that a tensor covers, as a flat view of bytes."""
+    return span(tensor).view(torch.uint8)
+
+
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Compare two flat byte tensors of one length. On the CPU, it wakes no thread and allocates little."""
+    if not first.is_cpu:
+        return torch.equal(first, second)
+    left, right = first.numpy(), second.numpy()
+    whole = len(left) // 8 * 8
+    if not np.array_equal(left[whole:], right[whole:]):
+        return False
+    left, right = left[:whole].view(np.int64), right[:whole].view(np.int64)
+    step = _BLOCK_BYTES // 8
+    return all(
+        np.array_equal(left[start : start + step], right[start : start + step])
+        for start in range(0, len(left), step)
+    )
+
+
+def spoil(tensor: Tensor) -> None:
+    """Fill a tensor with NaN, or with an integer that is neither a position nor -1."""
+    byte = 0xFF if tensor.is_floating_point() or tensor.is_complex() else 0xFE
+    if tensor.is_cpu:
+        # torch's own fill would leave its threads spinning during the next timed call.
+        bytes_of(tensor).numpy().fill(byte)
+    else:
+        bytes_of(tensor).fill_(byte)
+
+
+def _walk(arguments: Arguments, parent: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Yield every argument, and those inside a dict of arguments."""
+    for name, value in arguments.items():
+        yield (*parent, name), value
+        if isinstance(value, Mapping):
+            yield from _walk(value, (*parent, name))

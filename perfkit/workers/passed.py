@@ -1,0 +1,56 @@
+"""Remembering the results that have passed, so that a repeat costs one pass over it."""
+
+from collections import deque
+from typing import Any
+
+from torch import Tensor
+
+from perfkit.specs.accuracy import Checker
+from perfkit.specs.tensors import checksum
+from perfkit.workers.inputs import bytes_of, same_bytes
+
+# Copying a result to the host is slow, so an accelerator keeps the last few. `memory_bytes` counts them.
+KEPT_ON_DEVICE = 2
+
+
+class PassedResults:
+    """Judges results for one set of inputs, and skips only those whose bits have passed before."""
+
+    def __init__(self, checker: Checker) -> None:
+        self._checker, self._revision = checker, checker.revision
+        self._errors: dict[tuple[object, ...], float] = {}
+        self._copies: deque[tuple[list[Tensor], float]] = deque(maxlen=KEPT_ON_DEVICE)
+        self.judged = 0
+        """How many results were new, and went to the checker."""
+
+    def error_of(self, result: Any, keep_copy: bool = False) -> float:
+        """Return the largest scaled error in `result`. Raises `Mismatch` if the result is wrong."""
+        tensors = self._checker.tensors_of(result)
+        self._forget_if_stricter()
+        for copies, error in self._copies:
+            if all(map(_same_bits, tensors, copies)):
+                return error
+        # The limit may depend on the device.
+        key = tuple((tensor.device, checksum(tensor)) for tensor in tensors)
+        if key not in self._errors:
+            self.judged += 1
+            error = self._checker.compare(tensors)
+            self._forget_if_stricter()
+            self._errors[key] = error
+        if keep_copy:
+            self._copies.append(([_packed(tensor).clone() for tensor in tensors], self._errors[key]))
+        return self._errors[key]
+
+    def _forget_if_stricter(self) -> None:
+        if self._revision != self._checker.revision:
+            self._revision = self._checker.revision
+            self._errors.clear()
+            self._copies.clear()
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def _same_bits(tensor: Tensor, copy: Tensor) -> bool:
+    return tensor.device == copy.device and same_bytes(bytes_of(_packed(tensor)), bytes_of(copy))
