@@ -60,6 +60,38 @@ _CONDITIONS = ("origin", "device", "chip", "timer", "cache", "torch_threads", "c
 _MEASURES = ("time_us", "time_lo_us", "time_hi_us", "tflops", "gb_per_s", "max_error", "flops", "bytes")
 
 
+def with_reason_code(row: Row) -> Row:
+    """Return a row of a version 1 file with the `reason_code` that its status and its sentence imply."""
+    if isinstance(row.get("reason_code"), str) and row["reason_code"]:
+        return row
+    # These are version 1's words. They must not follow later changes to the messages.
+    by_words = (
+        (Status.SKIPPED, "ran out before its turn", ReasonCode.NOT_TRIED),
+        (Status.SKIPPED, "over the time budget", ReasonCode.TOO_SLOW),
+        (Status.SKIPPED, "GB of memory, and", ReasonCode.TOO_LARGE),
+        (Status.SKIPPED, "launched no kernel", ReasonCode.NO_KERNEL),
+        (Status.SKIPPED, "no kernel is launched", ReasonCode.NO_KERNEL),
+        (Status.FAILED, "it faulted the device", ReasonCode.DEVICE_FAULT),
+        (Status.FAILED, "its worker exited", ReasonCode.CRASHED),
+        (Status.FAILED, "its worker was killed", ReasonCode.CRASHED),
+        (Status.FAILED, "its worker crashed", ReasonCode.CRASHED),
+        (Status.FAILED, "it timed out: no answer", ReasonCode.TIMED_OUT),
+        (Status.FAILED, "its worker was stopped", ReasonCode.CRASHED),
+        (Status.FAILED, "cannot be sent to a worker", ReasonCode.NOT_COPIED),
+        (Status.FAILED, "a worker could not load it", ReasonCode.NOT_COPIED),
+        (Status.FAILED, "CaptureError: ", ReasonCode.CAPTURE_FAILED),
+        (Status.FAILED, "the capture lacks", ReasonCode.CAPTURE_FAILED),
+        (Status.SKIPPED, "", ReasonCode.UNAVAILABLE),
+        (Status.FAILED, "", ReasonCode.RAISED),
+        (Status.WRONG, "", ReasonCode.WRONG_RESULT),
+        (Status.REJECTED, "", ReasonCode.INVALID),
+    )
+    for status, words, code in by_words:
+        if row.get("status") == status and words in str(row.get("reason", "")):
+            return row | {"reason_code": code.value}
+    return row | {"reason_code": ReasonCode.NONE.value}
+
+
 def results_table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     """Rows as a table. What is missing is NaN.
 

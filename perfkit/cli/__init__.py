@@ -6,7 +6,7 @@ import warnings
 
 import typer
 
-from perfkit.cli import measuring, setting_up
+from perfkit.cli import comparing, measuring, setting_up
 from perfkit.cli.terminal import printable
 from perfkit.errors import CaptureError, ContractError, ToolchainError
 
@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 for command in (
     *(setting_up.init, setting_up.notebooks),
-    *(measuring.read, measuring.sweep, measuring.tune, measuring.compare, measuring.report),
+    *(measuring.read, measuring.sweep, measuring.tune, comparing.compare, measuring.report),
     *(setting_up.doctor, setting_up.selftest),
 ):
     app.command()(command)

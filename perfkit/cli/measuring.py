@@ -99,19 +99,6 @@ def tune(
         tuning.save(path)
 
 
-def compare(
-    old: Annotated[Path, Argument(help="A store.")],
-    new: Annotated[Path, Argument(help="A later store of the same cases.")],
-    min_effect: Annotated[float, Option(help="The smallest change that counts.")] = 0.02,
-    drift: Annotated[float | None, Option(help="The share by which a time may move between runs.")] = None,
-) -> None:
-    """Compare two stored runs. Exits with 1 on a regression."""
-    from perfkit.stats.runs import summary
-
-    show(summary(comparison := pk.compare_runs(old, new, min_effect, drift)))
-    raise Exit(1 if comparison["regression"].any() else 0)
-
-
 def report(
     sources: Annotated[list[Path], Argument(help="Stores, saved tunings and profiles.")],
     output: Annotated[Path, Option("--output", "-o", help="An .html or .md file.")] = Path("report.html"),

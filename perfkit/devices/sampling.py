@@ -8,13 +8,18 @@ import pandas as pd
 import torch
 
 from perfkit.devices.base import Device
+from perfkit.devices.waiting import has_running_threads, read_threads, wait_between
 
 CACHE_MODES = ("cold", "warm")
 WARM_UP_CALLS = 5
 # Warm-up goes on while calls still get this much faster than any before.
 STILL_SPEEDING_UP = 0.8
 # Intel's OpenMP spins for 0.2 s.
-LONGEST_SPIN_S, IDLE_SPELL_S = 0.25, 0.001
+LONGEST_SPIN_S, POLL_S = 0.25, 0.0005
+# A sample is disturbed if it waited for a core for more than this share of its time.
+DISTURBED_SHARE = 0.01
+# Repeats also end after a time, because on a busy machine every attempt of a long call is disturbed.
+MAX_ATTEMPTS, MAX_REPEATING_S = 4, 0.5
 
 
 class Sample(NamedTuple):
@@ -38,11 +43,8 @@ def copy_call(moved_bytes: int, device: Device) -> Callable[[], torch.Tensor]:
 def let_threads_rest() -> None:
     """Wait until this process is idle. OpenMP's threads spin after their work, on cores others need."""
     deadline_s = time.perf_counter() + LONGEST_SPIN_S
-    while time.perf_counter() < deadline_s:
-        before_s = time.process_time()
-        time.sleep(IDLE_SPELL_S)
-        if time.process_time() - before_s < IDLE_SPELL_S / 4:
-            return
+    while has_running_threads() and time.perf_counter() < deadline_s:
+        time.sleep(POLL_S)
 
 
 def prepare_cache(device: Device, call: Callable[[], Any], cache: str) -> None:
@@ -50,10 +52,64 @@ def prepare_cache(device: Device, call: Callable[[], Any], cache: str) -> None:
     (device.flush_cache if cache == "cold" else call)()
 
 
-def take_sample(device: Device, call: Callable[[], Any], cache: str) -> Sample:
+def take_sample(
+    device: Device,
+    call: Callable[[], Any],
+    cache: str,
+    before: Callable[[], Any] | None = None,
+    after: Callable[[Any], Any] | None = None,
+) -> Sample:
+    """Time one call. If it waited for a core, repeat it, and keep the attempt that waited least.
+
+    Args:
+        device: The device that times the call.
+        call: The kernel, with its inputs bound.
+        cache: "cold" or "warm".
+        before: Runs in every attempt, before the cache is prepared.
+        after: Gets every attempt's result, once the clock has stopped. It may raise.
+
+    `spent_s` counts all attempts, without `before` and `after`.
+    """
+    attempts: list[Sample] = []
+    spent_s = 0.0
+    while len(attempts) < MAX_ATTEMPTS and spent_s < MAX_REPEATING_S:
+        if before:
+            before()
+        attempt, result = _attempt(device, call, cache, is_repeat=bool(attempts))
+        if after:
+            after(result)
+        # Free it now, so that the next attempt can use the same memory.
+        del result
+        attempts.append(attempt)
+        spent_s += attempt.spent_s
+        if attempt.wait_us <= DISTURBED_SHARE * attempt.time_us:
+            break
+    # Choosing the shortest time would favour the variant that was repeated most.
+    return min(attempts, key=lambda attempt: attempt.wait_us)._replace(spent_s=spent_s)
+
+
+def _attempt(device: Device, call: Callable[[], Any], cache: str, is_repeat: bool) -> tuple[Sample, Any]:
+    """Prepare the cache and time one call. Returns the sample and the call's result."""
+    result = None
+
+    def keep_result() -> None:
+        nonlocal result
+        result = call()
+
     start_s = time.perf_counter()
+    # Threads that still spin after earlier work, such as the flush, wait for cores without delaying the
+    # call. A repeat lets them stop first. A warm call's own threads stay awake, as in the first attempt.
+    if is_repeat and cache == "warm":
+        let_threads_rest()
     prepare_cache(device, call, cache)
-    return Sample(device.time_us(call), time.perf_counter() - start_s)
+    if is_repeat and cache == "cold":
+        let_threads_rest()
+    first_reading = read_threads()
+    call_start_s = time.perf_counter()
+    time_us = device.time_us(keep_result)
+    elapsed_us = (time.perf_counter() - call_start_s) * 1e6
+    wait_us = wait_between(first_reading, read_threads(), elapsed_us)
+    return Sample(time_us, time.perf_counter() - start_s, wait_us=min(wait_us, time_us)), result
 
 
 def warm_up(device: Device, call: Callable[[], Any], budget_s: float) -> float:
@@ -61,6 +117,6 @@ def warm_up(device: Device, call: Callable[[], Any], budget_s: float) -> float:
     times_us = [device.time_us(call)]
     while True:
         times_us.append(device.time_us(call))
-        settled = times_us[-1] > STILL_SPEEDING_UP * min(times_us[:-1])
-        if settled and (len(times_us) >= WARM_UP_CALLS or sum(times_us) > budget_s * 1e6 / 2):
+        is_speeding_up = times_us[-1] < STILL_SPEEDING_UP * min(times_us[:-1])
+        if not is_speeding_up and (len(times_us) >= WARM_UP_CALLS or sum(times_us) > budget_s * 1e6 / 2):
             return times_us[-1]

@@ -11,6 +11,7 @@ from perfkit.devices import Device
 from perfkit.devices.sampling import CACHE_MODES, Sample, take_sample, warm_up
 from perfkit.errors import require_among
 from perfkit.stats.intervals import estimate
+from perfkit.stats.samples import MIN_PAIRS, samples_of
 from perfkit.workers.settings import Effort
 
 Key = TypeVar("Key")
@@ -41,9 +42,15 @@ def sample_in_rounds(
     rounds_per_block: int = 1,
     staying: Callable[[dict[Key, Series]], Collection[Key]] = lambda series: series,
 ) -> dict[Key, Series]:
-    """Stopping is decided between blocks. A block has several rounds where each costs a profiler export.
+    """Sample the jobs in shuffled rounds until `effort` is met. Returns each job's samples.
 
-    `staying` picks, from the jobs that could go on, those that do.
+    Args:
+        run_block: Takes one sample of each job in a list, in that order.
+        jobs: What to sample.
+        effort: When to stop. This is decided between blocks.
+        seed: Sets the order within each round.
+        rounds_per_block: More than one where each block costs a profiler export.
+        staying: Picks, from the jobs that could go on, those that do.
     """
     series, active, rng, rounds = {job: Series() for job in jobs}, list(jobs), random.Random(seed), 0
     while active and rounds < effort.max_rounds:
@@ -52,12 +59,21 @@ def sample_in_rounds(
         for job, sample in zip(order, run_block(order), strict=True):
             series[job].add(sample)
         rounds += count
-        active = [job for job in active if not series[job].failure and series[job].spent_s < effort.budget_s]
+        active = [job for job in active if not series[job].failure]
+        # A slow job goes over its budget, because with fewer pairs no speed-up over it has a verdict.
+        if rounds >= min(MIN_PAIRS, effort.min_rounds):
+            active = [job for job in active if series[job].spent_s < effort.budget_s]
         active = list(staying({job: series[job] for job in active}))
-        widths = (estimate(series[job].samples_us).relative_half_width for job in active)
-        if rounds >= effort.min_rounds and all(width <= effort.precision for width in widths):
+        if rounds >= effort.min_rounds and all(_is_precise(series[job], effort.precision) for job in active):
             break
     return series
+
+
+def _is_precise(series: Series, precision: float) -> bool:
+    """Return whether the median is known to this fraction, whatever the waiting for a core added to it."""
+    samples = samples_of(series.samples_us, series.waits_us)
+    interval = estimate(samples.times_us)._replace(lo=estimate(samples.least_us).lo)
+    return interval.relative_half_width <= precision
 
 
 def time_calls(
@@ -73,4 +89,4 @@ def time_calls(
         effort,
         seed=0,
     )
-    return {label: own.samples_us for label, own in series.items()}
+    return {label: series[label].samples_us for label in calls}

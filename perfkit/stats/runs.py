@@ -5,24 +5,28 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
 from perfkit.errors import ContractError, require_real
-from perfkit.results import Row, Status, conditions_among, require_columns
-from perfkit.stats.intervals import Estimate, estimate
-from perfkit.stats.verdicts import require_samples, verdict_of, without_false_discoveries
+from perfkit.plain import plain
+from perfkit.privacy import masked
+from perfkit.results import ReasonCode, Row, Status, conditions_among, require_columns, with_reason_code
+from perfkit.stats.codes import VerdictCode, why_withheld, with_verdict_reason
+from perfkit.stats.contenders import cell_text
+from perfkit.stats.judging import (
+    Judgement,
+    judge_unpaired,
+    judgements_table,
+)
+from perfkit.stats.samples import require_samples, samples_in
 from perfkit.store.file import StorePath, load
-from perfkit.workers.limits import TOO_SLOW
 
 # A host shares its cores, caches and memory with whatever else runs on the machine.
 WALL_DRIFT, DEVICE_DRIFT = 0.2, 0.1
-BEYOND_DOUBT = 1.5
+ABSENT = "absent"
 
 _BROKEN = (Status.WRONG, Status.REJECTED, Status.FAILED)
-_COLUMNS = (
-    *("case", "op", "variant", "old_status", "new_status", "old_time_us", "new_time_us"),
-    *("speedup", "speedup_lo", "speedup_hi", "p_value", "verdict", "differences"),
-)
+_LEADING = ("case", "op", "variant", "old_status", "new_status", "old_time_us", "new_time_us")
+_TRAILING = ("differences", "origin", "device", "chip", "timer", "cache", "definition", "regression")
 
 
 def compare_runs(
@@ -31,40 +35,48 @@ def compare_runs(
     min_effect: float = 0.02,
     drift: float | None = None,
 ) -> pd.DataFrame:
-    """Each case and variant's speed-up from `old` to `new`, which are tables or stores.
+    """Return each case and variant's speed-up from one run to another, with an interval and a verdict.
 
-    The interval is widened by `drift`, the share by which the same code's time may move between runs.
-    Unset, it is 20% for wall times and 10% for a device's own.
     `regression` marks a row that is slower, or that was timed and is now broken or too slow to time.
     `differences` names what else changed: the device, timer, cache mode, versions or tiling.
+    A row that cannot be judged, such as one that both runs took from the same store, says why in `reason`.
+
+    Args:
+        old: A results table or a store. Of several rows of one case and label, the last counts.
+        new: The same for the later run.
+        min_effect: The smallest relative difference that counts.
+        drift: The share by which the same code's time may move between runs, which widens the interval.
+            Unset, it is 20% for wall times and 10% for a device's own.
     """
     margin = 1 + require_real("compare_runs", "min_effect", min_effect, 0)
     tables = _table(old, "old"), _table(new, "new")
     if drift is None:
-        is_wall = any("wall" in set(own.get("timer", ())) for own in tables)
+        is_wall = any("wall" in set(table.get("timer", ())) for table in tables)
         drift = WALL_DRIFT if is_wall else DEVICE_DRIFT
     allowance = 1 + require_real("compare_runs", "drift", drift, 0)
     # A condition that a run varies itself, such as cold and warm, tells its rows apart.
     keys = ["case", "variant"]
-    keys += [
-        name for name in ("chip", "timer", "cache", "origin") if any(_varies(own, name) for own in tables)
-    ]
-    before, after = (
-        {tuple(row.get(key) for key in keys): row for row in own.to_dict("records")} for own in tables
-    )
-    if not before.keys() & after.keys():
+    for name in ("chip", "timer", "cache", "origin"):
+        if any(_varies(table, name) for table in tables):
+            keys.append(name)
+    old_rows, new_rows = (_last_rows(table, keys) for table in tables)
+    if not old_rows.keys() & new_rows.keys():
         reason = f"expected a row with the same {', '.join(keys)} as one of the old run's"
         raise ContractError("compare_runs", "new", "no row in common", reason)
-    rows = [_row(before.get(point, {}), after.get(point, {}), margin, allowance) for point in before | after]
-    where = ("origin", "device", "chip", "timer", "cache", "definition")
-    table = without_false_discoveries(pd.DataFrame(rows, columns=[*_COLUMNS, *where]))
-    is_too_slow = np.array([TOO_SLOW in str(row.get("reason")) for row in rows])
-    is_broken = (table["old_status"] == Status.OK) & (table["new_status"].isin(_BROKEN) | is_too_slow)
-    return table.assign(regression=is_broken | (table["verdict"] == "slower"))
+
+    pairs = [(old_rows.get(point, {}), new_rows.get(point, {})) for point in old_rows | new_rows]
+    described = pd.DataFrame([_describe(*pair) for pair in pairs], columns=[*_LEADING, *_TRAILING])
+    judged = judgements_table([_judge(*pair, margin, allowance) for pair in pairs]).drop(columns="pairs")
+    judged["reason"] = [
+        with_verdict_reason(new_row.get("reason"), code)
+        for (_, new_row), code in zip(pairs, judged["verdict_code"], strict=True)
+    ]
+    described["regression"] |= judged["verdict"] == "slower"
+    return pd.concat([described[list(_LEADING)], judged, described[list(_TRAILING)]], axis="columns")
 
 
 def summary(comparison: pd.DataFrame) -> str:
-    """The table of `compare_runs` as text for a terminal."""
+    """Return the table of `compare_runs` as text for a terminal."""
     lines = []
     for row in comparison.to_dict("records"):
         change = f"{row['old_status']} -> {row['new_status']}"
@@ -73,13 +85,30 @@ def summary(comparison: pd.DataFrame) -> str:
                 f"{row['old_time_us']:,.1f} -> {row['new_time_us']:,.1f} us, speed-up {row['speedup']:.2f} "
                 f"({row['speedup_lo']:.2f} to {row['speedup_hi']:.2f})"
             )
-        verdict = "REGRESSION" if row["regression"] else row["verdict"]
+        verdict = ABSENT if row["new_status"] == ABSENT else row["verdict"]
+        verdict = "REGRESSION" if row["regression"] else verdict
         lines.append(f"{verdict:<10}  {row['variant']} on {row['case']}: {change}")
-    differences = dict.fromkeys(part for own in comparison["differences"] for part in own.split("; ") if part)
-    lines += [f"The runs differ in {difference}" for difference in differences]
-    lines.append(f"{comparison['regression'].sum()} of {len(comparison)} rows regressed.")
-    # A label from someone else's file must not steer the terminal, nor forge a line.
+    lines += [f"The runs differ in {difference}" for difference in differences_in(comparison)]
+    regressed = f"{comparison['regression'].sum()} of {len(comparison)} rows regressed."
+    lines.append(" ".join([regressed, *not_judged(comparison)]))
+    # A label from someone else's file must not control the terminal, nor add a line.
     return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
+
+
+def differences_in(comparison: pd.DataFrame) -> list[str]:
+    """Return each distinct entry of the column `differences`."""
+    return list(
+        dict.fromkeys(part for text in comparison["differences"] for part in text.split("; ") if part)
+    )
+
+
+def not_judged(comparison: pd.DataFrame) -> list[str]:
+    """Return sentences that count the rows which are absent from a run, or have no verdict for a reason."""
+    sentences = []
+    for age in ("new", "old"):
+        if absent := (comparison[f"{age}_status"] == ABSENT).sum():
+            sentences.append(f"Rows absent from the {age} run: {absent:,}.")
+    return [*sentences, *why_withheld(comparison)]
 
 
 def _table(run: pd.DataFrame | StorePath, argument: str) -> pd.DataFrame:
@@ -93,45 +122,42 @@ def _varies(table: pd.DataFrame, name: str) -> bool:
     return name in table and table.groupby(["case", "variant"])[name].nunique().max() > 1
 
 
-def _row(old: Row, new: Row, margin: float, allowance: float) -> Row:
-    row: Row = (
-        old | new | {"verdict": "unclear", "differences": _differences(old, new) if old and new else ""}
-    )
-    for age, own in (("old", old), ("new", new)):
-        row |= {f"{age}_status": own.get("status", "absent"), f"{age}_time_us": math.nan}
-        if len(own.get("samples_us", ())):
-            row[f"{age}_time_us"] = np.median(own["samples_us"])
-    judged = dict.fromkeys(("speedup", "speedup_lo", "speedup_hi", "p_value"), math.nan)
-    if not math.isnan(row["old_time_us"] + row["new_time_us"]):
-        judged |= _judge(np.asarray(old["samples_us"]), np.asarray(new["samples_us"]), margin, allowance)
-    return row | judged
+def _last_rows(table: pd.DataFrame, keys: list[str]) -> dict[tuple[str, ...], Row]:
+    """Return the last row for each value of the keys, which are masked, since a store's text is."""
+    rows = table.to_dict("records")
+    if "reason_code" not in table:
+        rows = [with_reason_code(row) for row in rows]
+    return {tuple(masked(cell_text(row.get(key))) for key in keys): row for row in rows}
 
 
-def _judge(old_us: np.ndarray, new_us: np.ndarray, margin: float, allowance: float) -> dict[str, Any]:
-    old, new = _span(old_us), _span(new_us)
-    speedup, lo, hi = old.median / new.median, old.lo / new.hi, old.hi / new.lo
-    judged = {"speedup": speedup, "speedup_lo": lo / allowance, "speedup_hi": hi * allowance}
-    reach = margin * allowance
-    # A kernel that became far slower gets few samples, and no rank test can be sure of so few.
-    if (plain := verdict_of(lo, hi, reach * BEYOND_DOUBT)) in ("faster", "slower"):
-        return judged | {"verdict": plain}
-    slow_us, fast_us = (old_us, new_us) if speedup >= 1 else (new_us, old_us)
-    p_value = min(1.0, 2 * stats.mannwhitneyu(slow_us, fast_us * reach, alternative="greater").pvalue)
-    return judged | {"p_value": p_value, "verdict": verdict_of(lo, hi, reach)}
+def _describe(old: Row, new: Row) -> Row:
+    """Return the columns that need no statistics. A row that a run lacks is empty."""
+    described = old | new
+    for age, row in (("old", old), ("new", new)):
+        described[f"{age}_status"] = row.get("status", ABSENT)
+        is_timed = row.get("status") == Status.OK and len(row["samples_us"]) > 0
+        described[f"{age}_time_us"] = np.median(row["samples_us"]) if is_timed else math.nan
+    is_broken = new.get("status") in _BROKEN or new.get("reason_code") == ReasonCode.TOO_SLOW
+    described["regression"] = old.get("status") == Status.OK and is_broken
+    described["differences"] = _differences(old, new) if old and new else ""
+    return described
 
 
-def _span(samples_us: np.ndarray) -> Estimate:
-    """A machine that changed pace within a run may spend another run at either pace."""
-    median, lo, hi = estimate(samples_us)
-    lower, upper = np.quantile(samples_us, [0.25, 0.75])
-    return Estimate(median, min(lo, lower), max(hi, upper))
+def _judge(old: Row, new: Row, margin: float, allowance: float) -> Judgement:
+    if not old.get("status") == new.get("status") == Status.OK:
+        return Judgement()
+    judgement = judge_unpaired(samples_in(old), samples_in(new), margin, allowance)
+    # Predictions share a `run` without being a measurement.
+    if _shown(old.get("run")) == _shown(new.get("run")) != "none" and len(new["samples_us"]):
+        return judgement.withheld(VerdictCode.SAME_RUN)
+    return judgement
 
 
 def _differences(old: Row, new: Row) -> str:
-    names = [*conditions_among(old | new), "tiling"]
+    names = conditions_among(old | new)
+    if old["status"] == new["status"] == Status.OK:
+        names.append("tiling")
     pairs = {name: (_shown(old.get(name)), _shown(new.get(name))) for name in names}
-    if {old["status"], new["status"]} != {Status.OK}:
-        del pairs["tiling"]
     return "; ".join(
         f"{name}: {before} -> {after}" for name, (before, after) in pairs.items() if before != after
     )
@@ -141,4 +167,4 @@ def _shown(value: Any) -> str:
     if value is None or value != value or value == "":
         return "none"
     # A column of integers turns to floats when some rows lack it.
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return f"{value:g}" if isinstance(value, float) else str(plain(value, masked))

@@ -1,0 +1,145 @@
+"""From two sets of samples to a speed-up, its interval and a verdict."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from perfkit.stats.codes import VerdictCode
+from perfkit.stats.intervals import CONFIDENCE, Estimate, estimate
+from perfkit.stats.samples import MIN_PAIRS, Samples
+
+FALSE_DISCOVERY_RATE = 1 - CONFIDENCE
+# Between two runs, a ratio that is this factor beyond the drift needs no rank test.
+BEYOND_DOUBT = 1.5
+# An unclear verdict is blamed on waiting if this share of the samples was disturbed.
+OFTEN_DISTURBED = 0.25
+_TRIMMED = 0.2
+
+
+class Judgement(NamedTuple):
+    """The default is a row with no speed-up."""
+
+    speedup: float = math.nan
+    speedup_lo: float = math.nan
+    speedup_hi: float = math.nan
+    pairs: int = 0
+    p_value: float = math.nan
+    verdict: str = "unclear"
+    verdict_code: str = VerdictCode.NONE
+
+    def withheld(self, code: VerdictCode) -> "Judgement":
+        """Return the same speed-up with no verdict, and why."""
+        return self._replace(verdict="unclear", p_value=math.nan, verdict_code=code)
+
+
+def verdict_of(speedup_lo: float, speedup_hi: float, margin: float) -> str:
+    """Return what an interval shows, where ratios between 1 / `margin` and `margin` count as the same."""
+    if speedup_lo > margin:
+        return "faster"
+    if speedup_hi < 1 / margin:
+        return "slower"
+    return "same" if speedup_lo >= 1 / margin and speedup_hi <= margin else "unclear"
+
+
+def judge_paired(baseline: Samples, other: Samples, margin: float) -> Judgement:
+    """Judge the speed-up of `other` over `baseline`, which were sampled in the same rounds."""
+    # A variant that used up its budget has only the first rounds.
+    pairs = min(baseline.rounds, other.rounds)
+    baseline, other = baseline.select(slice(pairs)), other.select(slice(pairs))
+    if not (_has_times(baseline) and _has_times(other)):
+        return Judgement()
+    is_disturbed = baseline.is_disturbed | other.is_disturbed
+    if (~is_disturbed).sum() >= MIN_PAIRS:
+        baseline, other = baseline.select(~is_disturbed), other.select(~is_disturbed)
+    speedup, lo, hi = np.exp(estimate(np.log(baseline.times_us) - np.log(other.times_us)))
+    judgement = Judgement(speedup, lo, hi, pairs)
+    if pairs < MIN_PAIRS:
+        return judgement.withheld(VerdictCode.FEW_SAMPLES)
+    # The verdict must hold however much of its waiting each side would have saved.
+    lowest = np.log(baseline.least_us) - np.log(other.times_us)
+    highest = np.log(baseline.times_us) - np.log(other.least_us)
+    verdict = verdict_of(math.exp(estimate(lowest).lo), math.exp(estimate(highest).hi), margin)
+    if verdict == "unclear" and _is_due_to_waiting(verdict_of(lo, hi, margin), is_disturbed):
+        judgement = judgement.withheld(VerdictCode.WAITING)
+    excess = (lowest if speedup >= 1 else -highest) - math.log(margin)
+    return judgement._replace(p_value=_paired_p_value(excess), verdict=verdict)
+
+
+def judge_unpaired(old: Samples, new: Samples, margin: float, allowance: float) -> Judgement:
+    """Judge the speed-up from one run to another, between which times may move by the factor `allowance`."""
+    if not (_has_times(old) and _has_times(new)):
+        return Judgement()
+    old_span, new_span = _span(old.times_us), _span(new.times_us)
+    speedup = old_span.median / new_span.median
+    lo, hi = old_span.lo / new_span.hi, old_span.hi / new_span.lo
+    judgement = Judgement(speedup, lo / allowance, hi * allowance)
+    if old.rounds + new.rounds < MIN_PAIRS:
+        return judgement.withheld(VerdictCode.FEW_SAMPLES)
+    reach = margin * allowance
+    lowest, highest = _span(old.least_us).lo / new_span.hi, old_span.hi / _span(new.least_us).lo
+    verdict = verdict_of(lowest, highest, reach)
+    # A rank test of few samples cannot be significant, however large the change.
+    if verdict_of(lowest, highest, reach * BEYOND_DOUBT) in ("faster", "slower"):
+        return judgement._replace(verdict=verdict)
+    is_disturbed = max(old.is_disturbed, new.is_disturbed, key=np.mean)
+    if verdict == "unclear" and _is_due_to_waiting(verdict_of(lo, hi, reach), is_disturbed):
+        judgement = judgement.withheld(VerdictCode.WAITING)
+    slow, fast = (old, new) if speedup >= 1 else (new, old)
+    one_sided = stats.mannwhitneyu(slow.least_us, fast.times_us * reach, alternative="greater").pvalue
+    return judgement._replace(p_value=min(1.0, 2 * one_sided), verdict=verdict)
+
+
+def judgements_table(judgements: Sequence[Judgement]) -> pd.DataFrame:
+    """Return the judgements as a table, corrected for their number.
+
+    `p_value` becomes Benjamini and Hochberg's `q_value`. A `faster` or `slower` verdict becomes `unclear`
+    where that is over 0.05.
+    """
+    table = pd.DataFrame(list(judgements), columns=Judgement._fields).rename(columns={"p_value": "q_value"})
+    q_values = table["q_value"].to_numpy(float, copy=True)
+    is_test = ~np.isnan(q_values)
+    q_values[is_test] = stats.false_discovery_control(q_values[is_test])
+    is_doubtful = table["verdict"].isin(["faster", "slower"]) & (q_values > FALSE_DISCOVERY_RATE)
+    return table.assign(
+        q_value=q_values,
+        verdict=table["verdict"].mask(is_doubtful, "unclear"),
+        verdict_code=table["verdict_code"].map(str),
+    )
+
+
+def _has_times(samples: Samples) -> bool:
+    """A published time has no samples, and a timer gives 0 for a call that launches nothing."""
+    return samples.rounds > 0 and bool((samples.times_us > 0).all())
+
+
+def _is_due_to_waiting(verdict_as_measured: str, is_disturbed: np.ndarray) -> bool:
+    return verdict_as_measured != "unclear" or bool(is_disturbed.mean() >= OFTEN_DISTURBED)
+
+
+def _paired_p_value(excess: np.ndarray) -> float:
+    """Return a two-sided p-value against a centre of at most zero.
+
+    With 10 pairs the sign test's smallest p-value is 0.002, so in a table of 100 rows even a 10× speed-up
+    would be `unclear`. A t-test of the trimmed mean has no such limit. The smaller of the two p-values is
+    doubled, which is Bonferroni's correction for using two tests.
+    """
+    by_signs = 2 * stats.binom.sf((excess > 0).sum() - 1, len(excess), 0.5)
+    ordered, cut = np.sort(excess), int(_TRIMMED * len(excess))
+    kept = ordered[cut : len(ordered) - cut]
+    variance = np.clip(ordered, kept[0], kept[-1]).var() * len(ordered) / (len(kept) * (len(kept) - 1))
+    if variance:
+        by_mean = 2 * stats.t.sf(kept.mean() / math.sqrt(variance), len(kept) - 1)
+    else:
+        by_mean = 0.0 if kept[0] > 0 else 1.0
+    return min(1.0, 2 * min(by_signs, by_mean))
+
+
+def _span(samples_us: np.ndarray) -> Estimate:
+    """Widen the median's interval to the quartiles, because the machine's speed can change between runs."""
+    median, lo, hi = estimate(samples_us)
+    lower, upper = np.quantile(samples_us, [0.25, 0.75])
+    return Estimate(median, min(lo, lower), max(hi, upper))
