@@ -10,12 +10,13 @@ import numpy as np
 from perfkit.kernels import Variant
 from perfkit.measure.rounds import Series
 from perfkit.specs import Case
-from perfkit.stats.intervals import estimate
-from perfkit.stats.verdicts import MIN_PAIRS
+from perfkit.stats.codes import VerdictCode
+from perfkit.stats.judging import judge_paired
+from perfkit.stats.samples import MIN_PAIRS, Samples, samples_of
 from perfkit.workers.limits import why_too_slow
 
-Timed = dict[Variant, np.ndarray]
-"""The logarithms of some tilings' times, round by round."""
+Timed = dict[Variant, Samples]
+"""Some tilings' times, round by round. For several cases, each is the geometric mean over them."""
 
 
 class Stage(NamedTuple):
@@ -34,12 +35,14 @@ FINAL = Stage("final", 2, MIN_PAIRS, 100)
 # Nine pairs are the fewest whose interval survives one interrupted call.
 CONFIRM = Stage("confirm", 9, 200, 200)
 PRECISION, PRECISE_ROUNDS = 0.005, 20
-LARGE_GAIN = 1.1
+MIN_GAIN, LARGE_GAIN = 1.01, 1.1
 # The gain is known well enough once its interval is this share of it.
 GAIN_PRECISION = 0.2
+# While the waiting hides a large gain, confirming goes on past the deadline for up to this many rounds.
+WAITING_ROUNDS = 30
 # The scheduler can take this long from any call, but seldom from several in a row.
 INTERRUPTION_US, SURE_ROUNDS = 10_000, 4
-DISTURBED = 1.4
+INTERRUPTED = 1.4
 
 
 def staying_jobs(
@@ -50,71 +53,99 @@ def staying_jobs(
     limit_s: float,
     series: dict[tuple[Case, Variant], Series],
 ) -> list[tuple[Case, Variant]]:
-    """The jobs that get another round. `first` stays to the end, since the others are scored against it."""
-    series = {job: own for job, own in series.items() if not why_too_slow(min(own.samples_us), limit_s)}
-    timed = {
-        variant: log_means([series[case, variant].samples_us for case in cases])
-        for _, variant in series
-        if all((case, variant) in series for case in cases)
+    """Return the jobs that get another round. `first` stays to the end: the others are scored against it."""
+    samples = {
+        job: samples_of(taken.samples_us, taken.waits_us)
+        for job, taken in series.items()
+        if not why_too_slow(min(taken.samples_us), limit_s)
     }
-    rounds = min(map(len, timed.values()), default=0)
+    timed = {
+        variant: mean_over_cases([samples[case, variant] for case in cases])
+        for _, variant in samples
+        if all((case, variant) in samples for case in cases)
+    }
     if not timed:
         return []
+    rounds = min(times.rounds for times in timed.values())
     if rounds >= stage.least_rounds:
         is_late = time.perf_counter() > deadline_s
-        if _is_confirmed(timed, is_late) if stage == CONFIRM else is_late:
+        is_over = _is_confirming_over(timed, is_late) if stage == CONFIRM else is_late
+        if is_over:
             return []
     kept = set(timed) if rounds < stage.safe_rounds else _contenders(timed)
-    return [job for job in series if job[1] in {*kept, first} and kept != {first}]
+    if kept == {first}:
+        return []
+    return [(case, variant) for case, variant in samples if variant in kept or variant == first]
 
 
-def log_means(samples_us: Sequence[Sequence[float]]) -> np.ndarray:
-    """For each round, the logarithm of the geometric mean over the cases."""
-    rounds = min(map(len, samples_us))
-    return np.log([own[:rounds] for own in samples_us]).mean(axis=0)
+def mean_over_cases(samples: Sequence[Samples]) -> Samples:
+    """Return each round's geometric mean over the cases."""
+    rounds = min(case.rounds for case in samples)
+    times_us = np.exp(np.log([case.times_us[:rounds] for case in samples]).mean(axis=0))
+    shares = np.log([case.least_us[:rounds] / case.times_us[:rounds] for case in samples])
+    return Samples(times_us, times_us * np.exp(shares.mean(axis=0)))
 
 
-def levels(timed: Timed) -> dict[Variant, float]:
-    """Each tiling's typical value once every round's drift is taken out, which the whole field shows."""
-    longest = max(timed.values(), key=len)
-    unlevelled = np.full((len(timed), len(longest)), np.nan)
-    for row, own in zip(unlevelled, timed.values(), strict=True):
-        row[: len(own)] = own - own.min() + longest[: len(own)].min()
-    drift = np.array([_undisturbed(column[~np.isnan(column)]) for column in unlevelled.T])
-    return {one: _undisturbed(gaps(own, drift)) + np.median(drift) for one, own in timed.items()}
+def log_times(samples: Samples) -> np.ndarray:
+    """Return the logarithms by which a tiling is ranked.
+
+    A disturbed sample is replaced by the median of the others, as far as its waiting allows.
+    """
+    undisturbed_us = samples.times_us[~samples.is_disturbed]
+    if len(undisturbed_us) == 0:
+        return np.log(samples.times_us)
+    return np.log(np.clip(np.median(undisturbed_us), samples.least_us, samples.times_us))
 
 
-def _undisturbed(values: np.ndarray) -> float:
-    """The mean of the logarithms near the lower quartile. An interruption only ever adds time."""
-    return float(values[values <= _lower_quartile(values) + math.log(DISTURBED)].mean())
+def levels(logs: dict[Variant, np.ndarray]) -> dict[Variant, float]:
+    """Return each tiling's typical log time, less each round's drift, which all tilings together show."""
+    longest = max(logs.values(), key=len)
+    aligned = np.full((len(logs), len(longest)), np.nan)
+    for row, values in zip(aligned, logs.values(), strict=True):
+        row[: len(values)] = values - values.min() + longest[: len(values)].min()
+    drift = np.array([_typical(column[~np.isnan(column)]) for column in aligned.T])
+    return {variant: _typical(_gaps(values, drift)) + np.median(drift) for variant, values in logs.items()}
+
+
+def _typical(logs: np.ndarray) -> float:
+    """Return the mean of the logarithms near the lower quartile. An interruption only ever adds time."""
+    return float(logs[logs <= _lower_quartile(logs) + math.log(INTERRUPTED)].mean())
 
 
 def _lower_quartile(values: np.ndarray) -> float:
     return float(np.sort(values)[(len(values) - 1) // 4])
 
 
-def gaps(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    rounds = min(len(own), len(other))
-    return own[:rounds] - other[:rounds]
+def _gaps(logs: np.ndarray, other: np.ndarray) -> np.ndarray:
+    rounds = min(len(logs), len(other))
+    return logs[:rounds] - other[:rounds]
 
 
-def _is_confirmed(timed: Timed, is_late: bool) -> bool:
+def _is_confirming_over(timed: Timed, is_late: bool) -> bool:
+    """`timed` has the default, and then the tiling that is to beat it."""
     if len(timed) != 2:
         return True
-    gain, least, most = estimate(gaps(*timed.values()))
-    # On a noisy machine, stopping at the deadline would throw such a gain away.
-    is_large_but_unproven = gain > math.log(LARGE_GAIN) and least < math.log(LARGE_GAIN) / 2
-    return most - least <= GAIN_PRECISION * abs(gain) or (is_late and not is_large_but_unproven)
+    default, challenger = timed.values()
+    gain = judge_paired(default, challenger, margin=1)
+    is_large = gain.speedup > LARGE_GAIN
+    if gain.verdict_code == VerdictCode.WAITING:
+        return is_late and (not is_large or gain.pairs >= WAITING_ROUNDS)
+    is_precise = math.log(gain.speedup_hi / gain.speedup_lo) <= GAIN_PRECISION * abs(math.log(gain.speedup))
+    # On a noisy machine, stopping at the deadline would lose such a gain.
+    is_large_but_unproven = is_large and gain.speedup_lo < math.sqrt(LARGE_GAIN)
+    return is_precise or gain.speedup_hi < MIN_GAIN or (is_late and not is_large_but_unproven)
 
 
 def _contenders(timed: Timed) -> set[Variant]:
-    """Those not clearly behind: by 4× after one round, 1.4× after two, 1.13× after three, down to 2%."""
-    fastest = min(timed.values(), key=_undisturbed)
+    """Return those not clearly behind: by 4× after one round, 1.4× after two, 1.13× after three, then 2%."""
+    fastest = min(map(log_times, timed.values()), key=_typical)
     lead = math.log(1.02 + 3 / len(fastest) ** 3)
-    return {one for one, own in timed.items() if not _is_behind(own, fastest, lead)}
+    return {variant for variant, samples in timed.items() if not _is_behind(samples, fastest, lead)}
 
 
-def _is_behind(own: np.ndarray, fastest: np.ndarray, lead: float) -> bool:
-    if len(own) < SURE_ROUNDS and np.exp(own.min()) - np.exp(fastest.min()) < INTERRUPTION_US:
+def _is_behind(samples: Samples, fastest: np.ndarray, lead: float) -> bool:
+    # A tiling that has waited in every round must be behind even without its waiting.
+    logs = np.log(samples.least_us) if samples.is_disturbed.all() else log_times(samples)
+    if len(logs) < SURE_ROUNDS and np.exp(logs.min()) - np.exp(fastest.min()) < INTERRUPTION_US:
         return False
-    return _lower_quartile(gaps(own, fastest)) > lead
+    return _lower_quartile(_gaps(logs, fastest)) > lead

@@ -11,29 +11,37 @@ import pandas as pd
 from perfkit.errors import ContractError
 from perfkit.kernels import Variant
 from perfkit.results import Row, Status
-from perfkit.stats.verdicts import compare
+from perfkit.stats.codes import VerdictCode
+from perfkit.stats.judging import FALSE_DISCOVERY_RATE, Judgement, judge_paired
+from perfkit.stats.samples import Samples, samples_in, samples_of
 from perfkit.tuner.race import (
     CONFIRM,
     DEFAULT,
     FINAL,
+    MIN_GAIN,
     RACE,
     SEMIFINAL,
     Stage,
     Timed,
     levels,
-    log_means,
+    log_times,
+    mean_over_cases,
 )
 from perfkit.tuner.runner import Runner
 from perfkit.tuner.space import Point, Space
+from perfkit.tuner.tuning import Inconclusive
 
 # Each race has the leader and this many newcomers, of which some come from anywhere in the space.
 NEWCOMERS, EXPLORING = 8, 2
 SEMIFINALISTS, FINALISTS = 12, 4
 LEAST_RACES_SHARE, LEAST_CONFIRMING_S = 0.45, 0.5
 LATER_SHARE, LATER_S, LATER_SAMPLES = 0.25, 3, 100
-MIN_GAIN = 0.01
 # Races may put tilings within this factor of each other in the wrong order.
 CLOSE = 1.2
+# A tiling counts as the best if no other can be faster by this factor.
+NEAR_BEST = 1.03
+# A wide interval after this many rounds is blamed on noise, and after fewer on the budget.
+ENOUGH_ROUNDS = 30
 
 
 class Search:
@@ -45,6 +53,10 @@ class Search:
         self._rows: dict[Variant, list[Row]] = {}
         # Of each tiling that works: the logarithm of its time, had the machine not drifted.
         self._scores: dict[Variant, float] = {}
+        # How fast each tiling may be without its waiting for a core, and those that had a round with none.
+        self._least_us: dict[Variant, float] = {}
+        self._undisturbed: set[Variant] = set()
+        self._has_full_race = False
 
     def start(self) -> list[dict[str, Any]]:
         """Time the default, and return its tiling for each case on which it works."""
@@ -56,9 +68,9 @@ class Search:
         self, space: Space, defaults: Sequence[Mapping[str, Any]], rng: random.Random
     ) -> Iterable[float]:
         """Race newcomers against the leader while there is time. Yields the share of the budget used."""
-        own_points = {space.point_of(tiling) for tiling in defaults}
+        default_points = {space.point_of(tiling) for tiling in defaults}
         points: dict[Variant, Point] = {}
-        if len(own_points) == 1 and (point := own_points.pop()) is not None:
+        if len(default_points) == 1 and (point := default_points.pop()) is not None:
             points[self._default] = point
         exploring = NEWCOMERS // 2
         while (left_s := self._racing_s() - self._spent_s) > 0:
@@ -66,46 +78,91 @@ class Search:
             chosen = space.next_points(ranked, set(points.values()), NEWCOMERS, exploring, rng)
             newcomers, exploring = {space.variant(point): point for point in chosen}, EXPLORING
             if not newcomers:
+                self._has_full_race = True
                 return
             self._run(RACE, [*self._ranked()[:1], *newcomers], left_s)
             points |= {variant: point for variant, point in newcomers.items() if variant in self._rows}
+            self._has_full_race |= all(variant in self._rows for variant in newcomers)
             yield min(1.0, self._spent_s / self._budget_s)
 
     def finish(self) -> dict[str, Any]:
-        """The final picks a winner. Its gain comes from other samples, or picking would inflate it."""
+        """Pick a winner in the final, and confirm it. Returns the fields of `Tuning` that say the result.
+
+        The gain comes from fresh samples, because the samples that picked the winner overstate it.
+        """
         self._semifinal()
+        # A finalist may yet fail its second check, or crash, and then the next best get their turn.
         while self._scores:
             default = [self._default] if self._default in self._scores else []
-            finalists = [*self._ranked()[:FINALISTS], *default]
-            timed = self._run(FINAL, finalists, self._choosing_s())
-            # A finalist may yet fail its second check, or crash, and then the next best get their turn.
-            rounds = max(map(len, timed.values()), default=0)
-            for winner in [one for one in self._ranked() if one in timed and len(timed[one]) == rounds][:1]:
-                left_s = max(self._left_s(), LEAST_CONFIRMING_S)
-                timed = self._run(CONFIRM, [*default, winner], left_s)
-                if winner in timed:
-                    return _verdict(timed, self._default, winner)
+            final = self._run(FINAL, [*self._ranked()[:FINALISTS], *default], self._choosing_s())
+            if not final:
+                continue
+            challenger = self._challenger(final)
+            confirmed = self._run(CONFIRM, [*default, challenger], max(self._left_s(), LEAST_CONFIRMING_S))
+            if challenger in confirmed:
+                return self._result(confirmed, challenger)
         cause = next(row["reason"] for row in self._rows[self._default] if row["status"] != Status.OK)
         reason = f"expected a tiling that works, and none of {len(self._rows)} did. The default: {cause}"
         raise ContractError("tune", "variant", self._default, reason)
 
     def table(self, space: Space) -> pd.DataFrame:
-        """A row for each tiling tried, fastest first, with its speed-up as its race or final estimated it."""
+        """Return a row for each tiling tried, fastest first, with the search's estimate of its speed-up."""
         base = self._scores.get(self._default, math.nan)
         rows = []
         for variant in dict.fromkeys([*self._ranked(), *self._rows]):
-            own = self._rows[variant]
-            fields = {name: _common(row["tiling"].get(name) for row in own) for name in space.axes}
-            worst = next((row for row in own if row["status"] != Status.OK), own[0])
+            trials = self._rows[variant]
+            fields = {name: _common(row["tiling"].get(name) for row in trials) for name in space.axes}
+            worst = next((row for row in trials if row["status"] != Status.OK), trials[0])
             outcome = {"status": worst["status"], "reason": worst["reason"]}
             speedup = math.exp(base - self._scores.get(variant, math.nan))
             rows.append({"variant": variant.label, **fields, "speedup": speedup, **outcome})
         return pd.DataFrame(rows)
 
+    def _challenger(self, final: Timed) -> Variant:
+        """Return the final's winner. If that is the default, return a close second, to test that too."""
+        rounds = max(samples.rounds for samples in final.values())
+        ranked = [variant for variant in self._ranked() if variant in final]
+        winner = next(variant for variant in ranked if final[variant].rounds == rounds)
+        others = [variant for variant in ranked if variant != self._default]
+        if (
+            winner == self._default
+            and others
+            and self._scores[others[0]] < self._scores[winner] + math.log(CLOSE)
+        ):
+            return others[0]
+        return winner
+
+    def _result(self, confirmed: Timed, challenger: Variant) -> dict[str, Any]:
+        best, gain, code = self._default, Judgement(1.0, 1.0, 1.0), Inconclusive.NONE
+        if self._default not in confirmed:
+            best, gain = challenger, Judgement()
+        elif challenger != self._default:
+            judged = judge_paired(confirmed[self._default], confirmed[challenger], margin=1)
+            is_faster = judged.verdict == "faster" and judged.p_value <= FALSE_DISCOVERY_RATE
+            if is_faster and judged.speedup >= MIN_GAIN:
+                best, gain = challenger, judged
+            else:
+                code = _why_unconfirmed(confirmed[self._default], confirmed[challenger])
+        if not code and self._may_hide_a_faster_tiling(best, confirmed):
+            code = Inconclusive.WAITING
+        if not code and best == self._default and not self._has_full_race:
+            code = Inconclusive.BUDGET
+        speedups = {name: float(getattr(gain, name)) for name in ("speedup", "speedup_lo", "speedup_hi")}
+        return {"best": best, **speedups, "reason_code": code.value}
+
+    def _may_hide_a_faster_tiling(self, best: Variant, confirmed: Timed) -> bool:
+        """Return whether a tiling that waited in all its rounds could beat `best` without the waiting."""
+        best_us = np.exp(np.median(log_times(confirmed[best])))
+        return any(
+            least_us * NEAR_BEST < best_us
+            for variant, least_us in self._least_us.items()
+            if variant in self._scores and variant not in self._undisturbed and variant not in confirmed
+        )
+
     def _semifinal(self) -> None:
-        """Sort out those close to the best, if they are too many for the final and there is time to."""
+        """Race those close to the best, if they are too many for the final and there is time to."""
         reach = min(self._scores.values(), default=0) + math.log(CLOSE)
-        close = [one for one in self._ranked()[:SEMIFINALISTS] if self._scores[one] <= reach]
+        close = [variant for variant in self._ranked()[:SEMIFINALISTS] if self._scores[variant] <= reach]
         if len(close) > FINALISTS:
             allowed_s = self._choosing_s() / 2
             if SEMIFINAL.least_rounds * self._sample_s(close[: FINALISTS + 1]) < allowed_s:
@@ -115,12 +172,12 @@ class Search:
         return max(0.0, self._budget_s - self._spent_s)
 
     def _racing_s(self) -> float:
-        """The later stages need a number of samples, so they take less of a long budget."""
+        """Return the time for races. It is a larger share of a long budget: later stages need no more."""
         later_s = LATER_SHARE * self._budget_s + LATER_S + LATER_SAMPLES * self._sample_s(self._ranked()[:1])
         return max(LEAST_RACES_SHARE * self._budget_s, self._budget_s - later_s)
 
     def _choosing_s(self) -> float:
-        """What is left, less the time to confirm the gain. A small one takes far longer to show."""
+        """Return the time left, less that for confirming the gain. A small gain takes longer to confirm."""
         gain = self._scores.get(self._default, math.inf) - min(self._scores.values())
         share = 0.9 if gain > math.log(CLOSE) else 0.6
         return min(share * self._left_s(), self._left_s() - self._confirming_s())
@@ -129,19 +186,20 @@ class Search:
         return CONFIRM.least_rounds * self._sample_s([self._default, *self._ranked()[:1]])
 
     def _sample_s(self, variants: Sequence[Variant]) -> float:
-        """The least that a round of these takes."""
-        times_us = [row["time_us"] for one in variants if one in self._scores for row in self._rows[one]]
+        """Return the least time that a round of these takes."""
+        working = [variant for variant in variants if variant in self._scores]
+        times_us = [row["time_us"] for variant in working for row in self._rows[variant]]
         return sum(times_us) / 1e6 * (2 if self._runner.cache == "warm" else 1)
 
     def _ranked(self) -> list[Variant]:
         return sorted(self._scores, key=self._scores.__getitem__)
 
     def _score(self, timed: Timed) -> None:
-        """Place these on the common scale through the best that is already on it, as pairs cancel drift."""
-        anchor = next((one for one in self._ranked() if one in timed), next(iter(timed)))
-        level = levels(timed)
+        """Turn a race's times into scores. The best tiling that already has a score is the reference."""
+        anchor = next((variant for variant in self._ranked() if variant in timed), next(iter(timed)))
+        level = levels({variant: log_times(samples) for variant, samples in timed.items()})
         shift = self._scores.get(anchor, level[anchor]) - level[anchor]
-        self._scores |= {one: own + shift for one, own in level.items()}
+        self._scores |= {variant: value + shift for variant, value in level.items()}
 
     def _run(self, stage: Stage, variants: Sequence[Variant], left_s: float) -> Timed:
         """Measure these together, and return those that work on every case."""
@@ -152,7 +210,10 @@ class Search:
         for variant, rows in tried.items():
             self._rows[variant] = rows
             if _is_ok(rows):
-                timed[variant] = log_means([row["samples_us"] for row in rows])
+                timed[variant] = samples = mean_over_cases([samples_in(row) for row in rows])
+                self._least_us[variant] = float(np.median(samples.least_us))
+                if not samples.is_disturbed.all():
+                    self._undisturbed.add(variant)
             else:
                 self._scores.pop(variant, None)
         if timed:
@@ -160,17 +221,16 @@ class Search:
         return timed
 
 
-def _verdict(timed: Timed, default: Variant, winner: Variant) -> dict[str, Any]:
-    if default not in timed:
-        return {"best": winner, "speedup": math.nan, "speedup_lo": math.nan, "speedup_hi": math.nan}
-    rows = [
-        {"case": "", "variant": one.label, "status": Status.OK, "samples_us": np.exp(own)}
-        for one, own in timed.items()
-    ]
-    gain = compare(pd.DataFrame(rows), default, min_effect=0).iloc[-1]
-    if gain["verdict"] != "faster" or gain["speedup"] < 1 + MIN_GAIN:
-        return {"best": default, "speedup": 1.0, "speedup_lo": 1.0, "speedup_hi": 1.0}
-    return {"best": winner, **{name: float(gain[name]) for name in ("speedup", "speedup_lo", "speedup_hi")}}
+def _why_unconfirmed(default: Samples, challenger: Samples) -> Inconclusive:
+    """Return why the challenger may still be faster than the default, or NONE if it is shown not to be."""
+    judged = judge_paired(default, challenger, NEAR_BEST)
+    if judged.verdict_code == VerdictCode.WAITING:
+        # The waiting may hide only how much slower the challenger is.
+        at_best = judge_paired(samples_of(default.times_us), samples_of(challenger.least_us), NEAR_BEST)
+        return Inconclusive.NONE if at_best.speedup_hi <= NEAR_BEST else Inconclusive.WAITING
+    if judged.speedup_hi <= NEAR_BEST:
+        return Inconclusive.NONE
+    return Inconclusive.NOISE if judged.pairs >= ENOUGH_ROUNDS else Inconclusive.BUDGET
 
 
 def _is_ok(rows: Iterable[Row]) -> bool:

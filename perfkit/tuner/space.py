@@ -29,7 +29,7 @@ class Space:
         self, base: Variant, axes: Mapping[str, Iterable[Any]], listed: Sequence[Variant] = ()
     ) -> None:
         self._base, self.axes = base, {name: ordered(values) for name, values in axes.items()}
-        self._listed = dict.fromkeys(sorted(self.point_of(one.tiling) or () for one in listed))
+        self._listed = dict.fromkeys(sorted(self.point_of(variant.tiling) or () for variant in listed))
 
     @property
     def size(self) -> int:
@@ -107,15 +107,16 @@ def users_space(space: SpaceArgument, base: Variant, tiling_types: Sequence[type
     listed: list[Any] = list(space) if isinstance(space, Iterable) else []
     how = base.name, base.build, base.env
     if not listed or not all(
-        isinstance(one, Variant) and (one.name, one.build, one.env) == how for one in listed
+        isinstance(variant, Variant) and (variant.name, variant.build, variant.env) == how
+        for variant in listed
     ):
         reason = f"expected a dict of each field's values, or a list of variants of {base.name!r}"
         raise ContractError("tune", "space", space, reason)
-    listed = [base.with_tiling(**one.tiling) for one in listed]
-    for one in listed:
-        require_fields(tiling_types, one, "tune")
-    names = dict.fromkeys(name for one in listed for name in one.tiling)
-    return Space(base, {name: [one.tiling.get(name) for one in listed] for name in names}, listed)
+    listed = [base.with_tiling(**variant.tiling) for variant in listed]
+    for variant in listed:
+        require_fields(tiling_types, variant, "tune")
+    names = dict.fromkeys(name for variant in listed for name in variant.tiling)
+    return Space(base, {name: [variant.tiling.get(name) for variant in listed] for name in names}, listed)
 
 
 def own_space(tiling_type: type, base: Variant, defaults: Sequence[Mapping[str, Any]]) -> Space:
@@ -137,7 +138,7 @@ def own_space(tiling_type: type, base: Variant, defaults: Sequence[Mapping[str, 
 
 
 def _first_values(values: Any) -> list[Any]:
-    """Enough to see that there are too many, since an iterator may never end."""
+    """Return at most one value over the limit, since an iterator may never end."""
     is_several = isinstance(values, Iterable) and not isinstance(values, str)
     return list(itertools.islice(values, MAX_AXIS + 1)) if is_several else [values]
 
@@ -166,5 +167,5 @@ def _values_of(field: dataclasses.Field[Any], used: Sequence[Any]) -> list[Any]:
 
 
 def ordered(values: Iterable[Any]) -> list[Any]:
-    """In an order that does not depend on the one they were given in, so that the winner cannot."""
+    """Sort the distinct values, so that the order in which they were given cannot change the winner."""
     return sorted(dict.fromkeys(values), key=lambda value: (0, value) if is_real(value) else (1, str(value)))

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,45 @@ from perfkit.errors import ContractError, is_integer
 from perfkit.files import checked_path, replace_file
 from perfkit.kernels import Variant
 from perfkit.plain import json_object, plain
-from perfkit.results import Status, provenance
+from perfkit.privacy import masked, unmasked
+from perfkit.results import Status, provenance, with_reason_code
 from perfkit.store.file import StorePath
 
-FORMAT, VERSION = "perfkit-tuning", 1
+FORMAT, VERSION = "perfkit-tuning", 2
 _GAIN = ("speedup", "speedup_lo", "speedup_hi")
+
+
+class Inconclusive(StrEnum):
+    """Why a tuning could not confirm which tiling is best."""
+
+    NONE = ""
+    BUDGET = "budget"
+    WAITING = "waiting"
+    NOISE = "noise"
+    NOT_RECORDED = "not_recorded"
+
+
+_REASONS: dict[str, str] = {
+    Inconclusive.NONE: "",
+    Inconclusive.BUDGET: "the budget was too small. Raise budget_s",
+    Inconclusive.WAITING: "the machine was busy, and waiting for a core could hide a faster tiling",
+    Inconclusive.NOISE: "there was too much noise in the times to tell the best tiling from the default",
+    Inconclusive.NOT_RECORDED: "no gain was confirmed, and a version 1 file does not say why",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Tuning:
-    """`best` is `default` unless a tiling beat it on fresh samples. `speedup` comes from those samples.
+    """The result of `pk.tune`. `outcome` says whether it could tell which tiling is best.
 
-    `trials` is the results table of every stage. `tilings` has a row for each one tried, of `size` in all.
+    Attributes:
+        best: A tiling that beat the default on fresh samples, or else `default`.
+        default: The variant that the search started from.
+        speedup: The gain in those samples, with its 95% interval in `speedup_lo` and `speedup_hi`.
+        size: The number of tilings in the space.
+        tilings: A row for each tiling tried.
+        trials: The results table of every stage.
+        reason_code: Why the tuning is inconclusive, such as "budget", "waiting" or "noise". Else empty.
     """
 
     best: Variant
@@ -37,6 +65,19 @@ class Tuning:
     size: int
     tilings: pd.DataFrame
     trials: pd.DataFrame
+    reason_code: str = ""
+
+    @property
+    def outcome(self) -> str:
+        """One of "improved", "default_is_best" and "inconclusive"."""
+        if self.reason_code:
+            return "inconclusive"
+        return "default_is_best" if self.best == self.default else "improved"
+
+    @property
+    def reason(self) -> str:
+        """Why the tuning is inconclusive, in words. It is empty for the other outcomes."""
+        return _REASONS[self.reason_code]
 
     @property
     def fields(self) -> list[str]:
@@ -45,7 +86,7 @@ class Tuning:
 
     @property
     def code(self) -> str:
-        """The winner as Python, to paste."""
+        """The winner as Python, to paste. The values of an `env` are left for you to fill in."""
         return f"pk.{self.best!r}"
 
     def importance(self) -> pd.Series:
@@ -59,27 +100,28 @@ class Tuning:
             return pd.Series(math.nan, self.fields, name="factor")
         logs = np.log(timed["speedup"].to_numpy(float))
         effects = np.linalg.lstsq(np.hstack(columns), logs - logs.mean(), rcond=None)[0]
-        parts = np.split(effects, np.cumsum([own.shape[1] for own in columns])[:-1])
+        parts = np.split(effects, np.cumsum([dummies.shape[1] for dummies in columns])[:-1])
         factors = pd.Series([math.exp(np.ptp(part)) for part in parts], self.fields, name="factor")
         return factors.sort_values(ascending=False)
 
     def __repr__(self) -> str:
         if math.isnan(self.speedup):
             gain = "works where the default does not"
+        elif self.outcome == "default_is_best":
+            gain = "is the default, and is the best of the tilings tried"
         elif self.best == self.default:
-            gain = "is the default, and no tiling was shown to beat it"
+            gain = "is the default, and stays for now"
         else:
             interval = f"{self.speedup_lo:.2f} to {self.speedup_hi:.2f}"
             gain = f"is {self.speedup:.2f}× as fast as the default ({interval})"
         dropped = self.tilings["status"][self.tilings["status"] != Status.OK].value_counts()
         counts = "".join(f", {count} {status}" for status, count in dropped.items())
-        others = int((self.tilings["variant"] != self.default.label).sum())
-        # This text ends up in saved notebooks, and a variable may be a token.
-        hidden = ", ".join(f"{name!r}: ..." for name in self.best.env)
-        code = self.code.replace(f"env={self.best.env!r}", f"env={{{hidden}}}")
+        # The tables of a loaded tuning have masked labels.
+        others = int((self.tilings["variant"].map(masked) != masked(self.default.label)).sum())
+        doubt = f"The tuning is inconclusive: {self.reason}.\n" if self.reason_code else ""
         return (
-            f"{code} {gain}.\nBesides the default, {others} tilings were tried{counts}, in a space of "
-            f"{self.size:,}. Times were {provenance(self.trials)}."
+            f"{self.code} {gain}.\n{doubt}Besides the default, {others} tilings were tried{counts}, in a "
+            f"space of {self.size:,}. Times were {provenance(self.trials)}."
         )
 
     def _repr_html_(self) -> str:
@@ -88,9 +130,13 @@ class Tuning:
         return as_html(finding, fastest, [*notes, "The table has the fastest of .tilings."])
 
     def save(self, path: StorePath) -> None:
-        """Write it as JSON, whole or not at all. Of an `env` it keeps the names: values may be private."""
+        """Write the tuning to `path` as JSON, whole or not at all.
+
+        The home folder, user and host are masked. Of an `env` only the names are kept.
+        """
         path = path_to_save(path)
         fields = {"format": FORMAT, "version": VERSION, "size": self.size, "env": list(self.best.env)}
+        fields |= {"outcome": self.outcome, "reason_code": self.reason_code, "reason": self.reason}
         fields |= {"best": _saved(self.best), "default": _saved(self.default)}
         fields |= _without_missing({name: getattr(self, name) for name in _GAIN})
         fields |= {"tilings": _as_fields(self.tilings), "trials": _as_fields(self.trials)}
@@ -99,7 +145,12 @@ class Tuning:
 
     @classmethod
     def load(cls, path: StorePath, env: Mapping[str, Any] | None = None) -> "Tuning":
-        """A saved tuning. If its variant had an `env`, give that again."""
+        """Read a saved tuning.
+
+        Args:
+            path: A file that `save` wrote.
+            env: The variant's `env`, if it had one, since the file has only the names.
+        """
         path = checked_path(path, "Tuning.load", "path")
         fields = _fields_in(path)
         if fields.get("format") != FORMAT:
@@ -112,15 +163,19 @@ class Tuning:
         if (names := fields.get("env", [])) != sorted(env or {}):
             raise ContractError("Tuning.load", "env", sorted(env or {}), f"expected values for {names}")
         try:
-            best, default = (
-                Variant(fields[one]["name"], env=env, **plain(fields[one]["tiling"]))
-                for one in ("best", "default")
-            )
-            tilings, trials = (_table(**fields[name]) for name in ("tilings", "trials"))
+            best, default = _loaded(fields["best"], env), _loaded(fields["default"], env)
+            tilings, trials = _table(**fields["tilings"]), _table(**fields["trials"])
             trials["samples_us"] = trials["samples_us"].map(list)
+            if version == 1:
+                trials["reason_code"] = [
+                    with_reason_code(row)["reason_code"] for row in trials.to_dict("records")
+                ]
+                code = Inconclusive.NOT_RECORDED if best == default else Inconclusive.NONE
+            else:
+                code = Inconclusive(fields["reason_code"])
             speedup, lo, hi = (float(fields.get(name, math.nan)) for name in _GAIN)
-            return cls(best, default, speedup, lo, hi, int(fields["size"]), tilings, trials)
-        except (KeyError, TypeError, ValueError) as error:
+            return cls(best, default, speedup, lo, hi, int(fields["size"]), tilings, trials, code.value)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ContractError("Tuning.load", "path", str(path), f"it is damaged: {error!r}") from error
 
 
@@ -145,13 +200,37 @@ def _saved(variant: Variant) -> dict[str, Any]:
         if plain(value) != value:
             reason = "expected numbers, text, booleans or tuples of them, since only those load as they were"
             raise ContractError("Tuning.save", name, value, reason)
-    return {"name": variant.name, "tiling": plain(variant.tiling)}
+    tiling = {name: _saved_value(name, value) for name, value in variant.tiling.items()}
+    return {"name": _saved_value("name", variant.name), "tiling": tiling}
+
+
+def _saved_value(name: str, value: Any) -> Any:
+    """Mask a value. Masked text is marked, so that a `~` which the user typed loads as `~`."""
+    if isinstance(value, tuple):
+        return [_saved_value(name, item) for item in value]
+    if not isinstance(value, str) or masked(value) == value:
+        return value
+    if unmasked(masked(value)) != value:
+        reason = f"it would load as {unmasked(masked(value))!r} once its private names are masked"
+        raise ContractError("Tuning.save", name, value, reason)
+    return {"masked": masked(value)}
+
+
+def _loaded(saved: dict[str, Any], env: Mapping[str, Any] | None) -> Variant:
+    tiling = {name: _loaded_value(value) for name, value in saved["tiling"].items()}
+    return Variant(_loaded_value(saved["name"]), env=env, **tiling)
+
+
+def _loaded_value(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_loaded_value(item) for item in value)
+    return unmasked(value["masked"]) if isinstance(value, dict) else value
 
 
 def _as_fields(table: pd.DataFrame) -> dict[str, Any]:
     return {
         "columns": list(table),
-        "rows": [plain(_without_missing(row)) for row in table.to_dict("records")],
+        "rows": [plain(_without_missing(row), masked) for row in table.to_dict("records")],
     }
 
 
