@@ -1,15 +1,17 @@
 """Sentences computed from a results table, so that a notebook's conclusions follow its measurements."""
 
 import html
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from perfkit.display import without_maths
+from perfkit.errors import as_list
 from perfkit.profiles.profile import Profile
 from perfkit.results import NOT_AN_NPU, Status, require_columns
 from perfkit.show.series import (
     Columns,
+    listed,
     mention,
     origin_of,
     points,
@@ -19,6 +21,8 @@ from perfkit.show.series import (
     text,
     title,
 )
+from perfkit.stats.codes import why_withheld
+from perfkit.stats.contenders import cell_text
 
 if TYPE_CHECKING:
     from perfkit.ascend.predict import Prediction
@@ -65,12 +69,21 @@ def status(results: pd.DataFrame) -> Finding:
     return together(*lines)
 
 
-def verdicts(comparison: pd.DataFrame, variant: str, where: Columns = "case") -> Finding:
-    """How often `variant` wins and loses in `pk.compare`'s table, and by how much. `where` names a case."""
-    rows = points("findings.verdicts", rows_of("findings.verdicts", comparison, variant), "speedup", by=where)
-    variant = getattr(variant, "label", variant)
+def verdicts(comparison: pd.DataFrame, variant: Any, where: Columns = "case") -> Finding:
+    """Say how often `variant` wins and loses, by how much, and why a row has no verdict.
+
+    Args:
+        comparison: The table of `pk.compare`.
+        variant: A variant or its label. For a table made with `by`, a value of that column.
+        where: The column or columns that name a case.
+    """
+    chosen = rows_of("findings.verdicts", comparison, variant)
+    subject = listed(chosen["contender"]) or cell_text(variant)
+    where = as_list(where)
+    where += [name for name in ("contender", "variant") if chosen[name].nunique() > 1 and name not in where]
+    rows = points("findings.verdicts", chosen, "speedup", by=where)
     if rows.empty:
-        return Finding(f"{variant} was not timed beside a baseline.")
+        return Finding(" ".join([f"{subject} was not timed beside a baseline.", *why_withheld(chosen)]))
     parts = []
     for verdict, wording in _WORDING.items():
         own = rows[rows["verdict"] == verdict]
@@ -86,7 +99,8 @@ def verdicts(comparison: pd.DataFrame, variant: str, where: Columns = "case") ->
     against = "Against"
     if "origin" in rows and (rows["origin"] == "predicted").any():
         against = f"As {origin_of(rows)}: against"
-    return Finding(f"{against} {', '.join(rows['baseline'].unique())}, {variant} is {'; '.join(parts)}.")
+    sentence = f"{against} {listed(rows['baseline'])}, {subject} is {'; '.join(parts)}."
+    return Finding(" ".join([sentence, *why_withheld(chosen)]))
 
 
 def growth(results: pd.DataFrame, x: str, by: Columns = "variant") -> Finding:

@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from perfkit.errors import is_real
 from perfkit.show.ascend_plots import parity, predicted_pipes, roofline
 from perfkit.show.profile_plots import core_balance, pipes, timeline
-from perfkit.show.series import Columns, axis_title, origin_of, points, require_numbers, rows_of, text
+from perfkit.show.series import Columns, axis_title, listed, origin_of, points, require_numbers, rows_of, text
 from perfkit.show.style import BESIDE, finish, interval, legend, looks, new_axes, plain
 from perfkit.show.tuning_plots import field_importance, tiling_map
 
@@ -58,7 +58,8 @@ def scaling(
         if rows[x].nunique() <= 9:
             ax.set_xticks(rows[x].unique())
         _scale_values(ax, "y", rows[y], log_from=4 if ax.get_xscale() == "log" else 15)
-        legend(ax, ax.lines, **BESIDE if len(ax.lines) > 4 else {})
+        if rows["series"].ne("").any():
+            legend(ax, ax.lines, **BESIDE if len(ax.lines) > 4 else {})
     ax.grid(alpha=0.25)
     return _finish(ax, rows, axis_title(x), axis_title(y))
 
@@ -90,7 +91,7 @@ def bars(
     return _finish(ax, rows, axis_title(y), "" if are_names else axis_title(x))
 
 
-def speedup_map(comparison: pd.DataFrame, variant: str, x: str, y: str, ax: Axes | None = None) -> Axes:
+def speedup_map(comparison: pd.DataFrame, variant: Any, x: str, y: str, ax: Axes | None = None) -> Axes:
     """Where `variant` beats its baseline, from `pk.compare`. Only a cell with a winner has a colour."""
     rows = points("plot.speedup_map", rows_of("plot.speedup_map", comparison, variant), "speedup", x, y)
     across, down = (
@@ -119,9 +120,7 @@ def speedup_map(comparison: pd.DataFrame, variant: str, x: str, y: str, ax: Axes
         image = ax.imshow(shades, cmap="RdBu", norm=LogNorm(1 / reach, reach), aspect="auto")
         bar = ax.figure.colorbar(image, ticks=[1 / reach, 1, reach], format="%.2g×")
         bar.minorticks_off()
-        bar.set_label(
-            plain(f"speed-up of {rows['variant'].iloc[0]}\nover {', '.join(rows['baseline'].unique())}")
-        )
+        bar.set_label(plain(f"speed-up of {listed(rows['contender'])}\nover {listed(rows['baseline'])}"))
     ax.set_xticks(range(len(across)), [plain(_short(value)) for value in across])
     ax.set_yticks(range(len(down)), [plain(_short(value)) for value in down])
     return _finish(ax, rows, f"{axis_title(x)}      (= same, ? unclear)", axis_title(y))

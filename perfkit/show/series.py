@@ -9,6 +9,7 @@ import pandas as pd
 from perfkit.display import text
 from perfkit.errors import ContractError, is_real, require_among
 from perfkit.results import provenance, require_columns
+from perfkit.stats.contenders import BY_VARIANT, cell_text, compared_by, find_contender
 
 Columns = str | Sequence[str]
 
@@ -37,6 +38,11 @@ def mention(column: str, value: Any) -> str:
     return value if isinstance(value, str) else f"{title(column)} {text(value)}"
 
 
+def listed(column: pd.Series) -> str:
+    """Return the column's distinct texts as a list in words."""
+    return ", ".join(column.dropna().unique())
+
+
 def is_predicted(rows: pd.DataFrame) -> pd.Series:
     return rows.reindex(columns=["origin"])["origin"] == "predicted"
 
@@ -59,14 +65,21 @@ def require_prediction(op: str, prediction: object) -> None:
 
 
 def rows_of(op: str, comparison: pd.DataFrame, variant: object) -> pd.DataFrame:
+    """Return a variant's rows of `pk.compare`'s table, or with `by`, a value's. `contender` has its name."""
     require_columns(op, comparison, ["variant"])
     if "verdict" not in comparison:
         raise ContractError(
             op, "comparison", "no column 'verdict'", "expected the table of pk.compare(results)"
         )
-    label = getattr(variant, "label", variant)
-    require_among(op, "variant", label, list(comparison["variant"].unique()))
-    return comparison[comparison["variant"] == label]
+    by = compared_by(comparison)
+    rows = comparison.assign(contender=comparison["variant"]) if by == BY_VARIANT else comparison
+    names = list(rows["contender"].unique())
+    name = find_contender(by, variant, names)
+    label = cell_text(variant)
+    if name not in names and label in set(rows["variant"]):
+        return rows[(rows["variant"] == label) & (rows["contender"] != rows["baseline"])]
+    require_among(op, "variant", name, names)
+    return rows[rows["contender"] == name]
 
 
 def require_numbers(op: str, rows: pd.DataFrame, x: str) -> None:
@@ -108,13 +121,16 @@ def points(
             if is_word
             else rows.dropna(subset=key)
         )
+    # In a table of pk.compare(by=...), several rows of one variant can be at one point.
+    if "contender" in rows and "variant" in by and rows[[*keys, *by]].map(str).duplicated().any():
+        by.append("contender")
     by += _sources(rows, by, keys) if apart else []
     rows["series"] = [_label(row, by) for row in rows.to_dict("records")]
     clashing = rows[rows.duplicated([*keys, "series"], keep=False)]
     if distinct and len(clashing):
-        names = [*keys, *by]
-        reason = f"expected one row for each {' and '.join(names)}; filter the table, or name more columns"
-        raise ContractError(op, "results", clashing[names].iloc[0].to_dict(), reason)
+        columns = [*keys, *by]
+        reason = f"expected one row for each {' and '.join(columns)}; filter the table, or name more columns"
+        raise ContractError(op, "results", clashing[columns].iloc[0].to_dict(), reason)
     return rows
 
 

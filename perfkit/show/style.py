@@ -63,12 +63,16 @@ def colour_of(variant: str) -> str:
 def looks(rows: pd.DataFrame, by: Columns) -> Iterator[tuple[str, pd.DataFrame, Look]]:
     """Each series' label, rows and look. Markers and hatches tell apart those that share a colour."""
     by = [by] if isinstance(by, str) else list(by)
+    is_by_variant = "variant" in by
+    # A table of pk.compare(by=...) is about its contenders, so those get the colours.
+    if is_by_variant and "contender" in rows and rows.groupby("series")["contender"].nunique().max() == 1:
+        by, is_by_variant = ["contender"], False
     subjects, used = list[object](), list[object]()
     for number, (label, own) in enumerate(rows.groupby("series", sort=False)):
         if (subject := str(own[by].iloc[0].tolist())) not in subjects:
             subjects.append(subject)
         in_turn = PALETTE[subjects.index(subject) % len(PALETTE)]
-        colour = colour_of(str(own["variant"].iloc[0])) if "variant" in by else in_turn
+        colour = colour_of(str(own["variant"].iloc[0])) if is_by_variant else in_turn
         predicted = bool(is_predicted(own).all())
         hatch = _HATCHES[used.count((colour, predicted)) % len(_HATCHES)]
         used.append((colour, predicted))

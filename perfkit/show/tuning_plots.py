@@ -10,6 +10,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.patches import Rectangle
 
 from perfkit.errors import ContractError, require_among
+from perfkit.privacy import masked
 from perfkit.results import provenance
 from perfkit.show.series import text
 from perfkit.show.style import colour_of, finish, new_axes, plain
@@ -31,11 +32,12 @@ def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: A
     speedups = tuning.tilings["speedup"]
     reach = max(1.25, speedups.max()) if speedups.notna().any() else 2.0
     shades, drawn = np.full((len(down), len(across)), np.nan), set()
+    # The tables of a loaded tuning have masked labels.
+    outlines = {masked(tuning.default.label): ":", masked(tuning.best.label): "-"}
     # The rows come fastest first, so the first in a cell is its best.
     for row in rows:
         line, column = cell = down.index(row.get(y, "")), across.index(row[x])
-        if row["variant"] in (tuning.best.label, tuning.default.label):
-            style = "-" if row["variant"] == tuning.best.label else ":"
+        if style := outlines.get(masked(row["variant"])):
             outline = Rectangle((column - 0.5, line - 0.5), 1, 1, fill=False, linewidth=2, linestyle=style)
             ax.add_patch(outline).set_clip_on(False)
         if cell not in drawn:
@@ -77,4 +79,6 @@ def _require_tuning(op: str, tuning: Any) -> None:
 def _heading(tuning: Tuning) -> str:
     cases = tuning.trials["case"].unique()
     subject = f"{tuning.default.label} on {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}"
+    if tuning.outcome == "inconclusive":
+        subject += " (inconclusive)"
     return f"{textwrap.fill(subject, 70)}\n{textwrap.fill(provenance(tuning.trials), 70)}"

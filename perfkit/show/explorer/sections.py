@@ -21,6 +21,7 @@ from perfkit.show import findings
 from perfkit.show.explorer.form import Form, Notice, switch, tiling_form
 from perfkit.specs import Case
 from perfkit.specs.batch_case import BatchCase
+from perfkit.stats.codes import why_withheld
 from perfkit.stats.verdicts import compare
 from perfkit.workers.settings import Effort
 
@@ -166,7 +167,8 @@ class Measured(Section):
             runs = [compare(rows) for _, rows in self.results.groupby("run", sort=False)]
             heading = f"{len(self.results)} rows in .results, newest first: {provenance(new)}"
             table = pd.concat(runs[::-1]).head(SHOWN_ROWS)[_COLUMNS]
-            self.answer.value = as_html(heading, table, f"Newest: {findings.status(new)}".splitlines())
+            notes = [*f"Newest: {findings.status(new)}".splitlines(), *why_withheld(runs[-1])]
+            self.answer.value = as_html(heading, table, notes)
         self.button.disabled, self.button.description = False, "Measure"
 
     def _pin(self, _: Any) -> None:

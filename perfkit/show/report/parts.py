@@ -8,6 +8,8 @@ from matplotlib.axes import Axes
 
 from perfkit.results import Status, conditions_among
 
+MOST_ROWS = 64
+
 
 @dataclass(frozen=True)
 class Figure:

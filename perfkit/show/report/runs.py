@@ -10,6 +10,7 @@ from perfkit.show.report import parts, reproduce
 from perfkit.show.report.figures import MOST_BARS, shortened, speedups
 from perfkit.show.report.parts import Figure, Part, Table, count
 from perfkit.show.series import origin_of
+from perfkit.stats.runs import differences_in, not_judged
 
 _CHANGE = ("old_time_us", "new_time_us", "speedup", "speedup_lo", "speedup_hi", "verdict")
 
@@ -26,6 +27,7 @@ def runs_part(rows: pd.DataFrame) -> Part:
             [*(f"{n:,} {verdict}" for verdict, n in tally.items()), f"{len(lost):,} not timed in both."]
         )
     ]
+    finding[0] = " ".join([finding[0], *not_judged(rows)])
     for verdict, place, noun in (("slower", 0, "loss"), ("faster", -1, "gain")):
         if len(own := rows[rows["verdict"] == verdict]):
             row = own.iloc[place]
@@ -34,7 +36,7 @@ def runs_part(rows: pd.DataFrame) -> Part:
                 f"{row['speedup']:.2f}× ({row['speedup_lo']:.2f} to {row['speedup_hi']:.2f})."
             )
     finding.append("Samples of two runs are not paired, so the intervals allow for drift.")
-    differences = dict.fromkeys(one for own in rows["differences"] for one in own.split("; ") if one)
+    differences = differences_in(rows)
     moves = [one for one in differences if one.startswith(("device:", "chip:", "origin:"))]
     is_placed = {"origin", "device"} <= set(rows) and not moves
     where = origin_of(rows.fillna({"chip": "", "cache": ""})) if is_placed else ""

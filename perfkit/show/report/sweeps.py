@@ -10,12 +10,12 @@ from perfkit.errors import is_real
 from perfkit.results import LEADING_COLUMNS, TRAILING_COLUMNS, Status, require_columns
 from perfkit.show import findings
 from perfkit.show.report import parts, reproduce
+from perfkit.show.report.contenders import contenders_part
 from perfkit.show.report.figures import MOST_VARIANTS, challengers, figures
-from perfkit.show.report.parts import Block, Part, Table, count
+from perfkit.show.report.parts import MOST_ROWS, Block, Part, Table, count
 from perfkit.show.series import mention, origin_of, text, title
+from perfkit.stats.codes import why_withheld
 from perfkit.stats.verdicts import compare
-
-MOST_ROWS = 64
 
 _WORDS = ("op", "reason", "device", "chip", "origin", "timer", "cache", "run")
 _ROUNDS = ["case", "device", "origin", "cache", "run"]
@@ -33,6 +33,11 @@ def sweep_parts(results: pd.DataFrame, baseline: str | None = None) -> list[Part
     rows["run"] = rows["run"].where(repeat == 0, rows["run"].map(str) + "+" + repeat.map(str))
     if baseline or "verdict" not in rows or rows["verdict"].isna().any():
         rows = compare(rows, baseline)
+    if "contender" in rows:
+        is_by_case = rows["contender"].notna()
+        compared, others = rows[is_by_case], rows[~is_by_case].drop(columns=["contender", "compared_by"])
+        places = _places(compared, _varying_fields(compared))
+        return [contenders_part(compared.assign(at=places)), *(sweep_parts(others) if len(others) else [])]
     alike = [rows["op"], rows["origin"], rows["device"].str.partition(":")[0], rows["chip"], rows["cache"]]
     # A store may hold a sweep and a tuning, whose rows were never compared.
     alike += [rows["stage"].notna()] if "stage" in rows else []
@@ -109,14 +114,14 @@ def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
         times = (f"{text(end['time_us'])} µs ({end['variant']} at {end['at']})" for end in ends)
         yield f"The time is {' to '.join(times)}. No two variants were timed in one run, so none is ranked."
         return
-    duels = compare(pairs.assign(label=pairs["variant"], variant=place[pairs.index].map(str)), "1")
-    rivals = duels[duels["variant"] == "1"].set_index("at")["label"]
-    duels = duels[duels["variant"] == "0"]
+    duels = compare(pairs.assign(place=place[pairs.index]), by="place", baseline=1, at="at")
+    rivals = duels[duels["place"] == 1].set_index("at")["variant"]
+    duels = duels[duels["place"] == 0]
     won, is_predicted = duels[duels["verdict"] == "faster"], (timed["origin"] == "predicted").any()
     total = count(len(duels), "case" if duels["case"].is_unique else "comparison")
-    counts = won["label"].value_counts()
+    counts = won["variant"].value_counts()
     for label in counts.index[:MOST_VARIANTS]:
-        own = won[won["label"] == label]
+        own = won[won["variant"] == label]
         most, where = own.loc[own["speedup"].idxmax()], _where(own, duels.drop(own.index), fields)
         factors = " to ".join(dict.fromkeys(f"{end:.2f}×" for end in own["speedup"].agg(["min", "max"])))
         verb, interval = ("is predicted to be", "interval") if is_predicted else ("is", "95% interval")
@@ -133,11 +138,16 @@ def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
             )
     if len(counts) > MOST_VARIANTS:
         yield f"Other variants are the fastest in {counts.iloc[MOST_VARIANTS:].sum():,} of {total}."
-    for verdict, wording in (("same", "are equally fast"), ("unclear", "cannot be told apart")):
-        if len(own := duels[duels["verdict"] == verdict]):
-            names = sorted({*own["label"], *rivals[own["at"]]})
+    # The lower median can be `slower`, because a verdict leaves out the rounds that waited for a core.
+    for verdicts, wording in (
+        (["same"], "are equally fast"),
+        (["unclear", "slower"], "cannot be told apart"),
+    ):
+        if len(own := duels[duels["verdict"].isin(verdicts)]):
+            names = sorted({*own["variant"], *rivals[own["at"]]})
             subject = "The best two" + (f", {' and '.join(names)}," if len(names) == 2 else "")
             yield f"{subject} {wording} in {len(own):,} of {total}."
+    yield from why_withheld(duels)
 
 
 def _where(own: pd.DataFrame, others: pd.DataFrame, fields: list[str]) -> str:
@@ -171,7 +181,9 @@ def _tables(rows: pd.DataFrame) -> list[Block]:
         return [Table("results", rows, shown[[*names, "gb_per_s", "tflops"]], MOST_ROWS)]
     names += ["speedup", "speedup_lo", "speedup_hi", *["baseline"] * (len(baselines) > 1), "verdict"]
     shown = shown.assign(verdict=shown["verdict"].mask(is_baseline, "baseline"))
-    note = "A verdict needs the whole interval of the speed-up, from lo to hi, to bear it out."
+    note = (
+        "Faster or slower means that the whole interval, from lo to hi, is beyond min_effect (2% by default)."
+    )
     return [note, Table("results", rows, shown[names], MOST_ROWS)]
 
 

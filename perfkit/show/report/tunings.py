@@ -6,6 +6,8 @@ from functools import partial
 import pandas as pd
 
 from perfkit.kernels import Variant
+from perfkit.plain import plain
+from perfkit.privacy import masked
 from perfkit.results import NOT_AN_NPU
 from perfkit.show import plot
 from perfkit.show.report import parts, reproduce
@@ -19,10 +21,16 @@ def tuning_part(given: Tuning, mask: Mask) -> Part:
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:
         labels = rows["variant"].str.replace(reproduce.ENV_MARK, "", regex=True).str.removesuffix("()")
-        return mask.table(rows.assign(variant=labels).drop(columns="definition", errors="ignore"))
+        rows = rows.assign(variant=labels).drop(columns="definition", errors="ignore")
+        for name in ("tiling", *given.fields):
+            if name in rows:
+                rows[name] = rows[name].map(partial(plain, as_text=masked), na_action="ignore")
+        return mask.table(rows)
 
+    # A loaded tuning's tables are masked and its variants are not. Both must end as the same text.
     best, default = (
-        Variant(mask.text(own.name), **mask.value(own.tiling)) for own in (given.best, given.default)
+        Variant(mask.text(variant.name), **mask.value(plain(variant.tiling, masked)))
+        for variant in (given.best, given.default)
     )
     trials, tilings = table(given.trials), table(given.tilings)
     own = dataclasses.replace(given, best=best, default=default, trials=trials, tilings=tilings)

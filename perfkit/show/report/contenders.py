@@ -1,0 +1,71 @@
+"""What a report says of a table of `pk.compare(by=...)`, which compares cases and not variants."""
+
+from functools import partial
+
+import pandas as pd
+
+from perfkit.results import Status
+from perfkit.show import findings
+from perfkit.show.report import parts, reproduce
+from perfkit.show.report.figures import MOST_INTERVALS, MOST_VARIANTS, shortened, speedups
+from perfkit.show.report.parts import Block, Figure, Part, Table, count
+from perfkit.show.series import origin_of
+from perfkit.stats.contenders import compared_by
+
+_SHOWN = (
+    "at",
+    "variant",
+    "contender",
+    "time_us",
+    "baseline",
+    "speedup",
+    "speedup_lo",
+    "speedup_hi",
+    "verdict",
+)
+
+
+def contenders_part(rows: pd.DataFrame) -> Part:
+    """`rows` has each case's short name in `at`."""
+    by = compared_by(rows)
+    timed = rows[rows["status"] == Status.OK]
+    is_baseline = timed["contender"] == timed["baseline"]
+    groups = list(timed[~is_baseline].groupby(["contender", "baseline"], sort=False, dropna=False))
+    finding: list[str] = [findings.verdicts(group, name, "at") for (name, _), group in groups[:MOST_VARIANTS]]
+    if len(groups) > MOST_VARIANTS:
+        finding.append(f"The table has {count(len(groups) - MOST_VARIANTS, 'more pairing')}.")
+    finding += findings.status(rows).splitlines()
+    shown = timed.assign(verdict=timed["verdict"].mask(is_baseline, "baseline"))[list(_SHOWN)]
+    return Part(
+        f"A comparison by {' and '.join(by)}, {origin_of(rows)}",
+        finding,
+        _figures(timed[~is_baseline].dropna(subset="speedup")),
+        [Table("results", rows, shown, parts.MOST_ROWS)] if len(timed) else [],
+        parts.accuracy(rows),
+        parts.untimed(rows),
+        parts.environment(rows),
+        _code(rows, by),
+    )
+
+
+def _figures(judged: pd.DataFrame) -> list[Figure]:
+    if judged.empty:
+        return []
+    rows = shortened(judged.head(MOST_INTERVALS), "at", "variant", "baseline")
+    labels = rows["at"] + ": " + rows["variant"] if rows["variant"].nunique() > 1 else rows["at"]
+    over = f"over {', '.join(rows['baseline'].unique()[:2])}"
+    caption = f"Speed-up {over}, with its interval."
+    if len(judged) > len(rows):
+        caption += f" These are the first {len(rows)} rows."
+    return [Figure(caption, partial(speedups, rows, labels, origin_of(rows), f"speed-up {over}"))]
+
+
+def _code(rows: pd.DataFrame, by: list[str]) -> list[Block]:
+    known = {"case", "op", "variant", *(name for case in reproduce.cases_in(rows) for name in case.columns())}
+    if set(rows["origin"]) != {"measured"} or not known.issuperset(by):
+        return ["No script can rebuild this comparison from the table."]
+    baselines = rows["baseline"].dropna().unique()
+    baseline = f", baseline={baselines[0]!r}" if len(baselines) == 1 else ""
+    sweep = f"results = pk.sweep(cases, variants{reproduce.settings_of(rows)}, interleave=True)"
+    compare = f"print(pk.compare(results, by={by!r}{baseline})[['case', 'variant', 'speedup', 'verdict']])"
+    return [*reproduce.rerun(rows, sweep, compare)]
