@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from perfkit.store.file import load
     from perfkit.studies import quantisation_loss
     from perfkit.tuner.tune import Tuning, tune
-    from perfkit.workers.processes import stop_workers
+    from perfkit.workers.process import stop_workers
     from perfkit.workers.settings import Effort
 
 __all__ = [
@@ -57,7 +57,7 @@ _NAMES = {
     "measure.copy_floor": ("copy_floor",),
     "specs.grid": ("grid",),
     "measure.recorder": ("last_results",),
-    "workers.processes": ("stop_workers",),
+    "workers.process": ("stop_workers",),
     "workers.settings": ("Effort",),
     "stats.runs": ("compare_runs",),
     "store.file": ("load",),

@@ -1,13 +1,12 @@
 """Values as a results table and a store hold them."""
 
+import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-
-from perfkit.privacy import anonymous
 
 
 def plain(value: Any, as_text: Callable[[str], str] = str) -> Any:
@@ -21,7 +20,12 @@ def plain(value: Any, as_text: Callable[[str], str] = str) -> Any:
         return as_text(value)
     if value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value)):
         return value
-    return anonymous(getattr(value, "__qualname__", None) or str(value))
+    return as_text(getattr(value, "__qualname__", None) or str(value))
+
+
+def digest(*parts: Any) -> str:
+    """A hash of values whose `repr` says all about them."""
+    return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:24]
 
 
 def json_object(text: str | bytes) -> dict[str, Any]:

@@ -82,6 +82,3 @@ def _private_names() -> dict[str, str]:
     masks[psutil.Process().username()] = USER
     # A container's user may be only a number, and its home the root folder.
     return {name: mask for name, mask in masks.items() if len(name) > 1 and not name.isdigit()}
-
-
-anonymous = anonymous_if_path = masked

@@ -41,23 +41,15 @@ class ReasonCode(StrEnum):
 
 LEADING_COLUMNS = ("case", "op", "variant", "status", "time_us", "time_lo_us", "time_hi_us")
 TRAILING_COLUMNS = (
-    *(
-        "tiling",
-        "tflops",
-        "gb_per_s",
-        "max_error",
-        "flops",
-        "bytes",
-        "reason",
-        "reason_code",
-        "samples_us",
-        "waits_us",
-    ),
-    *("device", "chip", "origin", "timer", "cache", "run"),
+    *("tiling", "tflops", "gb_per_s", "max_error", "tolerance", "flops", "bytes", "reason", "reason_code"),
+    *("samples_us", "waits_us", "device", "chip", "origin", "timer", "cache", "run", "measured_at", "tags"),
 )
 NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."
 _CONDITIONS = ("origin", "device", "chip", "timer", "cache", "torch_threads", "custom_op_path")
-_MEASURES = ("time_us", "time_lo_us", "time_hi_us", "tflops", "gb_per_s", "max_error", "flops", "bytes")
+_MEASURES = (
+    *("time_us", "time_lo_us", "time_hi_us", "tflops", "gb_per_s"),
+    *("max_error", "tolerance", "flops", "bytes"),
+)
 
 
 def with_reason_code(row: Row) -> Row:

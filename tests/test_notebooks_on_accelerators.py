@@ -13,7 +13,7 @@ from perfkit.kernels import find_kernel
 from perfkit.kernels.triton.target import Target, aiming_at
 from perfkit.kernels.variant import as_variant
 from perfkit.results import results_table
-from perfkit.workers.worker import outcome_of
+from perfkit.workers.outcome import outcome_of
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 TARGETS = [

@@ -1,12 +1,14 @@
 """The program that msprof runs to profile a case: `python -m perfkit.ascend.child FOLDER`."""
 
+import pickle
 import sys
 import traceback
 from pathlib import Path
 
-import torch
-
 from perfkit.devices import find_device
+from perfkit.kernels import find_kernel
+from perfkit.snapshot.placeholders import NotCopied
+from perfkit.snapshot.restore import Copy
 from perfkit.specs.tensors import copied
 
 JOB_FILE, REPORT_FILE = "job.pickle", "report.txt"
@@ -15,17 +17,22 @@ FINISHED = "finished"
 
 def run(folder: Path) -> None:
     # The parent wrote this file a moment ago, in a folder that only this user can open.
-    case, variant, kernel, device_name, calls = torch.load(folder / JOB_FILE, weights_only=False)
+    sys.path[:], case_snapshot, variant_snapshot, device_name, calls = pickle.loads(
+        (folder / JOB_FILE).read_bytes()
+    )
     device = find_device(device_name, "profile_kernel")
-    # Inputs are made and results checked on the host, so that the case's kernels are the only ones.
-    on_host = case.operator.check(case.inputs(), device.soc)
-    checker, inputs = case.checker(on_host), copied(on_host, device.name)
-    launch = kernel.launch(variant, case.op, inputs)
-    with device.current():
+    case_copy, variant_copy = Copy(case_snapshot), Copy(variant_snapshot)
+    case, (variant, kernel) = case_copy.value, variant_copy.value
+    kernel = kernel or find_kernel(type(case), variant.name, device.kind, case.op)
+    with case_copy.active(), device.current():
+        # Inputs are made and results checked on the host, so that the case's kernels are the only ones.
+        on_host = case.operator.check(case.inputs(), device.soc)
+        checker, inputs = case.checker(on_host), copied(on_host, device.name)
+        launch = variant_copy.run(kernel.launch, variant, case.op, inputs)
         for _ in range(calls):
-            result = launch.function(**inputs)
+            result = variant_copy.call(launch.function, **inputs)
             device.synchronise()
-    checker(result)
+        checker(result)
 
 
 def main(folder: Path) -> None:
@@ -34,7 +41,7 @@ def main(folder: Path) -> None:
     report.write_text("the process ended before it finished the case, so it crashed or was killed")
     try:
         run(folder)
-    except Exception as error:
+    except (Exception, NotCopied) as error:
         report.write_text("".join(traceback.format_exception_only(error)).strip())
         raise
     report.write_text(FINISHED)

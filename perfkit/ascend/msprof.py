@@ -1,15 +1,13 @@
 """Profiling a case or a program under `msprof`, `msprof op` or `msprof op simulator`."""
 
 import dataclasses
-import io
 import os
+import pickle
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-
-import cloudpickle
-import torch
+from typing import NamedTuple
 
 from perfkit.ascend import child
 from perfkit.ascend.process import cause, run_msprof
@@ -17,10 +15,16 @@ from perfkit.devices.folders import capture_folder
 from perfkit.errors import CaptureError, ContractError, require_among, require_real
 from perfkit.kernels import Variant, find_kernel
 from perfkit.kernels.variant import as_variant, build_tiling
+from perfkit.measure.rows import without_env_values
 from perfkit.profiles.passes import Counters, counter_groups, merge_passes
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.read import read_profile
 from perfkit.specs import Case
+from perfkit.workers.handle import RequestFailed
+from perfkit.workers.operator_packages import variables_with
+from perfkit.workers.process import LocalLauncher, search_path
+from perfkit.workers.settings import checked_settings
+from perfkit.workers.snapshots import Snapshots, env_of
 
 MODES = ("app", "op", "simulator")
 # `msprof op` repeats a launch itself. Under plain msprof, several calls give a median.
@@ -29,6 +33,11 @@ APP_CALLS = 10
 _OP = "profile_kernel"
 # What a build adds to a kernel's name: a hash, a dtype or a tiling key, or the kind of core.
 _BUILD_SUFFIX = r"_([^_]*\d[^_]*|[a-f]+|mix_ai[cv]|high_performance|high_precision)(_.*)?"
+
+
+class _Job(NamedTuple):
+    pickled: bytes
+    variables: dict[str, str]
 
 
 def profile_kernel(
@@ -46,19 +55,15 @@ def profile_kernel(
     """Run a case, or a command given as a list, under msprof, and read what it wrote.
 
     `op` and `simulator` capture one launch of `kernel`, which a `vendor` case names itself. The simulator
-    also needs `soc`. `keep` is a folder in which to keep the raw output and the log.
+    also needs `soc`. A variant's `env` is set for the whole run.
+    `keep` is a folder in which to keep the raw output and the log.
     """
     require_among(_OP, "mode", mode, MODES)
     require_real(_OP, "timeout_s", timeout_s, 0)
     job = None
     if isinstance(case_or_argv, Case):
         case, chosen = case_or_argv, as_variant("vendor" if variant is None else variant, case_or_argv.op)
-        found = find_kernel(type(case), chosen.name, device.partition(":")[0], case.op)
-        build_tiling(found.tiling, chosen, case.op)
-        # Through torch, since a float8 tensor that is pickled directly does not load.
-        calls, stream = APP_CALLS if mode == "app" else 1, io.BytesIO()
-        torch.save((case, chosen, found, device, calls), stream, cloudpickle)
-        job = stream.getvalue()
+        job = _job(case, chosen, device, APP_CALLS if mode == "app" else 1)
         if kernel is None and chosen.name == "vendor" and mode != "app":
             kernel = case.operator.kernel_type
     argv = [] if job else _argv(case_or_argv, variant)
@@ -69,6 +74,24 @@ def profile_kernel(
     if len(passes) == 1:
         return passes[0]
     return dataclasses.replace(passes[0], kernels=merge_passes([profile.kernels for profile in passes]))
+
+
+def _job(case: Case, variant: Variant, device: str, calls: int) -> _Job:
+    """The program under msprof gets the same copy of the caller's code and settings as a worker."""
+    kernel = find_kernel(type(case), variant.name, device.partition(":")[0], case.op)
+    build_tiling(kernel.tiling, variant, case.op)
+    variables = variables_with(variant.env)
+    snapshots = Snapshots(LocalLauncher(device), checked_settings(_OP, "warm", None, None, None, 0, None))
+    try:
+        copies = (
+            snapshots.case_to_send(case),
+            snapshots.variant_to_send(variant, None if kernel.built_in else kernel),
+        )
+    except RequestFailed as failure:
+        raise ContractError(
+            _OP, "variant", variant, without_env_values(failure.outcome.reason, variant)
+        ) from None
+    return _Job(pickle.dumps((search_path(env_of(variant)), *copies, device, calls)), variables)
 
 
 def _argv(argv: object, variant: object) -> list[str]:
@@ -129,7 +152,7 @@ def _require_kernel_name(kernel: object) -> None:
 def _collect(
     options: list[str],
     argv: list[str],
-    job: bytes | None,
+    job: _Job | None,
     kernel: str | None,
     keep: str | os.PathLike[str] | None,
     timeout_s: float,
@@ -137,10 +160,10 @@ def _collect(
     # The job may hold the user's tensors, so it has a folder of its own, which is never kept.
     with capture_folder(keep) as folder, capture_folder() as job_folder:
         if job:
-            (job_folder / child.JOB_FILE).write_bytes(job)
+            (job_folder / child.JOB_FILE).write_bytes(job.pickled)
             argv = [sys.executable, "-m", child.__name__, str(job_folder)]
         try:
-            log = run_msprof([*options, f"--output={folder}"], argv, folder, timeout_s)
+            log = run_msprof([*options, f"--output={folder}"], argv, folder, timeout_s, job and job.variables)
         except CaptureError as error:
             raise CaptureError(f"{_child_failure(job_folder)}\n{error}".strip()) from None
         if failure := _child_failure(job_folder):

@@ -7,7 +7,7 @@ import shlex
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +36,19 @@ def run_logged(
     return status, log_file.read_text(errors="replace")
 
 
-def run_msprof(options: Sequence[str], app: Sequence[str], folder: Path, timeout_s: float) -> str:
+def run_msprof(
+    options: Sequence[str],
+    app: Sequence[str],
+    folder: Path,
+    timeout_s: float,
+    variables: Mapping[str, str] | None = None,
+) -> str:
     """Run it to its end, and return its log. Exit status 0 proves nothing, so the caller checks the files."""
     if not (msprof := shutil.which("msprof")):
         raise CaptureError("msprof is not on PATH: source CANN's set_env.sh before starting Python")
     status_file = folder / "app.status"
     command = [msprof, *options, *_wrapped(app, folder / "app.sh", status_file)]
-    status, log = run_logged(command, folder / "msprof.log", timeout_s, umask=0o027)
+    status, log = run_logged(command, folder / "msprof.log", timeout_s, umask=0o027, env=variables)
     if status is None:
         raise CaptureError(f"msprof was stopped at the timeout of {timeout_s:g} s. {cause(log)}")
     if status:

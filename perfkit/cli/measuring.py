@@ -11,6 +11,7 @@ import perfkit as pk
 from perfkit.cli.setting_up import Device
 from perfkit.cli.terminal import as_text, show
 from perfkit.errors import ContractError
+from perfkit.files import checked_path
 
 Cases = Annotated[str, Argument(help="A workload CSV, or one case such as 'Indexer(kv_len=8192)'.")]
 Only = Annotated[str, Option(help="Keep the cases whose text, such as their name or class, contains this.")]
@@ -19,7 +20,10 @@ Store = Annotated[Path | None, Option(help="A file for the results. The same com
 Baseline = Annotated[
     str | None, Option(help="The label that speed-ups are over. Unset, vendor or reference.")
 ]
-Kernels = Annotated[Path | None, Option(exists=True, dir_okay=False, help="A script that calls pk.register.")]
+Kernels = Annotated[Path | None, Option(help="A script that calls pk.register.")]
+Tolerance = Annotated[float | None, Option(help="The largest scaled error that the result check allows.")]
+Tag = Annotated[list[str] | None, Option(help="A note for each row, such as commit=a1b2c3d. Repeat it.")]
+Reuse = Annotated[bool, Option("--reuse", help="Also take your own kernels' rows from a finished run.")]
 
 
 def read(
@@ -59,11 +63,20 @@ def sweep(
     budget_s: Annotated[float, Option(help="Sampling time for each case and variant.")] = 5,
     baseline: Baseline = None,
     kernels: Kernels = None,
+    tolerance: Tolerance = None,
+    tag: Tag = None,
+    reuse: Reuse = False,
 ) -> None:
     """Check and time variants on a workload. Exits with 1 if one is wrong or fails, or none is timed."""
     chosen = [_variant(text, "sweep") for text in variant] if variant else None
     listed, effort = _cases(cases, only, kernels, "sweep"), pk.Effort(budget_s=budget_s)
-    results = pk.sweep(listed, chosen, device, cache, counters or None, store, effort=effort)
+    how: dict[str, Any] = {
+        "effort": effort,
+        "tolerance": tolerance,
+        "tags": _tags(tag, "sweep"),
+        "reuse": reuse,
+    }
+    results = pk.sweep(listed, chosen, device, cache, counters or None, store, **how)
     compared = pk.compare(results, baseline)
     verdicts = compared["verdict"].mask(compared["variant"] == compared["baseline"], "baseline")
     compared = compared.assign(verdict=verdicts.where(compared["status"] == "ok"))
@@ -71,7 +84,7 @@ def sweep(
         columns = ["variant", "status", "time_us", "speedup", "speedup_lo", "speedup_hi", "verdict"]
         show(f"{case}\n{as_text(rows, columns)}\n")
     show(pk.findings.status(results))
-    if results["reason"].str.contains("time budget").any():
+    if (results["reason_code"] == "too_slow").any():
         show("For the calls that are too slow here, raise --budget-s, or shorten q_len in the workload.")
     states = set(results["status"])
     raise Exit(0 if "ok" in states and not states & {"wrong", "failed"} else 1)
@@ -88,12 +101,16 @@ def tune(
     call_limit_s: Annotated[float, Option(help="Skip a tiling whose one call takes longer.")] = 5,
     save: Annotated[Path | None, Option(help="A JSON file for the tuning, which `report` takes.")] = None,
     kernels: Kernels = None,
+    tolerance: Tolerance = None,
+    tag: Tag = None,
+    reuse: Reuse = False,
 ) -> None:
     """Find the tiling that is best across the cases."""
     from perfkit.tuner.tuning import path_to_save
 
     listed, path = _cases(cases, only, kernels, "tune"), save and path_to_save(save)
     how: dict[str, Any] = {"budget_s": budget_s, "call_limit_s": call_limit_s, "cache": cache}
+    how |= {"tolerance": tolerance, "tags": _tags(tag, "tune"), "reuse": reuse}
     show(tuning := pk.tune(listed, _variant(variant, "tune"), device, store, **how))
     if path:
         tuning.save(path)
@@ -114,6 +131,7 @@ def _cases(text: str, only: str, kernels: Path | None, op: str) -> list[Any]:
     from perfkit.specs.text import case_from_text
 
     if kernels:
+        kernels = checked_path(kernels, op, "kernels")
         # As `python script.py` does, so that it can import its neighbours.
         sys.path.insert(0, str(kernels.resolve().parent))
         try:
@@ -125,6 +143,16 @@ def _cases(text: str, only: str, kernels: Path | None, op: str) -> list[Any]:
     if not (kept := [case for case in listed if only.lower() in repr(case).lower()]):
         raise ContractError(op, "only", only, f"expected part of a case's text, such as {listed[0]!r}")
     return kept
+
+
+def _tags(texts: list[str] | None, op: str) -> dict[str, str]:
+    tags = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise ContractError(op, "tag", text, "expected NAME=VALUE, such as commit=a1b2c3d")
+        tags[name] = value
+    return tags
 
 
 def _variant(text: str, op: str) -> Any:

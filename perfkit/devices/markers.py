@@ -26,8 +26,8 @@ class Markers:
             size: torch.zeros(size, dtype=torch.int32, device=device.name) for size in (OPENING, CLOSING)
         }
 
-    def around(self, call: Callable[[], Any], before: Callable[[], Any]) -> None:
-        """Run `before`, then `call` between markers. The pair is launched even if either raises."""
+    def around(self, call: Callable[[], Any], before: Callable[[], Any]) -> Any:
+        """Run `before`, then `call` between markers, which are launched even if either raises."""
         try:
             before()
         except BaseException:
@@ -35,7 +35,7 @@ class Markers:
             raise
         self._mark(OPENING)
         try:
-            call()
+            return call()
         finally:
             self._mark(CLOSING)
 

@@ -1,34 +1,57 @@
 """What a sweep is asked to measure, checked before anything runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from perfkit.devices import find_device
 from perfkit.errors import ContractError, as_list, require_among
 from perfkit.kernels import Variant, kernels_of
 from perfkit.kernels.variant import as_variant, require_fields
+from perfkit.plain import plain
 from perfkit.specs import Case
-from perfkit.workers.cluster import PREFIX, cluster_sites
-from perfkit.workers.processes import processes_on
-from perfkit.workers.sites import InProcess, Site
+from perfkit.workers.cluster import PREFIX, cluster_launchers
+from perfkit.workers.handle import InProcess, Launcher
+from perfkit.workers.process import LocalLauncher
+
+Tags = Mapping[str, Any] | Sequence[str] | None
 
 
-def checked_sites(device: Any, isolate: bool, op: str = "sweep") -> list[Site]:
+def checked_launchers(device: Any, isolate: bool, op: str = "sweep") -> list[Launcher]:
     require_among(op, "isolate", isolate, (True, False))
-    sites: dict[object, Site] = {}
-    for one in as_list(device):
-        if isinstance(one, Site):
-            sites[one] = one
-        elif str(one).startswith(PREFIX):
-            sites |= {(one, number): site for number, site in enumerate(cluster_sites(one, op))}
+    launchers: dict[object, Launcher] = {}
+    for given in as_list(device):
+        if isinstance(given, Launcher):
+            launchers[given] = given
+        elif str(given).startswith(PREFIX):
+            launchers |= {
+                (given, number): remote for number, remote in enumerate(cluster_launchers(given, op))
+            }
         else:
-            name = find_device(one, op).name
-            sites[name] = processes_on(name) if isolate else InProcess(name)
-    if not sites:
+            name = find_device(given, op).name
+            launchers[name] = LocalLauncher(name) if isolate else InProcess(name)
+    if not launchers:
         raise ContractError(op, "device", device, "expected at least one device, or None for the best")
-    if not isolate and [type(site) for site in sites.values()] != [InProcess]:
-        raise ContractError(op, "isolate", isolate, "expected True, since only workers can use these devices")
-    return list(sites.values())
+    if not isolate and [type(launcher) for launcher in launchers.values()] != [InProcess]:
+        raise ContractError(op, "isolate", isolate, "isolate=False supports one local device only")
+    return list(launchers.values())
+
+
+def checked_tags(tags: Any, op: str) -> Any:
+    """Tags as a row holds them: a dict, text, or a tuple of texts."""
+    if tags is None:
+        return {}
+    if isinstance(tags, Mapping):
+        is_valid = all(
+            isinstance(name, str) and isinstance(plain(value), str | int | float)
+            for name, value in tags.items()
+        )
+    else:
+        is_valid = isinstance(tags, str | list | tuple) and all(isinstance(tag, str) for tag in tags)
+    if not is_valid:
+        raise ContractError(
+            op, "tags", tags, "expected text, or a dict of text and numbers such as {'commit': 'a1b2c3d'}"
+        )
+    return plain(tags)
 
 
 def checked_cases(cases: Case | Iterable[Case], op: str = "sweep") -> list[Case]:
@@ -58,12 +81,22 @@ def checked_variants(variants: Any, cases: Sequence[Case]) -> list[Variant]:
 
 
 def interleaved_groups(cases: Sequence[Case], interleave: bool | str | Sequence[str]) -> list[list[Case]]:
+    if not cases:
+        return []
     if isinstance(interleave, bool):
         return [list(cases)] if interleave else [[case] for case in cases]
     varying, groups = as_list(interleave), dict[object, list[Case]]()
-    for name in varying if cases else ():
+    for name in varying:
         require_among("sweep", "interleave", name, {field: None for case in cases for field in case.fields()})
     for case in cases:
         fixed = (value for name, value in case.fields().items() if name not in varying)
         groups.setdefault((type(case), *fixed), []).append(case)
     return list(groups.values())
+
+
+def variants_on(case: Case, device_kind: str) -> list[Variant]:
+    """Every variant that the case has on this kind of device."""
+    if not (kernels := kernels_of(type(case), device_kind)):
+        reason = f"expected a case that has a variant on {device_kind}; pk.register adds one"
+        raise ContractError("sweep", "cases", case, reason)
+    return [Variant(kernel.name) for kernel in kernels]

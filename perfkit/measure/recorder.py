@@ -1,33 +1,68 @@
-"""The finished runs of a sweep or a tuning, kept where neither an error nor Ctrl-C can lose them."""
+"""Keeping the finished runs of a sweep or a tuning, and deciding which stored runs it may reuse."""
 
+import sys
+import threading
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import pandas as pd
 
+from perfkit.errors import ContractError, require_among
+from perfkit.measure.rows import job_columns, with_env_values, without_env_values
+from perfkit.plain import digest, plain
+from perfkit.privacy import unmasked
 from perfkit.results import Row, Status
 from perfkit.store.file import Record, Store, StorePath, table_of
-from perfkit.workers.identity import digest
-from perfkit.workers.sites import Site
-from perfkit.workers.team import Job, Team
+from perfkit.store.resume import StoredRuns
+from perfkit.workers.handle import Launcher
+from perfkit.workers.session import Job, Session
+from perfkit.workers.snapshots import Fingerprint
 
 _last_records: list[Record] = []
 
 
 def last_results() -> pd.DataFrame:
-    """The finished rows of the latest sweep or tuning, also if it was interrupted."""
+    """Return the finished rows of the latest sweep or tuning, also if it was interrupted."""
     return table_of(_last_records)
 
 
-class Journal:
+@dataclass
+class Run:
+    """Jobs that are to be sampled in the same rounds. `keys` is empty without a store."""
+
+    session: Session
+    jobs: Sequence[Job]
+    places: Sequence[int]
+    keys: Sequence[Fingerprint]
+    is_last: bool
+    start_s: float
+
+
+class Recorder:
+    """`call` holds what makes two calls the same. `run_count` says after how many runs this one ends."""
+
     def __init__(
-        self, op: str, store: StorePath | None, sites: Sequence[Site], call: Any, retry: bool
+        self,
+        op: str,
+        store: StorePath | None,
+        launchers: Sequence[Launcher],
+        call: Any,
+        tags: Any,
+        reuse: bool,
+        retry: bool = False,
+        run_count: int | None = None,
     ) -> None:
+        require_among(op, "reuse", reuse, (True, False))
+        self._devices = sorted({launcher.device for launcher in launchers})
+        self._call = digest(op, call, tags, self._devices)
+        self._tags, self._reuse, self._retry, self._run_count = tags, reuse, retry, run_count
         self._store = None if store is None else Store(store, op)
-        self._devices = sorted({site.device for site in sites})
-        self._call, self._retry = digest(call, self._devices), retry
+        self._stored = StoredRuns(self._store.records if self._store else [], self._call)
+        self._is_open_in_store = self._stored.was_interrupted
+        self._reused: list[Row] = []
+        self._lock = threading.Lock()
         global _last_records
         self._records: list[Record] = []
         _last_records = self._records
@@ -36,6 +71,8 @@ class Journal:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._store and self._reused:
+            print(self._reuse_message(self._store), file=sys.stderr)
         if error and self._records:
             resume = ", and the same call resumes from the store" if self._store else ""
             error.add_note(f"pk.last_results() returns the rows that were finished{resume}.")
@@ -43,31 +80,93 @@ class Journal:
     def table(self) -> pd.DataFrame:
         return table_of(self._records)
 
-    def run(
+    def begin(
         self,
-        team: Team,
+        session: Session,
         jobs: Sequence[Job],
         places: Sequence[int],
-        measure: Callable[[], list[Row]],
         step: Any = "",
-    ) -> Record:
-        """These jobs' rows: from the store if it has them all, or else from `measure`.
+        is_last: bool = False,
+    ) -> Run:
+        """`step` tells apart runs of the same jobs that must each have samples of their own."""
+        keys = [self._key_of(session, job, step) for job in jobs] if self._store else []
+        return Run(session, jobs, places, keys, is_last, time.perf_counter())
 
-        `step` tells apart runs of the same jobs that must each have samples of their own.
-        """
-        keys = [digest(team.key(job), step) for job in jobs] if self._store else []
-        stored = self._store and self._store.find(keys, self._devices)
-        if stored and self._is_final(stored.rows):
-            record, is_new = replace(stored, call=self._call, places=places), False
-        else:
-            start_s, rows = time.perf_counter(), measure()
-            record, is_new = Record(self._call, time.perf_counter() - start_s, keys, places, rows), True
-        self._records.append(record)
-        if self._store and is_new:
-            self._store.append(record)
+    def reuse(self, run: Run) -> Record | None:
+        """Take a run's rows from the store, or return None if they must be measured."""
+        if not self._store:
+            return None
+        is_users = any(key.has_users_code for key in run.keys)
+        keys = [key.digest for key in run.keys]
+        stored = self._stored.latest(keys, self._devices, only_interrupted=is_users and not self._reuse)
+        if not (stored and self._files_are_unchanged(run, stored) and self._is_final(run, stored.rows)):
+            return None
+        rows = [
+            plain(row, unmasked)
+            | job_columns(*job)
+            | {"definition": job[1].definition, "samples_us": row["samples_us"], "tags": self._tags}
+            for job, row in zip(run.jobs, stored.rows, strict=True)
+        ]
+        self._reused += rows
+        return self._keep(run, replace(stored, call=self._call, places=run.places, rows=rows), is_new=False)
+
+    def add(self, run: Run, rows: Sequence[Row]) -> Record:
+        spent_s = time.perf_counter() - run.start_s
+        files = [
+            {
+                without_env_values(path, variant): made
+                for path, made in run.session.files_read(variant).items()
+            }
+            if key.has_users_code
+            else {}
+            for (_, variant), key in zip(run.jobs, run.keys, strict=False)
+        ]
+        tagged = [row | {"tags": self._tags} for row in rows]
+        keys = [key.digest for key in run.keys]
+        return self._keep(run, Record(self._call, spent_s, keys, run.places, tagged, files), is_new=True)
+
+    def _keep(self, run: Run, record: Record, is_new: bool) -> Record:
+        with self._lock:
+            self._records.append(record)
+            ends_call = run.is_last or len(self._records) == self._run_count
+            if self._store and (is_new or (ends_call and self._is_open_in_store)):
+                self._store.append(replace(record, ends_call=ends_call))
+                self._is_open_in_store = not ends_call
         return record
 
-    def _is_final(self, rows: Sequence[Row]) -> bool:
-        """When nothing could be timed the cause is often the machine's, and may have been put right."""
+    def _key_of(self, session: Session, job: Job, step: Any) -> Fingerprint:
+        """A digest of all that a row depends on, except its files and its device's number."""
+        case, variant = job
+        try:
+            code = session.snapshots.fingerprint(case, variant, session.kernel_of(job))
+        except ContractError:
+            code = Fingerprint("no such kernel", False)
+        worker = session.description(variant)
+        is_users = code.has_users_code or worker.has_operator_package
+        where = sorted((worker.columns | {"device": session.kind}).items())
+        installed = worker.installed, worker.environment if is_users else ""
+        settings = asdict(replace(session.settings, timer=session.timer))
+        return Fingerprint(digest(case, code.digest, installed, where, settings, self._tags, step), is_users)
+
+    def _files_are_unchanged(self, run: Run, stored: Record) -> bool:
+        for (_, variant), files in zip(run.jobs, stored.files, strict=True):
+            expected = {with_env_values(unmasked(path), variant): made for path, made in files.items()}
+            if expected and run.session.file_digests(variant, list(expected)) != expected:
+                return False
+        return True
+
+    def _is_final(self, run: Run, rows: Sequence[Row]) -> bool:
+        """A failure is often the machine's, and may have been put right. So a failed job is tried again."""
         statuses = {row["status"] for row in rows}
-        return not statuses & {Status.FAILED, Status.SKIPPED} or (Status.OK in statuses and not self._retry)
+        if statuses & {Status.FAILED, Status.SKIPPED} and (self._retry or Status.OK not in statuses):
+            return False
+        failed = [job for job, row in zip(run.jobs, rows, strict=True) if row["status"] == Status.FAILED]
+        return all(run.session.prepare(job).status == Status.FAILED for job in failed)
+
+    def _reuse_message(self, store: Store) -> str:
+        rows = sum(len(record.rows) for record in self._records)
+        cases = list(dict.fromkeys(row["case"] for row in self._reused))
+        named = ", ".join(cases[:3]) + (f" and {len(cases) - 3} more" if len(cases) > 3 else "")
+        oldest = min(row["measured_at"] for row in self._reused)
+        source = f"{store.path.name}, the oldest measured at {oldest}"
+        return f"perfkit reused {len(self._reused)} of {rows} rows from {source}: {named}"

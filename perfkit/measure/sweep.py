@@ -2,24 +2,31 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from perfkit.kernels import Variant, kernels_of
-from perfkit.measure.arguments import checked_cases, checked_sites, checked_variants, interleaved_groups
-from perfkit.measure.recorder import Journal
+from perfkit.kernels import Variant
+from perfkit.measure.arguments import (
+    Tags,
+    checked_cases,
+    checked_launchers,
+    checked_tags,
+    checked_variants,
+    interleaved_groups,
+    variants_on,
+)
+from perfkit.measure.recorder import Recorder
 from perfkit.measure.run import measure
-from perfkit.measure.scheduler import share
+from perfkit.measure.scheduler import Share, share
 from perfkit.profiles.passes import Counters
-from perfkit.results import Row
 from perfkit.specs import Case
 from perfkit.store.file import StorePath
+from perfkit.workers.handle import Launcher
+from perfkit.workers.session import open_session
 from perfkit.workers.settings import Effort, checked_settings
-from perfkit.workers.team import Job, Team, team_on
 
 
 def sweep(
@@ -36,52 +43,60 @@ def sweep(
     soc: str | None = None,
     seed: int = 0,
     tolerance: float | None = None,
+    tags: Tags = None,
     isolate: bool = True,
+    reuse: bool = False,
     retry: bool = False,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Check, then time, each variant on each case. A row that cannot be timed says why, and the rest go on.
 
-    Unset, `variants` is every one that the device has, and `device` is the first of NPU, CUDA and CPU.
-    A list of devices shares the cases, as do a Ray cluster's with `"ray:npu"`.
-    `soc` names the chip whose contract applies.
-    `counters` adds each call's kernels and, on an NPU, the main one's counters: one more pass for each group.
-    `store` is a file that gets each finished case, and from which the same call resumes. With `retry`, a
-    stored case that has a failed or skipped row is measured again.
-    Variants run in worker processes. `isolate=False` keeps them in this one, for a debugger.
-
-    Cases run one after another. To compare them free of drift, `interleave` puts all of them (True), or those
-    that differ only in the named fields, in the same rounds, which holds their inputs in memory together.
+    Args:
+        cases: What to compute.
+        variants: Names or `Variant`s. Unset, every one that the device has.
+        device: Unset, the first of NPU, CUDA and CPU. A list shares the cases, and so does `"ray:npu"`.
+        cache: `"cold"` empties the cache before each sample, and `"warm"` fills it with a call.
+        counters: Groups of an NPU's counters for the main kernel. Each group is one more pass.
+        store: A file that gets each finished case. The same call resumes from it.
+        timer: `"event"` or `"kernel"` on an accelerator.
+        effort: When sampling stops.
+        interleave: Sample all cases (True), or those that differ only in these fields, in the same rounds.
+            Their inputs are then in memory together.
+        soc: The chip whose contract applies.
+        seed: Sets the inputs and the order of the samples.
+        tolerance: The largest scaled error that the result check allows, in place of its own limit.
+        tags: Your own notes for each row, such as `{"commit": "a1b2c3d"}`.
+        isolate: False runs variants in this process and not in workers, for a debugger.
+        reuse: Also take rows of your own code from a finished call in the store, if nothing has changed.
+        retry: Measure a stored case again if it has a skipped or a failed row.
+        progress: Show a progress bar.
     """
     settings = checked_settings("sweep", cache, timer, counters, effort, seed, soc, tolerance)
-    cases, sites = checked_cases(cases), checked_sites(device, isolate)
+    cases, launchers = checked_cases(cases), checked_launchers(device, isolate)
     chosen = [] if variants is None else checked_variants(variants, cases)
     groups, places = interleaved_groups(cases, interleave), {case: place for place, case in enumerate(cases)}
+    call = cases, [variant.label for variant in chosen], settings, interleave
+    recorder = Recorder(
+        "sweep", store, launchers, call, checked_tags(tags, "sweep"), reuse, retry, len(groups)
+    )
 
-    def work(team: Team, group: Sequence[Case]) -> None:
-        jobs = [
-            (case, variant)
-            for case in group
-            for variant in chosen or [Variant(own.name) for own in kernels_of(type(case), team.kind)]
-        ]
-        journal.run(team, jobs, [places[case] for case, _ in jobs], partial(_measured, team, jobs))
-        bar.update(len(group))
+    def serve(launcher: Launcher, device_groups: Share[list[Case]]) -> None:
+        with open_session(launcher, settings, chosen, store is not None, device_groups.has_work) as session:
+            for group in device_groups:
+                jobs = [
+                    (case, variant) for case in group for variant in chosen or variants_on(case, session.kind)
+                ]
+                run = recorder.begin(session, jobs, [places[case] for case, _ in jobs])
+                if not recorder.reuse(run):
+                    prepared = {job: session.prepare(job) for job in jobs}
+                    recorder.add(run, measure(session, prepared, settings.effort))
+                session.drop_cases()
+                bar.update(len(group))
 
-    where = ", ".join(dict.fromkeys(site.device for site in sites))
-    with (
-        Journal(
-            "sweep", store, sites, (cases, [variant.label for variant in chosen], cache), retry
-        ) as journal,
-        progress_bar(progress, total=len(cases), desc=f"sweep on {where}", unit="case") as bar,
-    ):
-        share(groups, sites, lambda site, is_wanted: team_on(site, settings, chosen, is_wanted), work)
-    return journal.table()
-
-
-def _measured(team: Team, jobs: Sequence[Job]) -> list[Row]:
-    rows = measure(team, {job: team.prepare(job) for job in jobs}, team.settings.effort)
-    team.release()
-    return rows
+    where = ", ".join(dict.fromkeys(launcher.device for launcher in launchers))
+    with recorder, progress_bar(progress, total=len(cases), desc=f"sweep on {where}", unit="case") as bar:
+        share(groups, launchers, serve)
+    return recorder.table()
 
 
 def progress_bar(is_shown: bool, **options: Any) -> tqdm:

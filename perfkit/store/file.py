@@ -5,7 +5,7 @@ import json
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import FileIO
@@ -17,34 +17,46 @@ import pandas as pd
 from perfkit.errors import ContractError, is_integer, is_real
 from perfkit.files import checked_path
 from perfkit.plain import json_object, plain
-from perfkit.results import Row, Status, results_table
+from perfkit.privacy import masked
+from perfkit.results import Row, Status, results_table, with_reason_code
 
-FORMAT, VERSION = "perfkit-results", 1
+FORMAT, VERSION = "perfkit-results", 2
 StorePath = str | os.PathLike[str]
 
 _OPENING = json.dumps({"format": FORMAT})[:-1].encode()
-_POINT = ("case", "variant", "chip", "cache", "timer")
 _BLOCK_BYTES = 2**16
 _NAMED_LINES = 10
 
 
 @dataclass(frozen=True)
 class Record:
-    """Rows that were sampled in the same rounds. Each has a key, and a place in the call's table."""
+    """Rows that were sampled in the same rounds. Each has a key, and a place in the call's table.
+
+    `files` has, for each row of the user's code, a digest of each file that its worker read.
+    """
 
     call: str
     spent_s: float
     keys: Sequence[str]
     places: Sequence[int]
     rows: Sequence[Row]
+    files: Sequence[dict[str, str]] = ()
+    ends_call: bool = False
 
 
 def load(path: StorePath, *, history: bool = False) -> pd.DataFrame:
-    """The table of a store. Only `history` keeps a run whose rows were all measured again later."""
+    """Read a store as a results table.
+
+    Args:
+        path: The store's file.
+        history: Also keep each run that was later repeated with the same code, files, settings and tags.
+    """
     path = checked_path(path, "load", "path")
     with _opened(path, "rb", "load", "path") as file:
         records = _read(file, "load", "path")
-    return table_of(records if history else _latest(records))
+    # A run is written again if reusing it ends a call.
+    runs = {(record.rows[0].get("run", id(record)), *record.keys): record for record in records}
+    return table_of(list(runs.values()) if history else _latest(list(runs.values())))
 
 
 def table_of(records: Sequence[Record]) -> pd.DataFrame:
@@ -63,28 +75,18 @@ class Store:
 
     def __init__(self, path: StorePath, op: str) -> None:
         self.path, self._op = checked_path(path, op, "store"), op
-        self._holding: dict[str, list[Record]] = defaultdict(list)
         with _opened(self.path, "a+b", op, "store") as file:
-            records = _read(file, op, "store")
-        self._latest = set(map(id, _latest(records)))
-        for record in records:
-            for key in record.keys:
-                self._holding[key].append(record)
-
-    def find(self, keys: Sequence[str], devices: Collection[str]) -> Record | None:
-        """The last run that has all these rows. Rows of different runs are not paired, so none are mixed."""
-        for record in reversed(self._holding[keys[0]]):
-            rows = dict(zip(record.keys, record.rows, strict=True))
-            if rows.keys() >= set(keys) and record.rows[0]["device"] in devices:
-                if id(record) not in self._latest:
-                    # An edit was undone. Without this, `load` would give the edited kernel's rows.
-                    self.append(record)
-                return Record(record.call, record.spent_s, keys, [], [rows[key] for key in keys])
-        return None
+            self.records = _read(file, op, "store")
+        """What the file held when it was opened."""
 
     def append(self, record: Record) -> None:
-        rows = [{name: plain(value) for name, value in row.items() if value == value} for row in record.rows]
-        fields = {"format": FORMAT, "version": VERSION, **vars(record), "rows": rows}
+        """Add a line. This is the one place where a store's text is masked."""
+        rows = [
+            {name: plain(value, masked) for name, value in row.items() if value == value}
+            for row in record.rows
+        ]
+        files = [{masked(path): made for path, made in read.items()} for read in record.files]
+        fields = {"format": FORMAT, "version": VERSION, **vars(record), "rows": rows, "files": files}
         line = json.dumps(fields, allow_nan=False).encode() + b"\n"
         with _opened(self.path, "a+b", self._op, "store") as file:
             end = _mend(file)
@@ -147,18 +149,30 @@ def _record(fields: dict[str, Any]) -> Record:
         }
         for row in fields["rows"]
     ]
+    if fields["version"] == 1:
+        rows = list(map(with_reason_code, rows))
+    files = [{path: str(made) for path, made in read.items()} for read in fields.get("files", ())]
     keys, places = list(map(str, fields["keys"])), list(map(int, fields["places"]))
     is_whole = rows and all(
         Status(row["status"]) and row.keys() >= {"case", "variant", "device", "samples_us"} for row in rows
     )
     if not (
         is_whole
-        and fields["version"] == VERSION
+        and fields["version"] in range(1, VERSION + 1)
+        and len(files) in (0, len(rows))
         and is_real(fields["spent_s"])
         and len(keys) == len(places) == len(rows)
     ):
         raise ValueError
-    return Record(str(fields["call"]), fields["spent_s"], keys, places, rows)
+    return Record(
+        str(fields["call"]),
+        fields["spent_s"],
+        keys,
+        places,
+        rows,
+        files,
+        fields.get("ends_call") is not False,
+    )
 
 
 def _is_cut_short(line: bytes) -> bool:
@@ -179,12 +193,15 @@ def _mend(file: FileIO) -> int:
 
 
 def _latest(records: Sequence[Record]) -> list[Record]:
+    """Without the runs whose rows were all repeated in one later run."""
     later: dict[object, list[set[object]]] = defaultdict(list)
     kept = []
     for record in reversed(records):
         # One call may give a case to any of its devices, whereas calls on two devices are both wanted.
         views = [_points(record, scope) for scope in (record.call, record.rows[0]["device"])]
-        if not any(points <= other for points in views for other in later[next(iter(points))]):
+        is_repeated = any(points <= other for points in views for other in later[next(iter(points))])
+        # A tuning times the same tilings again on purpose, so none of its runs replaces another.
+        if not is_repeated or "stage" in record.rows[0]:
             kept.append(record)
             for points in views:
                 for point in points:
@@ -193,7 +210,5 @@ def _latest(records: Sequence[Record]) -> list[Record]:
 
 
 def _points(record: Record, scope: str) -> set[object]:
-    # A tuning times the same tilings again on purpose, so none of its runs replaces another.
-    if "stage" in record.rows[0]:
-        return set(record.keys)
-    return {(str(scope), *(str(row.get(name)) for name in _POINT)) for row in record.rows}
+    files = record.files or [{}] * len(record.keys)
+    return {(str(scope), key, *sorted(read.items())) for key, read in zip(record.keys, files, strict=True)}

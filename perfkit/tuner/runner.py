@@ -6,38 +6,47 @@ from collections.abc import Sequence
 from functools import partial
 
 from perfkit.kernels import Variant
-from perfkit.measure.recorder import Journal
+from perfkit.measure.recorder import Recorder
 from perfkit.measure.run import measure
-from perfkit.results import Row, Status
+from perfkit.results import ReasonCode, Row, Status
 from perfkit.specs import Case
-from perfkit.tuner.race import FINAL, PRECISE_ROUNDS, PRECISION, RACE, Stage, staying_jobs
+from perfkit.tuner.race import CONFIRM, FINAL, PRECISE_ROUNDS, PRECISION, RACE, Stage, staying_jobs
+from perfkit.workers.outcome import Outcome
+from perfkit.workers.session import Job, Session
 from perfkit.workers.settings import Effort
-from perfkit.workers.team import Job, Team
-from perfkit.workers.worker import Outcome
 
-NOT_TRIED = Outcome(Status.SKIPPED, "the tuning's time budget ran out before its turn")
+NOT_TRIED = Outcome(ReasonCode.NOT_TRIED, "the tuning's time budget ran out before its turn")
+# Each tiling has its own copy of the user's globals in the worker, and those may be large.
+KEPT_TILINGS = 32
 
 
 class Runner:
-    def __init__(self, team: Team, journal: Journal, cases: Sequence[Case]) -> None:
-        self._team, self._journal, self._cases = team, journal, cases
-        self.cache = team.settings.cache
+    def __init__(self, session: Session, recorder: Recorder, cases: Sequence[Case]) -> None:
+        self._session, self._recorder, self._cases = session, recorder, cases
+        self.cache = session.settings.cache
         self._passed: dict[Job, Outcome] = {}
+        self._recent: list[Variant] = []
         self._history: list[str] = []
 
     def run(
         self, stage: Stage, variants: Sequence[Variant], left_s: float, sample_s: float
     ) -> tuple[dict[Variant, list[Row]], float]:
-        """Race these tilings. Returns a row for each case of each one that had a turn, and the time spent."""
+        """Race these tilings. Returns the rows of each one that had a turn, by case, and the time spent."""
         jobs = [(case, variant) for variant in variants for case in self._cases]
-        places = [len(self._history)] * len(jobs)
-        racing = partial(self._race, stage, jobs, left_s, sample_s)
-        record = self._journal.run(self._team, jobs, places, racing, (stage.name, self._history[-1:]))
+        places, step = [len(self._history)] * len(jobs), (stage.name, self._history[-1:])
+        run = self._recorder.begin(self._session, jobs, places, step, is_last=stage == CONFIRM)
+        record = self._recorder.reuse(run) or self._recorder.add(
+            run, self._race(stage, jobs, left_s, sample_s)
+        )
+        # A run that timed nothing is tried again on resuming, and must not cut off the runs after it.
         is_kept = any(row["status"] == Status.OK for row in record.rows)
         self._history.append(record.rows[0]["run"] if is_kept else "".join(self._history[-1:]))
-        count = len(self._cases)
-        rows = {variant: list(record.rows[n * count :][:count]) for n, variant in enumerate(variants)}
-        tried = {v: r for v, r in rows.items() if all(row["reason"] != NOT_TRIED.reason for row in r)}
+        self._drop_old_tilings(variants)
+        tried = {}
+        for number, variant in enumerate(variants):
+            rows = list(record.rows[number * len(self._cases) :][: len(self._cases)])
+            if all(row["reason_code"] != ReasonCode.NOT_TRIED for row in rows):
+                tried[variant] = rows
         return tried, record.spent_s
 
     def _race(self, stage: Stage, jobs: Sequence[Job], left_s: float, sample_s: float) -> list[Row]:
@@ -49,9 +58,17 @@ class Runner:
             elif job in self._passed and stage != FINAL:
                 prepared[job] = self._passed[job]
             else:
-                prepared[job] = self._team.prepare(job, warm=stage != RACE)
-        self._passed |= {job: outcome for job, outcome in prepared.items() if outcome.status == Status.OK}
-        limit_s = self._team.settings.effort.budget_s
+                # A newcomer is only checked. Finalists also get a warm-up and a second check.
+                prepared[job] = self._session.prepare(job, warm=stage != RACE)
+        self._passed |= {job: outcome for job, outcome in prepared.items() if outcome.is_ok}
+        limit_s = self._session.settings.effort.budget_s
         staying = partial(staying_jobs, stage, self._cases, jobs[0][1], deadline_s, limit_s)
         effort = Effort(math.inf, PRECISION, min(stage.most_rounds, PRECISE_ROUNDS), stage.most_rounds)
-        return [row | {"stage": stage.name} for row in measure(self._team, prepared, effort, staying)]
+        return [row | {"stage": stage.name} for row in measure(self._session, prepared, effort, staying)]
+
+    def _drop_old_tilings(self, variants: Sequence[Variant]) -> None:
+        self._recent = [*(variant for variant in self._recent if variant not in variants), *variants]
+        while len(self._recent) > KEPT_TILINGS:
+            variant = self._recent.pop(0)
+            self._session.drop_variant((self._cases[0], variant))
+            self._passed = {job: outcome for job, outcome in self._passed.items() if job[1] != variant}

@@ -2,22 +2,22 @@
 
 import importlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from perfkit.devices import DEVICE_KINDS
 from perfkit.errors import ContractError, require_among
-from perfkit.workers.processes import Processes, packed, unpacked
-from perfkit.workers.sites import POLL_S, Cancelled, DeviceLost, Env, RequestFailed, Site
+from perfkit.workers.handle import POLL_S, Cancelled, Channel, DeviceLost, Env, Launcher, RequestFailed
+from perfkit.workers.process import WorkerProcess
 
 PREFIX = "ray:"
 WAIT_FOR_DEVICE_S = 600
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
 
 
-def cluster_sites(name: str, op: str) -> list[Site]:
-    """A site for each accelerator of the cluster, or for `ray:cpu`, each whole machine."""
+def cluster_launchers(name: str, op: str) -> list[Launcher]:
+    """A launcher for each accelerator of the cluster, or for `ray:cpu`, each whole machine."""
     require_among(op, "device", name, [PREFIX + kind for kind in DEVICE_KINDS])
     try:
         ray = importlib.import_module("ray")
@@ -38,61 +38,83 @@ def cluster_sites(name: str, op: str) -> list[Site]:
     if kind == "cpu":
         pinned = importlib.import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
         return [
-            RaySite("cpu", num_cpus=cores, scheduling_strategy=pinned(node, soft=False))
+            RayLauncher("cpu", num_cpus=cores, scheduling_strategy=pinned(node, soft=False))
             for node, cores in counts.items()
             if cores
         ]
     # Ray shows an actor only the accelerator that it holds, so that one is always number 0.
     needs: dict[str, Any] = {"resources": {"NPU": 1}} if kind == "npu" else {"num_gpus": 1}
-    return [RaySite(f"{kind}:0", num_cpus=0, **needs) for _ in range(sum(counts.values()))]
+    return [RayLauncher(f"{kind}:0", num_cpus=0, **needs) for _ in range(sum(counts.values()))]
 
 
-class RaySite(Site):
+class RayLauncher(Launcher):
+    is_local = False
+
     def __init__(self, device: str, **needs: Any) -> None:
         self.device, self._needs, self._ray = device, needs, importlib.import_module("ray")
 
     @contextmanager
     def claim(self, is_wanted: Callable[[], bool]) -> Iterator[None]:
         self._is_wanted = is_wanted
-        self._actor = self._ray.remote(_Relay).options(**self._needs).remote(self.device)
+        self.actor = self._ray.remote(_Actor).options(**self._needs).remote()
         try:
-            self._ask("start", [], patience_s=WAIT_FOR_DEVICE_S)
+            self.result_of(self.actor.ping.remote(), WAIT_FOR_DEVICE_S)
             yield
         finally:
-            self._ray.kill(self._actor)
+            self._ray.kill(self.actor)
 
-    def start(self, envs: Sequence[Env]) -> None:
-        self._ask("start", envs)
+    def launch(self, env: Env) -> Channel:
+        return _RayChannel(self, self.result_of(self.actor.launch.remote(env)))
 
-    def call(self, env: Env, timeout_s: float, *request: Any) -> Any:
-        return unpacked(self._ask("exchange", env, timeout_s, packed(request, env)))
-
-    def stop(self, env: Env) -> None:
-        self._ask("stop", env)
-
-    def _ask(self, *request: Any, patience_s: float = float("inf")) -> Any:
-        pending, deadline_s = self._actor.relay.remote(*request), time.monotonic() + patience_s
+    def result_of(self, pending: Any, patience_s: float = float("inf")) -> Any:
+        deadline_s = time.monotonic() + patience_s
         while not self._ray.wait([pending], timeout=POLL_S)[0]:
             if not self._is_wanted():
                 raise Cancelled
             if time.monotonic() > deadline_s:
                 raise DeviceLost(f"Ray had no {self.kind} free for {patience_s:g} s")
         try:
-            answer = self._ray.get(pending)
+            result = self._ray.get(pending)
         except self._ray.exceptions.RayError as error:
             raise DeviceLost(f"Ray lost the actor that held a {self.kind}: {error}") from error
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+        if isinstance(result, Exception):
+            raise result
+        return result
 
 
-class _Relay:
-    def __init__(self, device: str) -> None:
-        self._processes = Processes(device)
+class _RayChannel(Channel):
+    def __init__(self, launcher: RayLauncher, number: int) -> None:
+        self._launcher, self._actor, self._number = launcher, launcher.actor, number
 
-    def relay(self, method: str, *arguments: Any) -> Any:
+    def exchange(self, message: bytes, timeout_s: float) -> bytes:
+        return self._launcher.result_of(self._actor.exchange.remote(self._number, message, timeout_s))
+
+    def stop(self) -> None:
+        # The actor answers in order, so there is no need to wait. It may also be lost already.
+        self._actor.stop.remote(self._number)
+
+
+class _Actor:
+    """Errors are returned, because Ray would wrap a raised one in an error of its own."""
+
+    def __init__(self) -> None:
+        self._processes: list[WorkerProcess] = []
+
+    def ping(self) -> None:
+        """Answers once Ray has found a device for the actor."""
+
+    def launch(self, env: Env) -> int | ContractError:
         try:
-            return getattr(self._processes, method)(*arguments)
-        except (RequestFailed, ContractError) as error:
-            # Raised, it would arrive wrapped in one of Ray's own errors.
+            self._processes.append(WorkerProcess(env, lambda: True))
+        except ContractError as error:
             return error
+        return len(self._processes) - 1
+
+    def exchange(self, number: int, message: bytes, timeout_s: float) -> bytes | RequestFailed:
+        try:
+            return self._processes[number].exchange(message, timeout_s)
+        except RequestFailed as error:
+            return error
+
+    def stop(self, number: int) -> None:
+        self._processes[number].stop()

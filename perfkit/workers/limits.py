@@ -9,18 +9,22 @@ from perfkit.devices import Device, find_device
 from perfkit.devices.sampling import copy_call
 from perfkit.kernels import Kernel
 from perfkit.kernels.products import dot_rows
+from perfkit.results import ReasonCode
 from perfkit.specs import Case
 from perfkit.specs.tensors import held_bytes
+from perfkit.workers.outcome import Outcome
 
 TOO_SLOW = "over the time budget"
+# Any device does this much, so a smaller call needs no probe of its rates.
+_LEAST_FLOPS_PER_S, _LEAST_BYTES_PER_S = 2e9, 2e8
 _PROBE_SIDE = 1024
 _PROBE_BYTES = 2**26
 
 
-def why_too_large(
+def refusal_by_size(
     case: Case, kernel: Kernel, tiling: Any, device: Device, budget_s: float, is_loaded: bool
-) -> str:
-    """The reason to skip this call, with the estimate; empty if there is none."""
+) -> Outcome | None:
+    """Return why this call must be skipped, with the estimate, or None."""
     needed = kernel.scratch_bytes(case, tiling)
     if not is_loaded:
         # A user's own cache may be far larger than the part that the case reads.
@@ -29,20 +33,23 @@ def why_too_large(
     for holder in {device, find_device("cpu")}:
         if needed > (free := holder.free_bytes()):
             has = f"{holder.name} has {free / 1e9:,.1f} GB free"
-            return f"needs about {needed / 1e9:,.1f} GB of memory, and {has}"
-    flops_per_s, bytes_per_s = _rates(device)
+            return Outcome(ReasonCode.TOO_LARGE, f"needs about {needed / 1e9:,.1f} GB of memory, and {has}")
     flops = kernel.flops(case)
+    if flops < budget_s * _LEAST_FLOPS_PER_S and case.bytes < budget_s * _LEAST_BYTES_PER_S:
+        return None
+    flops_per_s, bytes_per_s = _rates(device)
     call_s = max(flops / flops_per_s, case.bytes / bytes_per_s)
     if call_s > budget_s:
-        return (
+        reason = (
             f"one call ({flops / 1e9:,.1f} GFLOP, {case.bytes / 1e9:,.2f} GB) would take about "
             f"{call_s:,.3g} s on {device.name}, {TOO_SLOW} of {budget_s:g} s"
         )
-    return ""
+        return Outcome(ReasonCode.TOO_SLOW, reason)
+    return None
 
 
 def why_too_slow(call_us: float, budget_s: float) -> str:
-    """The same for a call that has been timed."""
+    """Return why a call that has been timed must be skipped, or empty text."""
     is_over = call_us > budget_s * 1e6
     return f"one call took {call_us / 1e6:.3g} s, {TOO_SLOW} of {budget_s:g} s" if is_over else ""
 

@@ -10,7 +10,15 @@ PATH_VARIABLE = "ASCEND_CUSTOM_OPP_PATH"
 _LIBRARIES = "op_api/lib"
 
 
-def library_folders(env: Mapping[str, str]) -> list[str]:
+def variables_with(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables of a process for a variant with this `env`."""
+    variables = {**os.environ, **env}
+    if folders := _library_folders(env):
+        variables["LD_LIBRARY_PATH"] = ":".join(filter(None, [*folders, variables.get("LD_LIBRARY_PATH")]))
+    return variables
+
+
+def _library_folders(env: Mapping[str, str]) -> list[str]:
     """Where a variant's packages keep their libraries. torch_npu would pass over a wrong path in silence."""
     if PATH_VARIABLE not in env:
         return []

@@ -1,204 +1,250 @@
 """A worker holds cases' inputs on a device, checks variants, and calls them.
 
-Each request runs at most one variant, so a crash or a hang names its own culprit.
+Each request runs at most one variant, so the cause of a crash or a hang is known.
 """
 
 import math
+import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
-from numba.core.dispatcher import Dispatcher
 
-from perfkit.devices import find_device
+from perfkit.devices import Device, find_device
 from perfkit.devices.folders import capture_folder
 from perfkit.devices.markers import Markers, split_by_call
 from perfkit.devices.sampling import Sample, let_threads_rest, prepare_cache, take_sample, warm_up
-from perfkit.errors import ContractError, Unavailable, require_among
+from perfkit.errors import require_among
 from perfkit.kernels import Kernel, Variant, find_kernel
-from perfkit.kernels.registry import Launch
 from perfkit.kernels.variant import build_tiling
 from perfkit.plain import plain
-from perfkit.privacy import anonymous, anonymous_if_path
-from perfkit.results import Status
+from perfkit.results import ReasonCode
+from perfkit.snapshot.imports import Imported, describe_imports
+from perfkit.snapshot.placeholders import NotCopied
+from perfkit.snapshot.restore import Context, Copy
+from perfkit.snapshot.take import Snapshot
 from perfkit.specs import Case
 from perfkit.specs.accuracy import Mismatch
+from perfkit.workers import dependencies
 from perfkit.workers.checking import LoadedCase
-from perfkit.workers.identity import code_digest, installed_digest
-from perfkit.workers.limits import why_too_large, why_too_slow
-from perfkit.workers.operator_packages import require_exported_packages
+from perfkit.workers.limits import refusal_by_size, why_too_slow
+from perfkit.workers.operator_packages import package_files, require_exported_packages
+from perfkit.workers.outcome import Outcome, outcome_of
 from perfkit.workers.settings import Settings
 
-_STATUS_OF = {Mismatch: Status.WRONG, Unavailable: Status.SKIPPED, ContractError: Status.REJECTED}
-_TORCH_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], Any]], ...] = (
-    (torch.get_num_threads, torch.set_num_threads),
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
-)
 
+class JobId(NamedTuple):
+    """One variant on one case. The caller numbers both."""
 
-@dataclass(frozen=True)
-class Outcome:
-    """Whether a variant may be timed, and if not, why."""
-
-    status: Status
-    reason: str = ""
-    tiling: dict[str, Any] = field(default_factory=dict)
-    max_error: float = math.nan
-    call_us: float = math.nan
+    case: int
+    variant: int
 
 
 class Description(NamedTuple):
-    """What a worker adds to each of its rows, and a digest of the installed code that it would run."""
+    """What a worker adds to each of its rows, and digests of what its results depend on."""
 
     columns: dict[str, Any]
+    counter_passes: list[str | None]
     installed: str
+    environment: str
+    has_operator_package: bool
 
 
 class Worker:
-    """The caller numbers cases and jobs. A job is one variant on one case."""
+    """It is made in the caller and sent to its process, where `describe` opens the device."""
 
-    def __init__(self, device: str, settings: Settings, threads: int | None) -> None:
-        self._device, self._settings = find_device(device), settings
-        self._timer = self._device.timers[0] if settings.timer is None else settings.timer
-        require_among("sweep", "timer", self._timer, self._device.timers)
-        if self._device.kind == "npu":
+    def __init__(self, device_name: str, settings: Settings, records_reads: bool = False) -> None:
+        self._device_name, self._settings, self._records_reads = device_name, settings, records_reads
+        self._cases: dict[int, Context] = {}
+        self._variants: dict[int, Context] = {}
+        self._loaded: dict[int, LoadedCase] = {}
+        self._functions: dict[JobId, Callable[..., Any]] = {}
+        self._capture = ExitStack()
+
+    @cached_property
+    def device(self) -> Device:
+        return find_device(self._device_name)
+
+    @cached_property
+    def _reads(self) -> dependencies.Reads:
+        return dependencies.Reads()
+
+    def describe(self, threads: int | None) -> Description:
+        device, groups = self.device, self._settings.counter_groups
+        timer = device.timers[0] if self._settings.timer is None else self._settings.timer
+        require_among("sweep", "timer", timer, device.timers)
+        if device.kind == "npu":
             require_exported_packages()
         if threads not in (None, torch.get_num_threads()):
             torch.set_num_threads(threads)
-        # Numba would answer a function that it has been sent before with the code compiled then.
-        Dispatcher._memo.clear()  # type: ignore[attr-defined]
-        self._capture = ExitStack()
-        self.release()
-
-    def serve(self, method: str, *arguments: Any) -> Any:
-        with self._device.current(), _torch_settings_kept():
-            return getattr(self, method)(*arguments)
-
-    def describe(self) -> Description:
-        device = self._device
-        columns = {"device": device.name, "chip": device.chip, "timer": self._timer}
-        software = plain(device.software(), anonymous_if_path)
+        columns = {"device": device.name, "chip": device.chip, "timer": timer, **device.software()}
         return Description(
-            columns | software | {"torch_threads": torch.get_num_threads()}, installed_digest()
+            columns | {"torch_threads": torch.get_num_threads(), "cache": self._settings.cache},
+            list(device.passes(groups)) if groups else [],
+            dependencies.installed_digest() if self._records_reads else "",
+            dependencies.environment_digest(),
+            bool(package_files()),
         )
 
-    def identify(self, kernel: Kernel) -> str:
-        return code_digest(kernel.function, kernel.tiling)
+    def describe_imports(
+        self, users: Collection[str], third_party: Collection[str], files: Mapping[str, str]
+    ) -> Imported:
+        return describe_imports(users, third_party, files)
 
-    def add_case(self, number: int, case: Case) -> None:
-        self._cases[number] = case
+    def add_case(self, number: int, case: Snapshot | Context) -> None:
+        self._cases[number] = self._restored(case)
 
-    def admit(self, job: int, number: int, variant: Variant, kernel: Kernel | None) -> Outcome | None:
-        """What can be said against a job without making its inputs. A built-in kernel is not sent."""
-        case, budget_s = self._cases[number], self._settings.effort.budget_s
-        kernel = kernel or find_kernel(type(case), variant.name, self._device.kind, case.op)
-        tiling = build_tiling(kernel.tiling, variant, case.op)
-        self._jobs[job] = number, variant, kernel
-        reason = why_too_large(case, kernel, tiling, self._device, budget_s, number in self._loaded)
-        return Outcome(Status.SKIPPED, reason, plain(variant.tiling)) if reason else None
+    def add_variant(self, number: int, variant: Snapshot | Context) -> None:
+        """Its value is the variant and its kernel. A built-in kernel is not sent, and is None."""
+        self._variants[number] = self._restored(variant)
+
+    def admit(self, job: JobId) -> Outcome | None:
+        """Return why this job must be skipped, or None. Allocates nothing."""
+        case, variant, kernel = self._parts_of(job)
+        with self._case_context(job.case):
+            tiling = self._variants[job.variant].run(build_tiling, kernel.tiling, variant, case.op)
+            is_loaded, budget_s = job.case in self._loaded, self._settings.effort.budget_s
+            return refusal_by_size(case, kernel, tiling, self.device, budget_s, is_loaded)
 
     def load(self, number: int) -> None:
-        """Make the inputs and check the contract, once for a case."""
+        """Make a case's inputs and check its contract, once."""
         if number not in self._loaded:
-            self._loaded[number] = LoadedCase(self._cases[number], self._device, self._settings)
+            with self._case_context(number), self._recording_reads():
+                self._loaded[number] = LoadedCase(self._cases[number].value, self.device, self._settings)
 
-    def check(self, job: int, warm: bool) -> Outcome:
+    def check(self, job: JobId, warm: bool) -> Outcome:
         """Check a job's result. With `warm`, warm it up and check it again."""
-        number = self._jobs[job][0]
-        outcome = self._try_out(job, warm)
-        if changed := self._loaded[number].changed_inputs():
-            # The other variants must not inherit the damage.
-            del self._loaded[number]
-            self.load(number)
-            return Outcome(Status.WRONG, f"it changed its input {', '.join(changed)}", outcome.tiling)
-        return outcome
+        case, variant, kernel = self._parts_of(job)
+        context, loaded, tiling = self._variants[job.variant], self._loaded[job.case], plain(variant.tiling)
+        try:
+            with self._case_context(job.case), self._recording_reads():
+                launch = context.run(kernel.launch, variant, case.op, loaded.inputs)
+                self._functions[job], tiling = launch.function, plain(launch.tiling)
+                max_error = loaded.check(partial(context.call, launch.function))
+                if not warm:
+                    return Outcome(tiling=tiling, max_error=max_error)
+                budget_s = self._settings.effort.budget_s
+                call_us = context.run(warm_up, self.device, self._call_of(job), budget_s)
+                self._require_intact_inputs(loaded)
+                if reason := why_too_slow(call_us, budget_s):
+                    return Outcome(ReasonCode.TOO_SLOW, reason, tiling)
+                # Again, because a compiler or an autotuner may have switched to other code by now.
+                max_error = loaded.check(partial(context.call, launch.function))
+                return Outcome(tiling=tiling, max_error=max_error, call_us=call_us)
+        except (Exception, SystemExit) as error:
+            loaded.repair_inputs()
+            return outcome_of(error, tiling)
+        finally:
+            context.settle()
 
-    def time(self, job: int) -> Sample:
-        return take_sample(self._device, self._call(job), self._settings.cache)
+    def time(self, job: JobId) -> Sample:
+        context, loaded = self._variants[job.variant], self._loaded[job.case]
 
-    def passes(self) -> list[str | None]:
-        groups = self._settings.counter_groups
-        return list(self._device.passes(groups)) if groups else []
+        def check_result(result: Any) -> None:
+            with context.paused():
+                loaded.check_timed(result)
+
+        with self._timing(job):
+            call, cache = self._call_of(job), self._settings.cache
+            return take_sample(self.device, call, cache, loaded.spoil_outputs, check_result)
 
     def start_capture(self, group: str | None) -> None:
         # The markers are made first: filling one is itself a kernel on it, and would read as a mark.
-        self._markers = Markers(self._device)
+        self._markers = Markers(self.device)
         with ExitStack() as opening:
             self._folder = opening.enter_context(capture_folder())
             self._recording = opening.enter_context(ExitStack())
-            self._recording.enter_context(self._device.profiling(self._folder, group))
+            self._recording.enter_context(self.device.profiling(self._folder, group))
             self._capture = opening.pop_all()
 
-    def mark(self, job: int) -> Sample:
+    def mark(self, job: JobId) -> Sample:
         """Call a job between markers. Its time comes with the capture's end."""
-        call, start_s = self._call(job), time.perf_counter()
-        self._markers.around(call, before=partial(prepare_cache, self._device, call, self._settings.cache))
-        return Sample(math.nan, time.perf_counter() - start_s)
+        call, loaded, start_s = self._call_of(job), self._loaded[job.case], time.perf_counter()
+
+        def prepare() -> None:
+            loaded.spoil_outputs()
+            prepare_cache(self.device, call, self._settings.cache)
+
+        with self._timing(job):
+            result = self._markers.around(call, before=prepare)
+            spent_s = time.perf_counter() - start_s
+            with self._variants[job.variant].paused():
+                loaded.check_timed(result)
+        return Sample(math.nan, spent_s)
 
     def finish_capture(self, calls: int) -> list[pd.DataFrame]:
         with self._capture:
             self._recording.close()
-            return split_by_call(self._device.read_recording(self._folder), calls)
+            return split_by_call(self.device.read_recording(self._folder), calls)
+
+    def files_read(self) -> dict[str, str]:
+        """A digest of each file that the variants and cases here have read."""
+        return self._reads.digests()
+
+    def file_digests(self, paths: Collection[str]) -> dict[str, str]:
+        return {path: dependencies.path_digest(path) for path in paths}
 
     def probe(self) -> None:
         """Raises if the device has faulted, after which every call in this process would fail."""
-        torch.ones(1, device=self._device.name).add(1).item()
-        self._device.synchronise()
+        torch.ones(1, device=self.device.name).add(1).item()
+        self.device.synchronise()
 
-    def rest(self) -> None:
+    def wait_until_idle(self) -> None:
         let_threads_rest()
 
-    def release(self) -> None:
+    def drop_variant(self, number: int) -> None:
+        self._variants.pop(number, None)
+        self._functions = {
+            job: function for job, function in self._functions.items() if job.variant != number
+        }
+
+    def drop_cases(self) -> None:
         self._capture.close()
-        self._cases: dict[int, Case] = {}
-        self._loaded: dict[int, LoadedCase] = {}
-        self._jobs: dict[int, tuple[int, Variant, Kernel]] = {}
-        self._launches: dict[int, Launch] = {}
+        self._cases, self._loaded, self._functions = {}, {}, {}
         # Asking also hands an accelerator's cached blocks back, for the other processes on it.
-        self._device.free_bytes()
+        self.device.free_bytes()
 
-    def _try_out(self, job: int, warm: bool) -> Outcome:
-        number, variant, kernel = self._jobs[job]
-        loaded, budget_s, tiling = self._loaded[number], self._settings.effort.budget_s, plain(variant.tiling)
+    def _restored(self, source: Snapshot | Context) -> Context:
+        if isinstance(source, Context):
+            return source
+        if self._records_reads and source.uses_libraries:
+            # What C code reads cannot be seen, but it is often a file that the Python code names.
+            self._reads.add(filter(os.path.isfile, source.named_files))
+        with self._recording_reads():
+            try:
+                return Copy(source)
+            except Exception as error:
+                raise NotCopied(
+                    f"a worker could not load it ({outcome_of(error).reason}); try isolate=False"
+                ) from None
+
+    def _parts_of(self, job: JobId) -> tuple[Case, Variant, Kernel]:
+        case, (variant, kernel) = self._cases[job.case].value, self._variants[job.variant].value
+        return case, variant, kernel or find_kernel(type(case), variant.name, self.device.kind, case.op)
+
+    def _call_of(self, job: JobId) -> Callable[[], Any]:
+        return partial(self._functions[job], **self._loaded[job.case].inputs)
+
+    def _case_context(self, number: int) -> AbstractContextManager[None]:
+        return self._cases[number].active() if self._cases[number].has_globals else nullcontext()
+
+    def _recording_reads(self) -> AbstractContextManager[None]:
+        return self._reads.recording() if self._records_reads else nullcontext()
+
+    @contextmanager
+    def _timing(self, job: JobId) -> Iterator[None]:
         try:
-            launch = self._launches[job] = kernel.launch(variant, loaded.case.op, loaded.inputs)
-            tiling = plain(launch.tiling)
-            max_error = loaded.check(launch.function)
-            if not warm:
-                return Outcome(Status.OK, "", tiling, max_error)
-            call_us = warm_up(self._device, self._call(job), budget_s)
-            if reason := why_too_slow(call_us, budget_s):
-                return Outcome(Status.SKIPPED, reason, tiling)
-            # Again, because a compiler or an autotuner may have switched to other code by now.
-            return Outcome(Status.OK, "", tiling, loaded.check(launch.function), call_us)
-        except (Exception, SystemExit) as error:
-            return outcome_of(error, tiling)
+            with self._case_context(job.case), self._recording_reads(), self._variants[job.variant].active():
+                yield
+        except Exception:
+            # The other variants must not inherit any damage.
+            self._loaded[job.case].repair_inputs()
+            raise
 
-    def _call(self, job: int) -> Callable[[], Any]:
-        return partial(self._launches[job].function, **self._loaded[self._jobs[job][0]].inputs)
-
-
-@contextmanager
-def _torch_settings_kept() -> Iterator[None]:
-    """A variant that changes one of these must not change it for the others."""
-    before = [(get, put, get()) for get, put in _TORCH_SETTINGS]
-    try:
-        yield
-    finally:
-        for get, put, value in before:
-            if get() != value:
-                put(value)
-
-
-def outcome_of(error: BaseException, tiling: dict[str, Any] | None = None) -> Outcome:
-    for kind, status in _STATUS_OF.items():
-        if isinstance(error, kind):
-            return Outcome(status, anonymous(str(error)), tiling or {})
-    return Outcome(Status.FAILED, anonymous(f"{type(error).__name__}: {error}"), tiling or {})
+    def _require_intact_inputs(self, loaded: LoadedCase) -> None:
+        if changed := loaded.repair_inputs():
+            raise Mismatch(f"in its warm-up, it changed its input {', '.join(changed)}")

@@ -46,6 +46,19 @@ def test_a_registered_variant_runs_in_the_child_and_is_checked_there():
         pk.profile_kernel(CASE, "mirrored", "Polar", device="cpu")
 
 
+def test_the_child_has_the_variants_env_and_the_callers_settings(tmp_path):
+    def telling(abs, angle):
+        (tmp_path / "seen").write_text(f"{os.environ.get('BUILD')} {torch.is_grad_enabled()}")
+        return torch.ops.aten.polar(abs, angle)
+
+    pk.register(pk.Polar, "telling", telling)
+    with torch.no_grad():
+        pk.profile_kernel(CASE, pk.Variant("telling", env={"BUILD": "simd"}), "Polar", device="cpu")
+    assert (tmp_path / "seen").read_text() == "simd False"
+    with pytest.raises(pk.ContractError, match="built-in operator would run"):
+        pk.profile_kernel(CASE, pk.Variant("vendor", env={"ASCEND_CUSTOM_OPP_PATH": tmp_path}), device="cpu")
+
+
 def test_arguments_reach_a_script_as_they_are(tmp_path):
     script, odd = tmp_path / "my script.py", ["two words", "$HOME; 'x'", ""]
     script.write_text("import json, sys; json.dump(sys.argv[2:], open(sys.argv[1], 'w'))")

@@ -9,7 +9,7 @@ import torch
 import perfkit as pk
 from perfkit.errors import Unavailable
 from perfkit.kernels import find_kernel, vendor
-from perfkit.workers.worker import outcome_of
+from perfkit.workers.outcome import outcome_of
 
 CASE = pk.Indexer(kv_len=16, heads=8, layout_query="BSND", layout_kv="BSND")
 SCHEMA = (

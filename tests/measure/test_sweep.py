@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import perfkit as pk
+from perfkit.kernels import registry
 from perfkit.specs.rules import Operator
 from perfkit.workers import worker
 from tests.brief import CASE, sweep
@@ -61,6 +62,28 @@ def test_a_bad_variant_gets_a_reason_and_no_time(make, status, words):
     assert words in bad["reason"]
     assert math.isnan(bad["time_us"])
     assert bad["samples_us"] == []
+
+
+@pytest.mark.parametrize("counters", [None, "pipe"])
+def test_a_result_that_goes_wrong_in_one_timed_call_is_caught(counters):
+    count = itertools.count()
+
+    def late(abs, angle):
+        is_due = torch.autograd._profiler_enabled() if counters else next(count) == 30
+        return torch.polar(abs, -angle if is_due else angle)
+
+    pk.register(pk.Polar, "late", late)
+    results = sweep(
+        CASE, ["late", "vendor"], counters=counters, effort=pk.Effort(min_rounds=31), cache="cold"
+    )
+    assert results["reason_code"].tolist() == ["wrong_result", ""]
+    assert "timed call" in results["reason"][0]
+
+
+def test_a_case_without_a_variant_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(registry, "KERNELS", [])
+    with pytest.raises(pk.ContractError, match=r"pk\.register"):
+        sweep(store=tmp_path / "run.jsonl")
 
 
 def test_a_variant_cannot_pass_on_what_another_left_in_out():
@@ -154,6 +177,9 @@ def test_the_copy_floor_is_for_timed_rows_of_this_chip():
     ("call", "argument"),
     [
         (lambda: sweep(cache="hot"), "cache"),
+        (lambda: sweep(tags=3), "tags"),
+        (lambda: sweep(tags={"commit": ["a"]}), "tags"),
+        (lambda: sweep(reuse="yes"), "reuse"),
         (lambda: sweep(device="tpu"), "device"),
         (lambda: sweep(["polar"]), "cases"),
         (lambda: sweep(CASE, "smid"), "variant"),

@@ -5,9 +5,9 @@ import os
 import resource
 import signal
 import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pandas as pd
@@ -21,8 +21,7 @@ import perfkit as pk
 from perfkit.devices.cpu import Cpu
 from perfkit.plain import plain
 from perfkit.store.file import VERSION, Record, Store
-from perfkit.workers import identity
-from perfkit.workers.identity import code_digest
+from perfkit.workers import dependencies
 from tests import brief
 from tests.brief import CASE, CASES
 
@@ -76,97 +75,34 @@ def test_other_settings_are_measured_again(sweep, change):
     assert sweep(**options)["run"][0] != sweep(**options | change)["run"][0]
 
 
-def test_another_chip_version_or_built_in_kernel_is_measured_again(sweep, monkeypatch, tmp_path):
+def test_another_chip_version_or_perfkit_is_measured_again(sweep, monkeypatch):
     runs = {sweep()["run"][0]}
     monkeypatch.setattr(Cpu, "software", lambda _: {"torch_version": "9"})
     runs.add(sweep()["run"][0])
     monkeypatch.setitem(vars(sys.modules["perfkit.devices"].find_device("cpu")), "chip", "another")
     runs.add(sweep()["run"][0])
-    (tmp_path / "kernels/deep").mkdir(parents=True)
-    monkeypatch.setattr(identity, "_PACKAGE", tmp_path)
-    for source in ("x = 1", "x = 2", "x = 1"):
-        (tmp_path / "kernels/deep/helper.py").write_text(source)
-        runs.add(sweep()["run"][0])
-    assert len(runs) == 5
+    monkeypatch.setattr(dependencies, "perfkit_digest", lambda: "another release")
+    runs.add(sweep()["run"][0])
+    assert len(runs) == 4
 
 
-CELL = """
-import dataclasses, functools, numba, numpy, torch
-import perfkit as pk
-SCALE, TABLE, NAMES = 1, torch.ones(3), {"a", "b", "c"}
-WEIGHTS = numpy.arange(4)
-@dataclasses.dataclass
-class Tiling:
-    rows: int = pk.knob(range(1, 9), 4)
-    def resolved(self, arguments):
-        return Tiling(self.rows + 0)
-@numba.njit(fastmath=False)
-def compiled(x):
-    return x + 10
-@functools.cache
-def cached():
-    return 20
-def helper(x, times=30):
-    return [helper(compiled(x) * SCALE) for _ in NAMES] and cached()
-def closing_over(offset):
-    return lambda abs, angle, sign: helper(abs + offset) * TABLE * WEIGHTS
-kernel = functools.partial(closing_over(40), sign=50)
-"""
-EDITS = [
-    *(("= 1,", "= 2,"), ("ones", "zeros"), ('"c"', '"d"'), ("arange(4)", "arange(5)"), ("9), 4", "9), 5")),
-    *(
-        ("+ 0", "+ 1"),
-        ("False", "True"),
-        ("10", "11"),
-        ("20", "21"),
-        ("30", "31"),
-        ("40", "41"),
-        ("50", "51"),
-    ),
-    ("abs + offset", "abs - offset"),
-]
-
-
-def digest_of(cell):
-    names = {"__name__": "__main__"}
-    exec(cell, names)
-    return code_digest(names["kernel"], names["Tiling"])
-
-
-@pytest.mark.parametrize(("old", "new"), EDITS)
-def test_an_edit_to_anything_a_kernel_uses_changes_its_digest(old, new):
-    assert CELL.count(old) == 1
-    assert digest_of(CELL) != digest_of(CELL.replace(old, new))
-
-
-def test_a_digest_is_the_same_in_another_process_and_on_other_lines():
-    script = f"# moved\n\n{CELL}\nunrelated = 1\nfrom perfkit.workers.identity import code_digest\n"
-    script += "compiled(1), cached(), print(code_digest(kernel, Tiling))"
-    elsewhere = subprocess.check_output(
-        [sys.executable, "-c", script], text=True, cwd=Path(pk.__file__).parents[1]
-    )
-    assert elsewhere.strip() == digest_of(CELL)
-
-
-def test_an_edited_kernel_is_measured_again_beside_its_partners_and_undoing_that_is_free(sweep, store):
-    def run(factor):
+def test_load_hides_a_run_only_behind_a_true_repeat(sweep, store):
+    def run(factor=1, **options):
         pk.register(pk.Polar, "mine", lambda abs, angle: torch.polar(abs * factor / factor, angle))
-        return sweep(CASE, ["vendor", "mine"])
+        return sweep(CASE, ["vendor", "mine"], **options)["run"][0]
 
-    first, edited = run(1), run(2)
-    assert edited["run"].nunique() == 1
-    assert pk.load(store).equals(edited)
-    assert len(pk.load(store, history=True)) == 4
-    assert run(1).equals(first)
-    assert pk.load(store).equals(first)
-    assert sweep(CASE, "vendor")["run"][0] == first["run"][0]
+    runs = [run(), run(2), run(seed=1), run(tags={"commit": "a1"}), run(tolerance=1e-3), run()]
+    assert pk.load(store, history=True)["run"].nunique() == 6
+    assert set(pk.load(store)["run"]) == set(runs[1:])
 
 
-def test_failures_are_kept_unless_nothing_was_timed_or_retry_is_asked(sweep):
-    pk.register(pk.Polar, "broken", lambda abs, angle: 1 / 0)
-    assert sweep(CASE, "broken")["run"][0] != sweep(CASE, "broken")["run"][0]
-    runs = [sweep(CASE, ["vendor", "broken"], retry=retry)["run"][0] for retry in (False, False, True)]
-    assert runs[0] == runs[1] != runs[2]
+@pytest.mark.parametrize("tags", [{"commit": "a1b2", "try": 2}, "a1b2", ("nightly", "a1b2")])
+def test_a_row_has_its_time_its_tags_and_its_tolerance(sweep, store, tags):
+    before = datetime.now(UTC).replace(microsecond=0)
+    sweep(tags=tags, tolerance=1e-3)
+    row = pk.load(store).iloc[0]
+    assert before <= datetime.fromisoformat(row["measured_at"]) <= datetime.now(UTC)
+    assert (row["tags"], row["tolerance"], row["reason_code"]) == (tags, 1e-3, "")
 
 
 def test_a_file_cut_anywhere_keeps_its_whole_lines_and_resumes(sweep, store):
@@ -283,40 +219,28 @@ def test_a_bad_path_is_refused(sweep, tmp_path):
             call()
 
 
-def test_no_user_or_host_name_is_stored(sweep, store):
+def test_no_user_or_host_name_is_stored_and_the_table_keeps_them(sweep, store):
     user, host = psutil.Process().username(), socket.gethostname()
+    message = f"{Path.home()}/op.so, /tmp/torchinductor_{user}/a.so for {user}@{host}"
 
     def tells(abs, angle):
-        raise OSError(f"{Path.home()}/op.so, /tmp/torchinductor_{user}/a.so on {host}")
+        raise OSError(message)
 
-    reason = sweep(CASE, [pk.register(pk.Polar, "tells", tells)])["reason"][0]
-    assert reason == "OSError: ~/op.so, /tmp/torchinductor_<user>/a.so on <host>"
-    assert not {user, host, os.fspath(store)} & set(store.read_text().replace('"', " ").split())
+    assert sweep(CASE, [pk.register(pk.Polar, "tells", tells)])["reason"][0] == f"OSError: {message}"
+    assert pk.load(store)["reason"][0] == "OSError: ~/op.so, /tmp/torchinductor_<user>/a.so for <user>@<host>"
 
 
 @pytest.mark.parametrize("spelt", [str, Path, lambda path: ("-I", str(path))])
-def test_a_path_in_a_tiling_or_a_label_names_no_user(sweep, store, spelt):
-    def kernel(abs, angle, tiling):
-        assert tiling.folder == spelt(Path.home() / "build")
-        return torch.polar(abs, angle)
-
+def test_a_path_in_a_name_is_masked_in_the_file_and_comes_back_when_reused(sweep, store, spelt):
     path = Path.home() / "build"
-    pk.register(pk.Polar, "mine", kernel, dataclasses.make_dataclass("Tiling", [("folder", object, None)]))
-    results = sweep(CASE, [pk.Variant("mine", folder=spelt(path)), pk.Variant("vendor", label=str(path))])
-    assert results["status"].tolist() == ["ok", "ok"]
-    assert str(path) not in store.read_text()
-    assert pk.load(store).equals(results)
-    assert pk.compare(results, str(path))["baseline"].tolist() == ["~/build"] * 2
-
-
-def test_a_library_that_a_tiling_names_is_measured_again_once_rebuilt(sweep, tmp_path):
-    tiling_type = dataclasses.make_dataclass("Tiling", [("library", str, "")])
+    tiling_type = dataclasses.make_dataclass("Tiling", [("folder", object, None)])
     pk.register(pk.Polar, "mine", lambda abs, angle, tiling: torch.polar(abs, angle), tiling_type)
-    library, runs = tmp_path / "libk.so", []
-    for build in (b"first", b"first", b"other"):
-        library.write_bytes(build)
-        runs.append(sweep(CASE, pk.Variant("mine", library=str(library)))["run"][0])
-    assert runs[0] == runs[1] != runs[2]
+    case = dataclasses.replace(CASE, name=str(path))
+    variants = [pk.Variant("mine", folder=spelt(path)), pk.Variant("vendor", label=str(path))]
+    results = sweep(case, variants)
+    assert str(path) not in store.read_text()
+    assert pk.load(store)[["name", "variant"]].iloc[1].tolist() == ["~/build", "~/build"]
+    assert sweep(case, variants, reuse=True).equals(results)
 
 
 @given(
@@ -341,9 +265,8 @@ def test_a_file_of_each_version_loads(version):
     assert pk.compare(results)["pairs"].tolist() == [7, 7, 0] * 2
 
 
-def test_a_rebuilt_library_that_a_kernel_loads_changes_its_digest(tmp_path):
-    library, digests = tmp_path / "libmine.so", set()
-    for build in (b"one", b"two", b"one"):
-        library.write_bytes(build)
-        digests.add(code_digest(lambda: torch.ops.load_library(library)))
-    assert len(digests) == 2
+def test_a_version_1_file_takes_new_runs(sweep, store):
+    store.parent.mkdir()
+    store.write_bytes((FIXTURES / "results_v1.jsonl").read_bytes())
+    sweep()
+    assert pk.load(store)["reason_code"].tolist() == ["", "", "invalid"] * 2 + ["", ""]

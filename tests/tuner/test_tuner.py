@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit.devices.cpu import Cpu
-from perfkit.measure import recorder as journal
+from perfkit.measure import recorder
 from perfkit.show.tuning_plots import field_importance, tiling_map
 from perfkit.tuner import race, runner
 from perfkit.tuner.space import Space, own_space
@@ -78,7 +78,7 @@ def clocked(monkeypatch):
 
         pk.register(pk.Polar, "mine", kernel, Tiles)
         monkeypatch.setattr(Cpu, "time_us", lambda _, call: clock.time_us(call))
-        for module in (race, runner, journal):
+        for module in (race, runner, recorder):
             monkeypatch.setattr(module, "time", types.SimpleNamespace(perf_counter=lambda: clock.now_s))
         return clock
 

@@ -50,15 +50,16 @@ def test_npus_share_the_cases_and_a_killed_actor_costs_no_row(ray, tmp_path):
             time.sleep(0.01)
         if len(abs) == 4 and not (tmp_path / "killed").exists():
             (tmp_path / "killed").write_text(str(os.getpid()))
-            psutil.Process().parent().send_signal(signal.SIGKILL)
+            # Above the worker are its monitor, the fork server and the actor.
+            psutil.Process().parents()[2].send_signal(signal.SIGKILL)
             signal.pause()
         return torch.polar(abs, angle)
 
-    sites = cluster.cluster_sites("ray:npu", "sweep")
-    assert [site.device for site in sites] == ["npu:0", "npu:0"]
-    for site in sites:
-        site.device = "cpu"
-    results = sweep(CASES, ["vendor", pk.register(pk.Polar, "logged", logged)], device=sites)
+    launchers = cluster.cluster_launchers("ray:npu", "sweep")
+    assert [launcher.device for launcher in launchers] == ["npu:0", "npu:0"]
+    for launcher in launchers:
+        launcher.device = "cpu"
+    results = sweep(CASES, ["vendor", pk.register(pk.Polar, "logged", logged)], device=launchers)
     assert results["case"].tolist() == [repr(case) for case in CASES for _ in range(2)]
     assert pk.compare(results)["pairs"].tolist() == [8] * 12
     calls = [line.split() for line in (tmp_path / "calls").read_text().splitlines()]

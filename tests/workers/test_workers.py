@@ -1,9 +1,10 @@
 """Isolation, with real crashes in real processes. A new worker takes seconds, so tests share them."""
 
 import ctypes
-import importlib
 import itertools
 import os
+import queue
+import re
 import signal
 import subprocess
 import sys
@@ -17,12 +18,12 @@ import pytest
 import torch
 
 import perfkit as pk
+from perfkit.devices import find_device
 from perfkit.devices.cpu import Cpu
 from perfkit.specs.tensors import checksum
 from perfkit.workers import worker
-from perfkit.workers.identity import code_digest
-from perfkit.workers.processes import Processes
-from perfkit.workers.shipping import pack, unpack
+from perfkit.workers.output import SHOWN_BYTES
+from perfkit.workers.process import LocalLauncher
 from tests.brief import CASE, CASES, has_ended, sweep, wait_until
 
 
@@ -53,7 +54,7 @@ def fault():
     def stuck(*_):
         raise RuntimeError("aicore error")
 
-    Cpu.synchronise = Cpu.time_us = stuck
+    vars(find_device("cpu")).update(synchronise=stuck, time_us=stuck)
     stuck()
 
 
@@ -68,6 +69,7 @@ def test_a_crash_a_hang_and_a_fault_each_cost_their_own_row():
     results = sweep(CASE, variants, effort=pk.Effort(min_rounds=20, max_rounds=20, timeout_s=5))
     assert results["status"].tolist() == ["ok", "failed", "failed", "failed", "ok"]
     _, crash, hang, faulted, _ = results["reason"]
+    assert results["reason_code"].tolist() == ["", "crashed", "timed_out", "device_fault", ""]
     assert "SIGSEGV" in crash
     assert "writing past the tile" in crash
     assert "no answer in 5 s" in hang
@@ -84,14 +86,26 @@ def test_a_crash_in_a_capture_leaves_the_others_their_kernels():
     assert results["kernels"][1] == ("aten::polar",)
 
 
-def test_one_worker_serves_every_row_and_sweep_and_what_it_prints_is_shown(tmp_path, capsys):
+def test_each_sweep_has_one_new_worker_and_what_it_prints_is_shown(tmp_path, capsys):
     pk.register(pk.Polar, "logged", logging_to(tmp_path / "pids"))
     pk.register(pk.Polar, "raises", lambda abs, angle: print("a clue") or 1 / 0)
     for _ in range(2):
         sweep(CASES, ["logged", "raises"])
-    (pid,) = set((tmp_path / "pids").read_text().split())
-    assert int(pid) != os.getpid()
+    pids = set(map(int, (tmp_path / "pids").read_text().split()))
+    assert len(pids - {os.getpid()}) == 2
+    assert all(map(has_ended, pids))
     assert "a clue" in capsys.readouterr().err
+
+
+def test_what_a_worker_prints_is_cut_and_its_last_line_still_explains_a_crash(capsys):
+    def loud(abs, angle):
+        print("x" * 2**24, "\nthe last line", flush=True)
+        os.abort()
+
+    assert sweep(CASE, pk.register(pk.Polar, "loud", loud))["reason"].item().endswith("the last line")
+    shown = capsys.readouterr().err
+    assert len(shown) < SHOWN_BYTES + 100
+    assert shown.count("output was cut") == 1
 
 
 def test_a_worker_uses_the_callers_thread_count():
@@ -104,51 +118,25 @@ def test_a_worker_uses_the_callers_thread_count():
 
 
 def test_what_cannot_be_sent_is_a_row_that_says_what_to_do():
-    lock = threading.Lock()
-    pk.register(pk.Polar, "locked", lambda abs, angle: lock and torch.polar(abs, angle))
-    results = sweep(CASE, ["locked", "vendor"])
-    assert results["status"].tolist() == ["failed", "ok"]
-    assert "isolate=False" in results["reason"][0]
-    assert sweep(CASE, "locked", isolate=False)["status"][0] == "ok"
-
-
-def test_compiled_functions_and_torch_operators_travel_with_their_options():
-    def kernel(abs, angle):
-        return operator(abs, angle)
-
-    operator, inputs = torch.ops.aten.polar.default, CASE.inputs()
-    compiled = [torch.compile(kernel, backend="eager", dynamic=dynamic) for dynamic in (True, False, True)]
-    arrived = unpack(pack(compiled))
-    assert code_digest(arrived[0]) == code_digest(arrived[2]) != code_digest(arrived[1])
-    assert torch.equal(arrived[0](**inputs), torch.polar(**inputs))
+    jobs = queue.SimpleQueue()
+    pk.register(pk.Polar, "queued", lambda abs, angle: jobs and torch.polar(abs, angle))
+    results = sweep(CASE, ["queued", "vendor"])
+    assert results["reason_code"].tolist() == ["not_copied", ""]
+    assert re.search("SimpleQueue.*isolate=False", results["reason"][0])
+    assert sweep(CASE, "queued", isolate=False)["status"][0] == "ok"
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.bfloat16, torch.complex64])
 def test_a_tensor_travels_with_its_dtype_strides_and_identity(dtype):
     tensor = torch.arange(24).reshape(4, 6).to(dtype)[1:, ::2].T
-    one, again = unpack(pack([tensor, tensor]))
-    assert one is again
-    assert checksum(one) == checksum(tensor)
+    pair, expected = [tensor, tensor], checksum(tensor)
 
+    def kernel(abs, angle):
+        assert pair[0] is pair[1]
+        assert checksum(pair[0]) == expected
+        return torch.polar(abs, angle)
 
-def test_a_worker_runs_the_callers_module_as_it_is_now(tmp_path, monkeypatch):
-    (tmp_path / "my_signs.py").write_text("SIGN = 1\n")
-    (tmp_path / "my_kernel.py").write_text(
-        "import torch, my_signs\nSCALE = 1\n"
-        "def run(abs, angle):\n    return torch.polar(abs * SCALE, angle * my_signs.SIGN)\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    module = importlib.import_module("my_kernel")
-    options = {"variants": pk.register(pk.Polar, "mine", module.run), "store": tmp_path / "run.jsonl"}
-    first = sweep(**options)
-    assert (first["status"][0], sweep(**options)["run"][0]) == ("ok", first["run"][0])
-    module.SCALE = 2
-    assert sweep(**options)["status"][0] == "wrong"
-    module.SCALE = 1
-    (tmp_path / "my_signs.py").write_text("SIGN = -1\n")
-    assert sweep(**options)["status"][0] == "ok"
-    importlib.reload(module.my_signs)
-    assert sweep(**options)["status"][0] == "wrong"
+    assert sweep(CASE, pk.register(pk.Polar, "mine", kernel))["reason"].item() == ""
 
 
 def package(folder):
@@ -166,11 +154,15 @@ def test_an_env_has_its_own_worker_in_the_same_rounds_and_a_rebuilt_package_is_m
         return f"{os.environ.get('TOKEN')},{library_path in os.environ.get('LD_LIBRARY_PATH', '')}"
 
     pk.register(pk.Polar, "logged", logging_to(log, note))
-    options = {"variants": ["logged", pk.Variant("logged", env=env)], "store": tmp_path / "run.jsonl"}
+    options = {
+        "variants": ["logged", pk.Variant("logged", env=env)],
+        "store": tmp_path / "run.jsonl",
+        "reuse": True,
+    }
     first = sweep(cache="cold", **options)
-    calls = log.read_text().split()[-16:]
-    rounds = set(zip(calls[::2], calls[1::2], strict=True))
-    assert rounds == set(itertools.permutations(["None,False", "a-secret,True"]))
+    turns = [call for call, _ in itertools.groupby(log.read_text().split())]
+    assert set(turns) == {"None,False", "a-secret,True"}
+    assert len(turns) > 8
     assert pk.compare(first)["pairs"].tolist() == [8, 8]
     assert "a-secret" not in options["store"].read_text()
     assert sweep(cache="cold", **options)["run"][0] == first["run"][0]
@@ -219,9 +211,8 @@ def test_devices_share_a_sweep_by_case(tmp_path):
 
     logged = logging_to(tmp_path / "calls", lambda abs: f"{os.getpid()},{len(abs)}")
     variants = [pk.register(pk.Polar, name, waits_for_the_other_device) for name in "ab"]
-    second = Processes("cpu")
+    second = LocalLauncher("cpu", threading.Lock())
     results = sweep(CASES, variants, device=["cpu", second], store=tmp_path / "run.jsonl")
-    second.stop(())
     assert results["case"].tolist() == [repr(case) for case in CASES for _ in "ab"]
     assert set(results["status"]) == {"ok"}
     assert pk.load(tmp_path / "run.jsonl").equals(results)
@@ -321,7 +312,7 @@ def mine(abs, angle, tiling):
 pk.register(pk.Polar, "mine", mine, Tiling)
 pk.register(pk.Polar, "crash", lambda abs, angle: ctypes.string_at(0))
 variants = [pk.Variant("mine", order=Order.FORWARD), "crash"]
-first, again = (pk.sweep(pk.Polar((9,), (9,)), variants, "cpu", store="run.jsonl") for _ in range(2))
+first, again = (pk.sweep(pk.Polar((9,), (9,)), variants, "cpu", store="run.jsonl", reuse=True) for _ in range(2))
 assert first["status"].tolist() == ["ok", "failed"], first["reason"].tolist()
 first.equals(again)
 """

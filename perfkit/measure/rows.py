@@ -1,0 +1,50 @@
+"""The results row of one job."""
+
+from perfkit.kernels import Variant
+from perfkit.measure.rounds import Series
+from perfkit.results import Row
+from perfkit.specs import Case
+from perfkit.stats.intervals import estimate
+from perfkit.workers.outcome import Outcome
+
+# A value as short as a switch's is no secret, and would match much else.
+_SHORTEST_SECRET = 4
+
+
+def job_columns(case: Case, variant: Variant) -> Row:
+    """The columns that say what was measured."""
+    return {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns()}
+
+
+def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Row:
+    row = job_columns(case, variant) | {
+        "status": outcome.status.value,
+        "reason": without_env_values(outcome.reason, variant),
+        "reason_code": outcome.code.value,
+        "tiling": outcome.tiling,
+        "definition": variant.definition,
+        "flops": case.flops,
+        "bytes": case.bytes,
+        "max_error": outcome.max_error,
+        "samples_us": series.samples_us,
+        "waits_us": tuple(series.waits_us),
+    }
+    if series.samples_us:
+        time_us, lo_us, hi_us = estimate(series.samples_us)
+        row |= {"time_us": time_us, "time_lo_us": lo_us, "time_hi_us": hi_us}
+        row |= {"tflops": case.flops / time_us / 1e6, "gb_per_s": case.bytes / time_us / 1e3}
+    return row
+
+
+def without_env_values(text: str, variant: Variant) -> str:
+    """Put `$NAME` in place of each variable's value, which may be a token."""
+    for name, value in sorted(variant.env.items(), key=lambda pair: -len(pair[1])):
+        if len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"${name}")
+    return text
+
+
+def with_env_values(text: str, variant: Variant) -> str:
+    for name in sorted(variant.env, key=len, reverse=True):
+        text = text.replace(f"${name}", variant.env[name])
+    return text

@@ -1,0 +1,106 @@
+"""Pickling the user's functions, classes and modules by value, and installed ones by name.
+
+These bytes only pass between a caller and its own workers. None is stored.
+"""
+
+import builtins
+import io
+import sys
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+from cloudpickle.cloudpickle import _dynamic_class_reduce
+
+from perfkit.snapshot.objects import Recipe, is_importable, recipe_for
+from perfkit.snapshot.origins import is_installed, is_module
+
+Namespace = dict[str, Any]
+
+_FUNCTION_FIELDS = (
+    *("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"),
+    *("__annotations__", "__dict__"),
+)
+
+_modules: dict[str, ModuleType] = {}
+
+
+def module_for(key: str) -> ModuleType:
+    """In a worker, the one module object of this namespace. Each variant has its own contents for it."""
+    if key not in _modules:
+        _modules[key] = ModuleType(key.partition(" ")[0])
+        vars(_modules[key])["__builtins__"] = builtins
+    return _modules[key]
+
+
+def key_of(namespace: Namespace) -> str:
+    """A module's name. A namespace that no import gives, such as one for `exec`, also gets a number."""
+    name = str(namespace.get("__name__"))
+    module = sys.modules.get(name)
+    return name if is_module(module) and vars(module) is namespace else f"{name} {id(namespace)}"
+
+
+def is_copied(value: Any) -> bool:
+    """Whether a function or class is pickled by value."""
+    if type(value) is FunctionType and value.__globals__.get("__name__") in sys.modules:
+        return not (is_installed(value.__globals__["__name__"]) and is_importable(value))
+    return not (is_importable(value) or (isinstance(value, type) and value.__module__ == "builtins"))
+
+
+def recipe(value: Any, with_caches: bool) -> Recipe | None:
+    """How to make `value` in a worker, or None for pickle's own way. A function's globals are left out."""
+    kind = type(value)
+    if special := recipe_for(value, with_caches):
+        return special
+    if is_module(value):
+        return module_for, (key_of(vars(value)),)
+    if kind is FunctionType and is_copied(value):
+        key = key_of(value.__globals__)
+        home = (sys.modules[key],) if is_installed(key) else (_Lookup(key),)
+        fields = {name: getattr(value, name) for name in _FUNCTION_FIELDS}
+        return _function, (value.__code__, *home, value.__closure__), fields, None, None, _set_fields
+    if kind is CellType:
+        # Filled afterwards, since a function may hold itself. Functions that share a cell still do.
+        is_empty = repr(value).endswith("empty>")
+        return _cell, (), {} if is_empty else {"cell_contents": value.cell_contents}, None, None, _set_fields
+    if issubclass(kind, type) and is_copied(value):
+        make, arguments, *rest = _dynamic_class_reduce(value)
+        is_tracked = isinstance(arguments[-2], str)
+        # With its tracking id, cloudpickle would give all variants one class.
+        return make, (*arguments[:-2], None, None) if is_tracked else arguments, *rest
+    return None
+
+
+class _Lookup:
+    """Loads as the module of a namespace."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+    def __reduce__(self) -> Recipe:
+        return module_for, (self.key,)
+
+
+def _function(code: Any, home: ModuleType, closure: tuple[CellType, ...] | None) -> FunctionType:
+    return FunctionType(code, vars(home), None, None, closure)
+
+
+def _cell() -> CellType:
+    return CellType()
+
+
+def _set_fields(target: Any, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        setattr(target, name, value)
+
+
+class Pickler(cloudpickle.Pickler):
+    """`replacements` has a recipe for some objects, by their `id`."""
+
+    def __init__(self, stream: io.BytesIO, with_caches: bool, replacements: dict[int, Recipe]) -> None:
+        super().__init__(stream)
+        self._with_caches, self._replacements = with_caches, replacements
+
+    def reducer_override(self, value: Any) -> Any:
+        chosen = self._replacements.get(id(value)) or recipe(value, self._with_caches)
+        return chosen or super().reducer_override(value)

@@ -1,0 +1,52 @@
+"""Whether a variant may be timed, and if not, why."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from perfkit.errors import CaptureError, ContractError, Unavailable
+from perfkit.results import ReasonCode, Status
+from perfkit.snapshot.placeholders import NotCopied
+from perfkit.specs.accuracy import Mismatch
+
+_STATUS_OF = {
+    ReasonCode.NONE: Status.OK,
+    ReasonCode.WRONG_RESULT: Status.WRONG,
+    ReasonCode.INVALID: Status.REJECTED,
+    ReasonCode.UNAVAILABLE: Status.SKIPPED,
+    ReasonCode.TOO_LARGE: Status.SKIPPED,
+    ReasonCode.TOO_SLOW: Status.SKIPPED,
+    ReasonCode.NO_KERNEL: Status.SKIPPED,
+    ReasonCode.NOT_TRIED: Status.SKIPPED,
+}
+_CODE_OF = {
+    Mismatch: ReasonCode.WRONG_RESULT,
+    Unavailable: ReasonCode.UNAVAILABLE,
+    ContractError: ReasonCode.INVALID,
+    NotCopied: ReasonCode.NOT_COPIED,
+    CaptureError: ReasonCode.CAPTURE_FAILED,
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: ReasonCode = ReasonCode.NONE
+    reason: str = ""
+    tiling: dict[str, Any] = field(default_factory=dict)
+    max_error: float = math.nan
+    call_us: float = math.nan
+
+    @property
+    def status(self) -> Status:
+        return _STATUS_OF.get(self.code, Status.FAILED)
+
+    @property
+    def is_ok(self) -> bool:
+        return self.code == ReasonCode.NONE
+
+
+def outcome_of(error: BaseException, tiling: dict[str, Any] | None = None) -> Outcome:
+    for kind, code in _CODE_OF.items():
+        if isinstance(error, kind):
+            return Outcome(code, str(error), tiling or {})
+    return Outcome(ReasonCode.RAISED, f"{type(error).__name__}: {error}", tiling or {})

@@ -1,0 +1,335 @@
+"""One sweep's workers on one device. A lost worker costs the job that it was running, and no other."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from perfkit.devices.sampling import Sample, let_threads_rest
+from perfkit.errors import ContractError
+from perfkit.kernels import Kernel, Variant, find_kernel
+from perfkit.plain import plain
+from perfkit.results import ReasonCode, Status
+from perfkit.snapshot.placeholders import ModuleNeeded, WorkerNeeded
+from perfkit.specs import Case
+from perfkit.workers.handle import HOUSEKEEPING_S, Env, Launcher, RequestFailed, WorkerHandle, WorkerLost
+from perfkit.workers.outcome import Outcome
+from perfkit.workers.settings import Settings
+from perfkit.workers.snapshots import Snapshots, env_of
+from perfkit.workers.worker import Description, JobId, Worker
+
+Job = tuple[Case, Variant]
+
+
+@dataclass
+class _Running:
+    """A live worker and what it holds."""
+
+    handle: WorkerHandle
+    description: Description | None = None
+    contents: set[int] = field(default_factory=set)
+    ready: set[Job] = field(default_factory=set)
+
+
+@contextmanager
+def open_session(
+    launcher: Launcher,
+    settings: Settings,
+    variants: Sequence[Variant],
+    records_reads: bool,
+    is_wanted: Callable[[], bool] = lambda: True,
+) -> Iterator["Session"]:
+    with launcher.claim(is_wanted):
+        session = Session(launcher, settings, records_reads)
+        try:
+            session.start(variants)
+            yield session
+        finally:
+            session.stop()
+
+
+class Session:
+    """Variants share a worker, unless one has an `env` or has changed something that cannot be undone."""
+
+    def __init__(self, launcher: Launcher, settings: Settings, records_reads: bool) -> None:
+        self.kind, self.settings, self.timeout_s = launcher.kind, settings, settings.effort.step_timeout_s
+        self.snapshots = Snapshots(launcher, settings)
+        self.failures: dict[Job, Outcome] = {}
+        """Why a job's last sample failed."""
+        self._launcher, self._records_reads = launcher, records_reads
+        self._workers: dict[Env | Variant, _Running] = {}
+        self._descriptions: dict[Env, Description] = {}
+        self._alone: set[Variant] = set()
+        self._files: dict[Env, dict[str, str]] = defaultdict(dict)
+        self._numbers: dict[object, int] = defaultdict(itertools.count().__next__)
+        self._unloadable: dict[tuple[Env, Case], Outcome] = {}
+        self._last: _Running | None = None
+
+    def start(self, variants: Sequence[Variant]) -> None:
+        """Start a worker for each `env`, all at once, so that a bad one shows before anything is measured."""
+        firsts = list({env_of(variant): variant for variant in variants}.values()) or [Variant("any")]
+        for variant in firsts:
+            self._launch(variant)
+        for variant in firsts:
+            try:
+                self._worker_for(variant)
+            except RequestFailed as failure:
+                argument, value = (
+                    ("env", list(variant.env)) if variant.env else ("device", self._launcher.device)
+                )
+                reason = f"the worker process failed to start: {failure.outcome.reason}"
+                raise failure.cause or ContractError("sweep", argument, value, reason) from None
+        self.timer: str = self.description(firsts[0]).columns["timer"]
+        self.counter_passes = self.description(firsts[0]).counter_passes
+
+    def stop(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].handle.stop()
+
+    def description(self, variant: Variant) -> Description:
+        return self._descriptions[env_of(variant)]
+
+    def kernel_of(self, job: Job) -> Kernel | None:
+        """None for a built-in kernel. Raises `ContractError` if this case and device have no such variant."""
+        case, variant = job
+        kernel = find_kernel(type(case), variant.name, self.kind, case.op)
+        return None if kernel.built_in else kernel
+
+    def worker_count(self, jobs: Collection[Job]) -> int:
+        return len({self._key_of(variant) for _, variant in jobs})
+
+    def prepare(self, job: Job, warm: bool = True) -> Outcome:
+        """Check a job and make it ready to be timed. Without `warm` it is not warmed up."""
+        try:
+            self.kernel_of(job)
+        except ContractError as error:
+            return Outcome(ReasonCode.UNAVAILABLE, str(error))
+        while True:
+            try:
+                outcome = self._prepare(job, warm)
+            except RequestFailed as failure:
+                if self._recover(job, failure):
+                    continue
+                outcome = failure.outcome
+            return self._with_fault(job, replace(outcome, tiling=outcome.tiling or plain(job[1].tiling)))
+
+    def time(self, jobs: Sequence[Job]) -> list[Sample]:
+        """Time one call of each of these jobs, in this order."""
+        samples = []
+        for job in jobs:
+            sample = None
+            while sample is None:
+                sample = self._make_ready(job) or self._sample(job, Worker.time)
+            samples.append(sample)
+        return samples
+
+    def capture(self, jobs: Sequence[Job], group: str | None = None) -> list[Sample]:
+        """The same in one capture for each worker. A call's time is the sum of its kernels'."""
+        failed: dict[Job, Sample] = {}
+        taken: dict[int, Sample] = {}
+        # A capture ends with a failure, and is then taken again without the job that failed.
+        while left := [place for place, job in enumerate(jobs) if job not in failed and place not in taken]:
+            key = self._key_of(jobs[left[0]][1])
+            places = [place for place in left if self._key_of(jobs[place][1]) == key]
+            samples = self._capture([jobs[place] for place in places], group, failed)
+            taken.update(zip(places, samples, strict=False))
+        return [failed.get(job) or taken[place] for place, job in enumerate(jobs)]
+
+    def wait_until_idle(self) -> None:
+        """Before timing: the caller's threads may still be spinning after its own last work."""
+        if self.kind == "cpu":
+            let_threads_rest()
+
+    def files_read(self, variant: Variant) -> dict[str, str]:
+        """A digest of each file that this variant's worker has read."""
+        self._collect_files(variant)
+        # Such a module is not part of the variant's fingerprint.
+        unnamed = (
+            {"(a module that its code does not name)": "unknown"}
+            if self.snapshots.has_included(variant)
+            else {}
+        )
+        return self._files[env_of(variant)] | unnamed
+
+    def file_digests(self, variant: Variant, paths: Collection[str]) -> dict[str, str]:
+        with self._using(self._worker_for(variant)) as handle:
+            return handle.call(HOUSEKEEPING_S, Worker.file_digests, paths)
+
+    def drop_cases(self) -> None:
+        """Free the tensors of every case."""
+        cases = {self._numbers.pop(item) for item in list(self._numbers) if isinstance(item, Case)}
+        for worker in list(self._workers.values()):
+            worker.contents -= cases
+            worker.ready.clear()
+            with suppress(RequestFailed), self._using(worker):
+                worker.handle.call(HOUSEKEEPING_S, Worker.drop_cases)
+
+    def drop_variant(self, job: Job) -> None:
+        """Free the worker's copy of a variant. It is sent again if it is needed."""
+        variant, number = job[1], self._id_of(job).variant
+        if worker := self._workers.get(self._key_of(variant)):
+            worker.contents.discard(number)
+            worker.ready = {other for other in worker.ready if other[1] != variant}
+            if variant in self._alone:
+                self._stop(worker)
+                return
+            with suppress(RequestFailed), self._using(worker):
+                worker.handle.call(HOUSEKEEPING_S, Worker.drop_variant, number)
+
+    def _prepare(self, job: Job, warm: bool) -> Outcome:
+        (case, variant), job_id, worker = job, self._id_of(job), self._worker_for(job[1])
+        with self._using(worker) as handle:
+            if job_id.case not in worker.contents:
+                handle.call(HOUSEKEEPING_S, Worker.add_case, job_id.case, self.snapshots.case_to_send(case))
+                worker.contents.add(job_id.case)
+            if job_id.variant not in worker.contents:
+                copy = self.snapshots.variant_to_send(variant, self.kernel_of(job))
+                handle.call(HOUSEKEEPING_S, Worker.add_variant, job_id.variant, copy)
+                worker.contents.add(job_id.variant)
+            if refusal := handle.call(HOUSEKEEPING_S, Worker.admit, job_id):
+                return refusal
+            if (env_of(variant), case) in self._unloadable:
+                return self._unloadable[env_of(variant), case]
+            try:
+                handle.call(HOUSEKEEPING_S, Worker.load, job_id.case)
+            except RequestFailed as failure:
+                if not failure.cause:
+                    self._unloadable[env_of(variant), case] = failure.outcome
+                raise
+            outcome = handle.call(self.timeout_s, Worker.check, job_id, warm)
+        self._collect_files(variant)
+        if outcome.is_ok:
+            worker.ready.add(job)
+        return outcome
+
+    def _collect_files(self, variant: Variant) -> None:
+        if self._records_reads and (worker := self._workers.get(self._key_of(variant))):
+            with suppress(RequestFailed), self._using(worker) as handle:
+                self._files[env_of(variant)] = (
+                    handle.call(HOUSEKEEPING_S, Worker.files_read) | self._files[env_of(variant)]
+                )
+
+    def _recover(self, job: Job, failure: RequestFailed) -> bool:
+        """Give a job the module or the worker that it asked for. Returns whether to try it again."""
+        variant, cause = job[1], failure.cause
+        if isinstance(cause, ModuleNeeded) and self.snapshots.include(cause.args[0], variant):
+            # The import that was stopped halfway may have left something behind.
+            self._stop(self._launch(variant))
+            return True
+        if isinstance(cause, WorkerNeeded) and variant not in self._alone and self._launcher.is_isolated:
+            self.drop_variant(job)
+            self._alone.add(variant)
+            return True
+        return False
+
+    def _capture(self, jobs: Sequence[Job], group: str | None, failed: dict[Job, Sample]) -> list[Sample]:
+        """One capture in one worker. It gives no samples if it has to be taken again."""
+        for job in dict.fromkeys(jobs):
+            if failure := self._make_ready(job):
+                failed[job] = failure
+        worker = self._workers.get(self._key_of(jobs[0][1]))
+        if not (worker and worker.ready.issuperset(jobs)):
+            return []
+        try:
+            with self._using(worker) as handle:
+                handle.call(HOUSEKEEPING_S, Worker.start_capture, group)
+                samples = []
+                for job in jobs:
+                    sample = self._sample(job, Worker.mark)
+                    if sample is None or sample.failure:
+                        failed.update({job: sample} if sample else {})
+                        if worker in self._workers.values():
+                            with suppress(RequestFailed), self._using(worker):
+                                handle.call(HOUSEKEEPING_S, Worker.finish_capture, 0)
+                        return []
+                    samples.append(sample)
+                calls = handle.call(HOUSEKEEPING_S, Worker.finish_capture, len(jobs))
+        except RequestFailed as error:
+            failed.update({job: self._failed(job, error.outcome) for job in jobs})
+            return []
+        return [
+            sample._replace(time_us=float(kernels["duration_us"].sum(skipna=False)), kernels=kernels)
+            for sample, kernels in zip(samples, calls, strict=True)
+        ]
+
+    def _sample(self, job: Job, method: Callable[[Worker, JobId], Sample]) -> Sample | None:
+        """None if the job must be prepared and sampled again."""
+        try:
+            with self._using(self._worker_for(job[1])) as handle:
+                return handle.call(self.timeout_s, method, self._id_of(job))
+        except RequestFailed as failure:
+            if self._recover(job, failure):
+                return None
+            return self._failed(job, self._with_fault(job, failure.outcome))
+
+    def _make_ready(self, job: Job) -> Sample | None:
+        """Prepare a job again if its worker no longer holds it. Returns a failed sample if that fails."""
+        worker = self._workers.get(self._key_of(job[1]))
+        if worker and job in worker.ready:
+            return None
+        outcome = self.prepare(job)
+        return None if outcome.is_ok else self._failed(job, outcome)
+
+    def _failed(self, job: Job, outcome: Outcome) -> Sample:
+        self.failures[job] = outcome
+        return Sample(math.nan, 0.0, outcome.reason or outcome.code)
+
+    def _with_fault(self, job: Job, outcome: Outcome) -> Outcome:
+        """After a failure, stop a worker whose device has faulted, and say so."""
+        worker = self._workers.get(self._key_of(job[1]))
+        if outcome.status != Status.FAILED or not worker:
+            return outcome
+        try:
+            worker.handle.call(self.timeout_s, Worker.probe)
+        except RequestFailed:
+            self._stop(worker)
+            return replace(
+                outcome, code=ReasonCode.DEVICE_FAULT, reason=f"{outcome.reason}; it faulted the device"
+            )
+        return outcome
+
+    def _id_of(self, job: Job) -> JobId:
+        # One variant may stand for a different kernel on each operator.
+        return JobId(self._numbers[job[0]], self._numbers[job[1], id(self.kernel_of(job))])
+
+    def _key_of(self, variant: Variant) -> Env | Variant:
+        return variant if variant in self._alone else env_of(variant)
+
+    def _launch(self, variant: Variant) -> _Running:
+        if (key := self._key_of(variant)) not in self._workers:
+            worker = Worker(self._launcher.device, self.settings, self._records_reads)
+            self._workers[key] = _Running(WorkerHandle(worker, self._launcher.launch(env_of(variant))))
+        return self._workers[key]
+
+    def _worker_for(self, variant: Variant) -> _Running:
+        worker = self._launch(variant)
+        if worker.description is None:
+            sets_threads = any(name.endswith("_NUM_THREADS") for name in variant.env)
+            threads = torch.get_num_threads() if self._launcher.is_local and not sets_threads else None
+            with self._using(worker) as handle:
+                worker.description = handle.call(HOUSEKEEPING_S, Worker.describe, threads)
+            self._descriptions.setdefault(env_of(variant), worker.description)
+        return worker
+
+    @contextmanager
+    def _using(self, worker: _Running) -> Iterator[WorkerHandle]:
+        """Let the last worker's threads stop first. Forget this one if it is lost."""
+        last, self._last = self._last, worker
+        if last and last is not worker and last in self._workers.values() and self.kind == "cpu":
+            try:
+                last.handle.call(HOUSEKEEPING_S, Worker.wait_until_idle)
+            except RequestFailed:
+                self._stop(last)
+        try:
+            yield worker.handle
+        except WorkerLost:
+            self._stop(worker)
+            raise
+
+    def _stop(self, worker: _Running) -> None:
+        self._workers = {key: other for key, other in self._workers.items() if other is not worker}
+        worker.handle.stop()

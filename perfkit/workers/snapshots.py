@@ -1,0 +1,139 @@
+"""Snapshots of a sweep's cases and variants, for the workers of one device."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple
+
+from perfkit.kernels import Kernel, Variant
+from perfkit.plain import digest
+from perfkit.results import ReasonCode
+from perfkit.snapshot.imports import Imported
+from perfkit.snapshot.origins import is_installed
+from perfkit.snapshot.placeholders import ADVICE, NotCopied
+from perfkit.snapshot.restore import Context
+from perfkit.snapshot.take import Caller, Snapshot, Snapshotter
+from perfkit.specs import Case
+from perfkit.workers.handle import (
+    HOUSEKEEPING_S,
+    Cancelled,
+    DeviceLost,
+    Env,
+    Launcher,
+    RequestFailed,
+    WorkerHandle,
+)
+from perfkit.workers.outcome import Outcome, outcome_of
+from perfkit.workers.settings import Settings
+from perfkit.workers.worker import Worker
+
+
+class Fingerprint(NamedTuple):
+    """A digest of all the code and settings that a job is sent, and whether any code is the user's."""
+
+    digest: str
+    has_users_code: bool
+
+
+def env_of(variant: Variant) -> Env:
+    return tuple(variant.env.items())
+
+
+class Snapshots:
+    def __init__(self, launcher: Launcher, settings: Settings) -> None:
+        self._launcher, self._settings = launcher, settings
+        self._imported: dict[object, Imported] = {}
+        self._fingerprints: dict[object, Fingerprint] = {}
+        self._asked: set[tuple[str, Variant]] = set()
+
+    @cached_property
+    def _caller(self) -> Caller:
+        return Caller()
+
+    def case_to_send(self, case: Case) -> Snapshot | Context:
+        if not self._launcher.is_isolated:
+            return Context(case)
+        with _reported_as_not_copied():
+            return self._of_case(case)
+
+    def variant_to_send(self, variant: Variant, kernel: Kernel | None) -> Snapshot | Context:
+        """`kernel` is None for a built-in one."""
+        if not self._launcher.is_isolated:
+            return Context((variant, kernel))
+        with _reported_as_not_copied():
+            return self._of_variant(variant, kernel)
+
+    def fingerprint(self, case: Case, variant: Variant, kernel: Kernel | None) -> Fingerprint:
+        try:
+            with _reported_as_not_copied():
+                if case not in self._fingerprints:
+                    self._fingerprints[case] = _fingerprint_of(self._of_case(case))
+                if (key := (variant, id(kernel))) not in self._fingerprints:
+                    self._fingerprints[key] = _fingerprint_of(self._of_variant(variant, kernel))
+        except RequestFailed:
+            # Code that cannot be told from other code must match no stored row.
+            return Fingerprint(uuid.uuid4().hex, True)
+        parts = self._fingerprints[case], self._fingerprints[key]
+        return Fingerprint(digest(*parts), kernel is not None or any(part.has_users_code for part in parts))
+
+    def include(self, module: str, variant: Variant) -> bool:
+        """From now on, copy this module for the variant's kernel. Returns False if that was already so."""
+        is_new = (module, variant) not in self._asked
+        self._asked.add((module, variant))
+        return is_new
+
+    def has_included(self, variant: Variant) -> bool:
+        return bool(self._included(variant))
+
+    def _included(self, variant: Variant | None) -> list[str]:
+        return sorted(
+            {module for module, asking in self._asked if variant is None or asking.name == variant.name}
+        )
+
+    def _of_case(self, case: Case) -> Snapshot:
+        modules = () if is_installed(type(case).__module__) else self._included(None)
+        # The reference must not run under the kernel's autocast or patches.
+        return Snapshotter(case, self._caller, modules=modules, with_settings=False).snapshot()
+
+    def _of_variant(self, variant: Variant, kernel: Kernel | None) -> Snapshot:
+        modules = self._included(variant)
+        snapshotter = Snapshotter((variant, kernel), self._caller, variant.env, modules)
+        if not variant.env:
+            return snapshotter.snapshot()
+        # Importing without the variables and with them shows which values they decide.
+        plain = self._after_import(snapshotter, ())
+        if not (snapshotter.importable() and plain.digests):
+            return snapshotter.snapshot(plain)
+        again = self._after_import(snapshotter, (), attempt=2)
+        plain.varying = {place for place, made in plain.digests.items() if again.digests.get(place) != made}
+        return snapshotter.snapshot(plain, self._after_import(snapshotter, env_of(variant)))
+
+    def _after_import(self, snapshotter: Snapshotter, env: Env, attempt: int = 1) -> Imported:
+        users, third_party = snapshotter.importable(), snapshotter.third_party_modules()
+        if (key := (*users, *third_party, env, attempt)) not in self._imported:
+            worker = Worker(self._launcher.device, self._settings)
+            handle = WorkerHandle(worker, self._launcher.launch(env))
+            try:
+                request = users, third_party, self._caller.files
+                self._imported[key] = handle.call(HOUSEKEEPING_S, Worker.describe_imports, *request)
+            finally:
+                handle.stop()
+        return self._imported[key]
+
+
+def _fingerprint_of(snapshot: Snapshot) -> Fingerprint:
+    return Fingerprint(snapshot.fingerprint, snapshot.has_users_code)
+
+
+@contextmanager
+def _reported_as_not_copied() -> Iterator[None]:
+    try:
+        yield
+    except NotCopied as error:
+        raise RequestFailed(outcome_of(error)) from None
+    except (RequestFailed, Cancelled, DeviceLost):
+        raise
+    except Exception as error:
+        reason = f"it cannot be copied to a worker ({outcome_of(error).reason}). {ADVICE}"
+        raise RequestFailed(Outcome(ReasonCode.NOT_COPIED, reason)) from None

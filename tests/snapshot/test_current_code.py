@@ -1,0 +1,311 @@
+"""A worker runs what the caller would run now, or its row fails and names what differs."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+import perfkit as pk
+from tests.brief import sweep
+from tests.snapshot.probes import Probe
+
+SETTINGS = """
+import dataclasses, enum, functools, logging, threading, types
+
+@dataclasses.dataclass
+class Settings:
+    tile: int = 1
+    lock: object = dataclasses.field(default_factory=threading.Lock)
+
+class Limits:
+    tile = 1
+    @classmethod
+    def get(cls):
+        return cls.tile
+
+class Mode(enum.Enum):
+    SLOW, FAST = 1, 2
+
+def counter():
+    count = 1
+    def put(value):
+        nonlocal count
+        count = value
+    return put, lambda: count
+
+TILE, _TILE, OPTIONS, FAST, MODE = 1, 1, {"tile": [1]}, False, Mode.SLOW
+settings, log, (put, get) = Settings(), logging.getLogger(__name__), counter()
+
+def set_fast(is_fast):
+    global FAST
+    if is_fast != FAST:
+        FAST = is_fast
+
+def choose(tile=TILE):
+    return tile
+
+@functools.cache
+def cached():
+    return TILE
+
+@functools.lru_cache(maxsize=4, typed=True)
+def cached_with(scale, offset=0):
+    return TILE * scale + offset
+
+def tile():
+    with settings.lock:
+        values = settings.tile, _TILE, OPTIONS["tile"][0], FAST, MODE.value, Limits.get(), get(), choose()
+    return *values, TILE, globals().get("EXTRA"), cached(), cached_with(2, offset=1), cached_with(3)
+"""
+CHANGES = """
+config.tile()
+config.TILE = 2
+config.settings.tile = 3
+config._TILE = 4
+config.OPTIONS["tile"][0] = 5
+config.set_fast(True)
+config.MODE = config.Mode.FAST
+config.Limits.tile = 6
+config.put(7)
+config.choose = lambda: 8
+config.EXTRA = 9
+"""
+
+
+@pytest.mark.parametrize(
+    ("top", "inside", "expression"),
+    [
+        ("from ours.config import tile", "pass", "tile()"),
+        ("import ours.config", "pass", "ours.config.tile()"),
+        ("from helper import late", "pass", "late()"),
+        ("", "from ours import config", "config.tile()"),
+        ("", "import unloaded", "unloaded.tile()"),
+        ("import importlib", "pass", "importlib.import_module('hel' + 'PER'.lower()).late()"),
+        ("import sys", "pass", "sys.modules.get('ours.config').tile()"),
+    ],
+)
+def test_every_change_is_seen_however_the_kernel_reaches_it(project, tmp_path, top, inside, expression):
+    helper = "def late():\n    import ours.config\n    return ours.config.tile()"
+    config, _ = project(ours__config=SETTINGS, helper=helper)
+    (tmp_path / "unloaded.py").write_text("from ours.config import tile")
+    exec(CHANGES, {"config": config})
+    probe = Probe(expression, top, inside)
+    assert probe.in_worker() == probe.here() == "(3, 4, 5, True, 2, 6, 7, 8, 2, 9, 1, 3, 3)"
+
+
+def test_a_setter_inside_the_kernel_reaches_the_functions_of_its_module(project):
+    project(config=SETTINGS)
+    probe = Probe("config.tile()", "import config", "config.put(5); config._TILE = 6")
+    assert probe.in_worker() == probe.here()
+
+
+def test_an_edit_counts_once_it_is_reloaded_and_an_old_function_stays_old(project, tmp_path):
+    (helper,) = project(helper="SCALE = 1\ndef tile():\n    return 1 * SCALE")
+    by_module, by_name = (
+        Probe("helper.tile()", "import helper"),
+        Probe("tile()", "from helper import tile", name="old"),
+    )
+    (tmp_path / "helper.py").write_text("SCALE = 10\ndef tile():\n    return 2 * SCALE")
+    assert by_module.in_worker() == "1"
+    importlib.reload(helper)
+    assert (by_module.in_worker(), by_name.in_worker()) == (by_module.here(), by_name.here()) == ("20", "10")
+
+
+def test_numba_code_is_the_code_that_the_caller_compiled():
+    probe = Probe(
+        "outer()",
+        "import numba\nTILE = 1\ninner = numba.njit(lambda: TILE)\nouter = numba.njit(lambda: inner())",
+    )
+    probe.names["TILE"] = 2
+    assert probe.in_worker() == probe.here() == "2"
+    probe.names["TILE"] = 3
+    assert probe.in_worker() == probe.here() == "2"
+
+
+def test_a_compiled_function_keeps_its_options_and_the_compilers_settings():
+    top = "import torch\nfast = torch.compile(lambda x: x + TILE, backend='eager', fullgraph=True)\nTILE = 2"
+    probe = Probe("fast(torch.ones(())).item(), torch._dynamo.config.recompile_limit", top)
+    with torch._dynamo.config.patch(recompile_limit=31):
+        assert probe.in_worker() == "(3.0, 31)"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "patch", "expression"),
+    [
+        (torch, "cos", lambda x: 5, "torch.cos(torch.ones(()))"),
+        (torch, "cos", torch.neg, "torch.cos(torch.ones(()))"),
+        (torch.Tensor, "cos", lambda x: 5, "torch.ones(()).cos()"),
+        (torch.nn.functional, "relu", lambda x, inplace: 5, "torch.nn.ReLU()(torch.ones(()))"),
+    ],
+)
+def test_a_patch_to_torch_is_copied_and_leaves_the_check_alone(monkeypatch, owner, name, patch, expression):
+    monkeypatch.setattr(owner, name, patch, raising=False)
+    probe = Probe(expression, "import torch")
+    assert probe.in_worker() == probe.here()
+
+
+def test_a_patch_can_call_what_it_replaced_and_applies_to_a_built_in_variant(monkeypatch):
+    polar = torch.polar
+    monkeypatch.setattr(torch, "polar", lambda abs, angle: polar(abs, -angle))
+    assert sweep(variants=["vendor", "reference"])["status"].tolist() == ["wrong", "ok"]
+
+
+SETTINGS_NOW = """(
+    torch.get_float32_matmul_precision(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"),
+    torch.are_deterministic_algorithms_enabled(), torch.backends.mkldnn.enabled, torch.get_default_dtype(),
+    torch.is_inference_mode_enabled(), torch.is_grad_enabled(), torch.backends.cuda.flash_sdp_enabled(),
+    torch.backends.cuda.matmul.allow_tf32, torch.get_num_threads(), (torch.tensor(1e-40).float() * 1).item(),
+    os.environ.get("MY_TILE"), os.getcwd(), math.floor(2.5), torch.ones(()).ceil().item(),
+)"""
+IMPORTS = "import math, os, torch"
+
+
+def test_torchs_settings_are_the_callers():
+    probe = Probe(SETTINGS_NOW, IMPORTS)
+    before = probe.here()
+    try:
+        torch.set_float32_matmul_precision("medium")
+        torch.use_deterministic_algorithms(True)
+        torch.set_default_dtype(torch.float64)
+        torch.set_flush_denormal(True)
+        math_only = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+        with torch.autocast("cpu", torch.float16), torch.inference_mode(), math_only:
+            assert probe.in_worker() == probe.here() != before
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.use_deterministic_algorithms(False)
+        torch.set_default_dtype(torch.float32)
+        torch.set_flush_denormal(False)
+    assert probe.in_worker() == before
+
+
+def test_a_mode_that_cannot_be_copied_is_named():
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            return function(*arguments, **keywords or {})
+
+    with Counting():
+        assert "function and dispatch modes" in Probe("1").refusal()
+
+
+CARELESS = """torch.set_float32_matmul_precision("high"); torch.set_autocast_enabled("cpu", True)
+    torch.backends.mkldnn.enabled = False; torch.set_default_dtype(torch.float64); torch.set_num_threads(3)
+    torch.set_grad_enabled(False); os.environ["MY_TILE"] = "9"; os.chdir("/"); math.floor = math.ceil
+    torch.Tensor.ceil = torch.Tensor.neg; config.TILE = 9; config.settings.tile = 9; config.Limits.tile = 9
+    config.put(9); import unloaded; unloaded.TILE = 9"""
+
+
+def test_nothing_that_a_variant_changes_reaches_another_or_a_later_sweep(project, tmp_path):
+    project(config=SETTINGS)
+    (tmp_path / "unloaded.py").write_text("TILE = 1")
+    top, state = f"{IMPORTS}, config", f"{SETTINGS_NOW}, config.tile(), unloaded.TILE"
+    first, last = (Probe(state, top, "import unloaded", name) for name in ("first", "last"))
+    careless = Probe("0", top, CARELESS, "careless")
+    assert set(sweep(variants=["first", "careless", "last"])["status"]) == {"ok"}
+    assert first.seen() == last.seen() == {last.in_worker()} == {last.here()}
+    assert careless.seen() == {"0"}
+
+
+def test_each_tiling_has_its_own_globals(tmp_path):
+    cell = """
+import dataclasses, numba, torch
+FIRST = TILE = None
+compiled = numba.njit(lambda: TILE)
+Tiling = dataclasses.make_dataclass("Tiling", [("tile", int, 1)])
+def kernel(abs, angle, tiling):
+    global FIRST, TILE
+    FIRST, TILE = FIRST or tiling.tile, tiling.tile
+    assert FIRST == compiled() == tiling.tile
+    return torch.polar(abs, angle)
+"""
+    exec(cell, names := {"__name__": "__main__"})
+    pk.register(pk.Polar, "mine", names["kernel"], names["Tiling"])
+    assert sweep(variants=pk.grid(pk.Variant, name="mine", tile=[1, 2]))["reason"].tolist() == ["", ""]
+
+
+UNCOPYABLE = """
+import queue, torch
+class Logger:
+    def __init__(self):
+        self.lines, self.level = queue.SimpleQueue(), 1
+logger, TILE = Logger(), 1
+@torch.jit.script
+def scripted(x: int) -> int:
+    return x + 1
+@torch.jit.script
+def other(x: int) -> int:
+    return x + 2
+def tile():
+    return logger.level, scripted(TILE)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_cannot_be_copied_comes_from_an_import_if_that_is_equal(project):
+    (config,) = project(config=UNCOPYABLE)
+    probe, config.TILE = Probe("tile()", "from config import tile"), 5
+    assert probe.in_worker() == "(1, 6)"
+    config.logger.level = 2
+    assert "config.logger holds a SimpleQueue" in probe.refusal()
+    config.logger.level, config.scripted = 1, config.other
+    assert "config.scripted holds a ScriptFunction" in probe.refusal()
+
+
+def test_a_notebooks_object_that_cannot_be_copied_is_named_if_the_kernel_uses_it():
+    top = "rows = (row for row in range(9))"
+    assert "rows holds a generator" in Probe("next(rows)", top).refusal()
+    assert "rows holds" in Probe("1", top, "try: next(rows)\n    except Exception: pass").refusal()
+    assert Probe("1 if True else next(rows)", top).in_worker() == "1"
+
+
+BY_ENV = """
+import functools, os, tempfile, torch
+TILE, CORES, WEIGHTS = int(os.environ.get("MY_TILE", 1)), 1, torch.rand(2)
+DERIVED, FOLDER, _LAZY = {"tile": 2 * TILE}, tempfile.mktemp(), None
+@functools.cache
+def cached():
+    return os.environ.get("MY_TILE")
+def lazy():
+    global _LAZY
+    _LAZY = _LAZY or os.environ.get("MY_TILE", "1")
+    return _LAZY
+def tile(default=TILE):
+    return TILE, DERIVED["tile"], default, cached(), lazy(), CORES, WEIGHTS.tolist(), FOLDER
+"""
+
+
+def test_an_env_decides_what_depends_on_it_and_the_caller_decides_the_rest(project):
+    (config,) = project(config=BY_ENV)
+    probe, config.CORES = Probe("tile()", "from config import tile"), 8
+    variant, rest = pk.Variant("mine", env={"MY_TILE": "4"}), config.tile()[5:]
+    assert probe.in_worker(variant) == repr((4, 8, 4, "4", "4", *rest))
+    config.TILE = 2
+    assert "config.TILE is set both in the caller and by the variant's env" in probe.refusal(variant)
+
+
+def test_a_users_case_class_runs_with_its_globals():
+    cell = """
+import dataclasses, perfkit as pk
+SCALE = 0
+@dataclasses.dataclass(frozen=True, repr=False)
+class Scaled(pk.Polar):
+    def _generate(self, generator):
+        inputs = super()._generate(generator)
+        return inputs | {"abs": inputs["abs"] / SCALE if SCALE else 1 / SCALE}
+"""
+    exec(cell, names := {"__name__": "__main__"})
+    case = names["Scaled"]((4,), (4,))
+    assert "ZeroDivisionError" in sweep(case, "vendor")["reason"].item()
+    names["SCALE"] = 2
+    assert sweep(case, "vendor")["status"].item() == "ok"
+
+
+def test_a_reason_never_quotes_an_envs_value(tmp_path):
+    def telling(abs, angle):
+        raise ValueError(f"refused {sys.modules['os'].environ['MY_TILE']}")
+
+    pk.register(pk.Polar, "telling", telling)
+    results = sweep(variants=pk.Variant("telling", env={"MY_TILE": "hunter2"}), store=tmp_path / "run.jsonl")
+    assert results["reason"].tolist() == ["ValueError: refused $MY_TILE"]
+    assert "hunter2" not in (tmp_path / "run.jsonl").read_text()
