@@ -1,7 +1,10 @@
-"""`pk.tune` beside exhaustive and random search: `python -m benchmarks.tuner [REPEATS]`."""
+"""`pk.tune` beside exhaustive and random search.
 
+`python -m benchmarks.tuner [SECTION ...] [--repeats N]`
+"""
+
+import argparse
 import random
-import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +13,7 @@ from typing import Any, TypeVar
 import pandas as pd
 
 import perfkit as pk
+from benchmarks.load import under_load
 
 Result = TypeVar("Result")
 
@@ -24,8 +28,8 @@ def powers(least: int, most: int) -> list[int]:
     return [2**power for power in range(least, most + 1)]
 
 
-SPACES: list[tuple[pk.Case, str, dict[str, Any]]] = [
-    (
+SPACES: dict[str, tuple[pk.Case, str, dict[str, Any]]] = {
+    "polar": (
         pk.Polar((2048, 8, 64), (2048, 1, 64), preallocate=True),
         "simd",
         {
@@ -34,7 +38,7 @@ SPACES: list[tuple[pk.Case, str, dict[str, Any]]] = [
             "reuse_trig": [False, True],
         },
     ),
-    (
+    "indexer": (
         pk.Indexer(q_len=8, kv_len=2048, heads=32, topk=256),
         "tiled",
         {
@@ -43,7 +47,7 @@ SPACES: list[tuple[pk.Case, str, dict[str, Any]]] = [
             "key_tile": [128, 192, 256, 384, 512, 768, 1024, 1536, 2048],
         },
     ),
-    (
+    "attention": (
         pk.SparseAttention(kv_len=4096, heads=32, topk=1024),
         "tiled",
         {
@@ -53,7 +57,9 @@ SPACES: list[tuple[pk.Case, str, dict[str, Any]]] = [
             "kv_splits": [1, 2, 4],
         },
     ),
-]
+}
+# These sections search the polar space, whose best tilings use all cores, under a load.
+LOADS = {"loaded": "bursts", "loaded-steady": "steady"}
 
 
 def fastest(case: pk.Case, variants: Sequence[pk.Variant], effort: pk.Effort) -> list[pk.Variant]:
@@ -70,45 +76,52 @@ def random_search(case: pk.Case, variants: list[pk.Variant], budget_s: float, se
     return best
 
 
-def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int) -> None:
+def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int, load: str) -> None:
+    """Only the searches run under the load. The best is found, and the picks are judged, without it."""
     variants = pk.grid(pk.Variant, name=name, **space)
     # No method should pay for starting a worker, compiling or importing.
     fastest(case, variants[:4], pk.Effort(max_rounds=1))
     pk.tune(case, name, "cpu", budget_s=0, progress=False)
     ranked, exhaustive_s = timed(partial(fastest, case, variants, EXHAUSTIVE))
-    print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s")
+    print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s; load: {load}")
     # The rest of the share is for what a budget does not count: making the inputs and checking the default.
     budget_s = 0.8 * SHARE_OF_TIME * exhaustive_s
     # A built-in default is often the best already, which would leave a search nothing to find.
     poor = random.Random(0).sample(ranked[len(ranked) // 2 :], repeats)
 
-    def tuned(start: pk.Variant, seed: int) -> pk.Variant:
-        return pk.tune(case, start, "cpu", space=space, budget_s=budget_s, seed=seed, progress=False).best
+    def tuned(start: pk.Variant, seed: int) -> tuple[pk.Variant, str]:
+        tuning = pk.tune(case, start, "cpu", space=space, budget_s=budget_s, seed=seed, progress=False)
+        return tuning.best, tuning.reason_code
 
-    methods: dict[str, Callable[[int], pk.Variant]] = {
+    methods: dict[str, Callable[[int], tuple[pk.Variant, str]]] = {
         "from the default": partial(tuned, pk.Variant(name)),
         "from a poor start": lambda seed: tuned(poor[seed], seed),
-        "random search": partial(random_search, case, variants, budget_s),
+        "random search": lambda seed: (random_search(case, variants, budget_s, seed), ""),
     }
-    picks = pd.DataFrame(
-        [
-            (method, *timed(partial(pick, seed)))
-            for seed in range(repeats)
-            for method, pick in methods.items()
-        ],
-        columns=["method", "pick", "spent_s"],
-    )
+    rows = []
+    with under_load(load):
+        for seed in range(repeats):
+            for method, search in methods.items():
+                (pick, doubt), spent_s = timed(partial(search, seed))
+                rows.append({"method": method, "pick": pick, "doubt": doubt, "spent_s": spent_s})
+                print(
+                    f"    {method}: {pick.label} in {spent_s:.1f} s",
+                    f"(inconclusive: {doubt})" if doubt else "",
+                )
+    picks = pd.DataFrame(rows)
     # Every pick is judged on fresh samples, against the best of the exhaustive search's three leaders.
     judged = dict.fromkeys([pk.Variant(name), *ranked[:3], *picks["pick"]])
     results = pk.sweep(case, judged, "cpu", effort=JUDGING, progress=False).set_index("variant", drop=False)
     best = results["time_us"][[leader.label for leader in ranked[:3]]].idxmin()
     ratios = 1 / pk.compare(results, best)["speedup"]
     print(f"  the best is {best}, and the default takes {ratios[name]:.2f}× its time")
-    for method, own in picks.groupby("method", sort=False):
-        over, share = ratios[[pick.label for pick in own["pick"]]], own["spent_s"].max() / exhaustive_s
+    for method, picked in picks.groupby("method", sort=False):
+        over, share = ratios[[pick.label for pick in picked["pick"]]], picked["spent_s"].max() / exhaustive_s
+        is_inconclusive = picked["doubt"].to_numpy() != ""
         print(
             f"  {method:<17} time ÷ best: median {over.median():.3f}, worst {over.max():.3f}; within 3% in "
-            f"{(over <= WITHIN).sum()} of {repeats}; at most {share:.0%} of the time"
+            f"{(over <= WITHIN).sum()} of {repeats}; at most {share:.0%} of the time; inconclusive "
+            f"{is_inconclusive.sum()}; missed without saying so {(over[~is_inconclusive] > WITHIN).sum()}"
         )
 
 
@@ -117,6 +130,19 @@ def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     return work(), time.perf_counter() - start_s
 
 
+def main() -> None:
+    sections = [*SPACES, *LOADS]
+    parser = argparse.ArgumentParser(description="How well pk.tune searches.")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; unset, all")
+    parser.add_argument("--repeats", type=int, default=5, help="the number of seeds")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(sections):
+        parser.error(f"no section {', '.join(unknown)}")
+    for section in arguments.sections or sections:
+        space = SPACES["polar" if section in LOADS else section]
+        _, spent_s = timed(partial(contest, *space, arguments.repeats, LOADS.get(section, "idle")))
+        print(f"  {spent_s:.0f} s")
+
+
 if __name__ == "__main__":
-    for space in SPACES:
-        contest(*space, repeats=int(sys.argv[1]) if sys.argv[1:] else 5)
+    main()

@@ -26,3 +26,9 @@ def forget_registered_variants():
     before = list(KERNELS)
     yield
     KERNELS[:] = before
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    """For tests with scripted times, which the machine's real load must not change."""
+    monkeypatch.setattr("perfkit.devices.sampling.wait_between", lambda *_: 0.0)

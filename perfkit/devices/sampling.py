@@ -1,5 +1,6 @@
 """Timing one call: its warm-up, its cache, and the sample."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import pandas as pd
 import torch
 
 from perfkit.devices.base import Device
-from perfkit.devices.waiting import has_running_threads, read_threads, wait_between
+from perfkit.devices.waiting import active_threads, has_running_threads, read_threads, wait_between
 
 CACHE_MODES = ("cold", "warm")
 WARM_UP_CALLS = 5
@@ -71,11 +72,11 @@ def take_sample(
     `spent_s` counts all attempts, without `before` and `after`.
     """
     attempts: list[Sample] = []
-    spent_s = 0.0
+    spent_s, rests, is_threaded = 0.0, False, False
     while len(attempts) < MAX_ATTEMPTS and spent_s < MAX_REPEATING_S:
         if before:
             before()
-        attempt, result = _attempt(device, call, cache, is_repeat=bool(attempts))
+        attempt, result, have_others_run = _attempt(device, call, cache, rests)
         if after:
             after(result)
         # Free it now, so that the next attempt can use the same memory.
@@ -84,12 +85,16 @@ def take_sample(
         spent_s += attempt.spent_s
         if attempt.wait_us <= DISTURBED_SHARE * attempt.time_us:
             break
+        # Threads that still spin after earlier work, such as the flush, wait for cores without delaying the
+        # call. So a repeat lets them stop first. That is of no use once the call is seen to have threads.
+        is_threaded = is_threaded or (rests and have_others_run)
+        rests = not is_threaded
     # Choosing the shortest time would favour the variant that was repeated most.
     return min(attempts, key=lambda attempt: attempt.wait_us)._replace(spent_s=spent_s)
 
 
-def _attempt(device: Device, call: Callable[[], Any], cache: str, is_repeat: bool) -> tuple[Sample, Any]:
-    """Prepare the cache and time one call. Returns the sample and the call's result."""
+def _attempt(device: Device, call: Callable[[], Any], cache: str, rests: bool) -> tuple[Sample, Any, bool]:
+    """Prepare the cache and time one call. Returns the sample, the result, and whether other threads ran."""
     result = None
 
     def keep_result() -> None:
@@ -97,19 +102,21 @@ def _attempt(device: Device, call: Callable[[], Any], cache: str, is_repeat: boo
         result = call()
 
     start_s = time.perf_counter()
-    # Threads that still spin after earlier work, such as the flush, wait for cores without delaying the
-    # call. A repeat lets them stop first. A warm call's own threads stay awake, as in the first attempt.
-    if is_repeat and cache == "warm":
+    # A warm call's own threads stay awake, as they do in an attempt with no rest.
+    if rests and cache == "warm":
         let_threads_rest()
     prepare_cache(device, call, cache)
-    if is_repeat and cache == "cold":
+    if rests and cache == "cold":
         let_threads_rest()
     first_reading = read_threads()
     call_start_s = time.perf_counter()
     time_us = device.time_us(keep_result)
     elapsed_us = (time.perf_counter() - call_start_s) * 1e6
-    wait_us = wait_between(first_reading, read_threads(), elapsed_us)
-    return Sample(time_us, time.perf_counter() - start_s, wait_us=min(wait_us, time_us)), result
+    last_reading = read_threads()
+    wait_us = min(time_us, wait_between(first_reading, last_reading, elapsed_us))
+    sample = Sample(time_us, time.perf_counter() - start_s, wait_us=wait_us)
+    others = active_threads(first_reading, last_reading).keys() - {threading.get_native_id()}
+    return sample, result, bool(others)
 
 
 def warm_up(device: Device, call: Callable[[], Any], budget_s: float) -> float:

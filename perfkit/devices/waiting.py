@@ -56,6 +56,18 @@ def read_threads() -> Reading:
     return Reading(cpu_before_us, threads, time.process_time_ns() / 1e3)
 
 
+def active_threads(start: Reading, end: Reading) -> dict[int, ThreadTimes]:
+    """Return what each thread added to its times between two readings, leaving out those that slept."""
+    active = {}
+    for thread, after in end.threads.items():
+        before = start.threads.get(thread, ThreadTimes())
+        if after != before:
+            active[thread] = ThreadTimes(
+                after.run_us - before.run_us, after.wait_us - before.wait_us, after.turns - before.turns
+            )
+    return active
+
+
 def wait_between(start: Reading, end: Reading, elapsed_us: float) -> float:
     """Return how much of a call's time may have been lost waiting for a core, in µs.
 
@@ -66,13 +78,7 @@ def wait_between(start: Reading, end: Reading, elapsed_us: float) -> float:
     """
     if not end.threads or elapsed_us <= WAKE_UP_US:
         return 0.0
-    active = {}
-    for thread, after in end.threads.items():
-        before = start.threads.get(thread, ThreadTimes())
-        if after != before:
-            active[thread] = ThreadTimes(
-                after.run_us - before.run_us, after.wait_us - before.wait_us, after.turns - before.turns
-            )
+    active = active_threads(start, end)
     # The waits are added, because at a barrier any one thread delays all the others.
     wait_us = sum(times.wait_us for times in active.values() if times.wait_us > WAKE_UP_US * times.turns)
     # A thread that ends takes its statistics with it, so it may have waited for the whole call.

@@ -62,7 +62,9 @@ def judge_paired(baseline: Samples, other: Samples, margin: float) -> Judgement:
     # The verdict must hold however much of its waiting each side would have saved.
     lowest = np.log(baseline.least_us) - np.log(other.times_us)
     highest = np.log(baseline.times_us) - np.log(other.least_us)
-    verdict = verdict_of(math.exp(estimate(lowest).lo), math.exp(estimate(highest).hi), margin)
+    bounds = math.exp(estimate(lowest).lo), math.exp(estimate(highest).hi)
+    verdict = verdict_of(*bounds, margin)
+    judgement = _widened(judgement, verdict, *bounds)
     if verdict == "unclear" and _is_due_to_waiting(verdict_of(lo, hi, margin), is_disturbed):
         judgement = judgement.withheld(VerdictCode.WAITING)
     excess = (lowest if speedup >= 1 else -highest) - math.log(margin)
@@ -82,6 +84,7 @@ def judge_unpaired(old: Samples, new: Samples, margin: float, allowance: float) 
     reach = margin * allowance
     lowest, highest = _span(old.least_us).lo / new_span.hi, old_span.hi / _span(new.least_us).lo
     verdict = verdict_of(lowest, highest, reach)
+    judgement = _widened(judgement, verdict, lowest / allowance, highest * allowance)
     # A rank test of few samples cannot be significant, however large the change.
     if verdict_of(lowest, highest, reach * BEYOND_DOUBT) in ("faster", "slower"):
         return judgement._replace(verdict=verdict)
@@ -114,6 +117,15 @@ def judgements_table(judgements: Sequence[Judgement]) -> pd.DataFrame:
 def _has_times(samples: Samples) -> bool:
     """A published time has no samples, and a timer gives 0 for a call that launches nothing."""
     return samples.rounds > 0 and bool((samples.times_us > 0).all())
+
+
+def _widened(judgement: Judgement, verdict: str, lowest: float, highest: float) -> Judgement:
+    """Allow for the waiting at the ends of the interval that the verdict rests on."""
+    if verdict in ("faster", "same"):
+        judgement = judgement._replace(speedup_lo=min(lowest, judgement.speedup_lo))
+    if verdict in ("slower", "same"):
+        judgement = judgement._replace(speedup_hi=max(highest, judgement.speedup_hi))
+    return judgement
 
 
 def _is_due_to_waiting(verdict_as_measured: str, is_disturbed: np.ndarray) -> bool:

@@ -11,7 +11,8 @@ from perfkit.kernels import Variant
 from perfkit.measure.rounds import Series
 from perfkit.specs import Case
 from perfkit.stats.codes import VerdictCode
-from perfkit.stats.judging import judge_paired
+from perfkit.stats.judging import FALSE_DISCOVERY_RATE, Judgement, judge_paired, judge_unpaired
+from perfkit.stats.runs import WALL_DRIFT
 from perfkit.stats.samples import MIN_PAIRS, Samples, samples_of
 from perfkit.workers.limits import why_too_slow
 
@@ -40,6 +41,7 @@ MIN_GAIN, LARGE_GAIN = 1.01, 1.1
 GAIN_PRECISION = 0.2
 # While the waiting hides a large gain, confirming goes on past the deadline for up to this many rounds.
 WAITING_ROUNDS = 30
+LEAST_UNDISTURBED = 3
 # The scheduler can take this long from any call, but seldom from several in a row.
 INTERRUPTION_US, SURE_ROUNDS = 10_000, 4
 INTERRUPTED = 1.4
@@ -121,15 +123,33 @@ def _gaps(logs: np.ndarray, other: np.ndarray) -> np.ndarray:
     return logs[:rounds] - other[:rounds]
 
 
+def judge_gain(default: Samples, challenger: Samples) -> Judgement:
+    """Judge whether the challenger is faster than the default at all."""
+    gain = judge_paired(default, challenger, margin=1)
+    undisturbed = [samples.select(~samples.is_disturbed) for samples in (default, challenger)]
+    # On a busy machine two threaded tilings are seldom undisturbed in the same round. Their undisturbed
+    # samples can still show a gain that is larger than any drift, as those of two runs can.
+    is_disturbed = default.is_disturbed[: gain.pairs] | challenger.is_disturbed[: gain.pairs]
+    has_few_pairs = (~is_disturbed).sum() < MIN_PAIRS <= gain.pairs
+    if has_few_pairs and min(side.rounds for side in undisturbed) >= LEAST_UNDISTURBED:
+        unpaired = judge_unpaired(undisturbed[0], undisturbed[1], margin=1, allowance=1 + WALL_DRIFT)
+        if unpaired.verdict == "faster" and not unpaired.p_value > FALSE_DISCOVERY_RATE:
+            return unpaired._replace(pairs=gain.pairs)
+    if gain.verdict == "faster" and gain.p_value > FALSE_DISCOVERY_RATE:
+        return gain._replace(verdict="unclear")
+    return gain
+
+
 def _is_confirming_over(timed: Timed, is_late: bool) -> bool:
     """`timed` has the default, and then the tiling that is to beat it."""
     if len(timed) != 2:
         return True
     default, challenger = timed.values()
-    gain = judge_paired(default, challenger, margin=1)
+    gain = judge_gain(default, challenger)
     is_large = gain.speedup > LARGE_GAIN
     if gain.verdict_code == VerdictCode.WAITING:
-        return is_late and (not is_large or gain.pairs >= WAITING_ROUNDS)
+        is_hopeless = default.is_disturbed.all() or challenger.is_disturbed.all()
+        return is_late and (not is_large or is_hopeless or gain.pairs >= WAITING_ROUNDS)
     is_precise = math.log(gain.speedup_hi / gain.speedup_lo) <= GAIN_PRECISION * abs(math.log(gain.speedup))
     # On a noisy machine, stopping at the deadline would lose such a gain.
     is_large_but_unproven = is_large and gain.speedup_lo < math.sqrt(LARGE_GAIN)

@@ -12,7 +12,7 @@ from perfkit.errors import ContractError
 from perfkit.kernels import Variant
 from perfkit.results import Row, Status
 from perfkit.stats.codes import VerdictCode
-from perfkit.stats.judging import FALSE_DISCOVERY_RATE, Judgement, judge_paired
+from perfkit.stats.judging import Judgement, judge_paired
 from perfkit.stats.samples import Samples, samples_in, samples_of
 from perfkit.tuner.race import (
     CONFIRM,
@@ -23,6 +23,7 @@ from perfkit.tuner.race import (
     SEMIFINAL,
     Stage,
     Timed,
+    judge_gain,
     levels,
     log_times,
     mean_over_cases,
@@ -137,9 +138,8 @@ class Search:
         if self._default not in confirmed:
             best, gain = challenger, Judgement()
         elif challenger != self._default:
-            judged = judge_paired(confirmed[self._default], confirmed[challenger], margin=1)
-            is_faster = judged.verdict == "faster" and judged.p_value <= FALSE_DISCOVERY_RATE
-            if is_faster and judged.speedup >= MIN_GAIN:
+            judged = judge_gain(confirmed[self._default], confirmed[challenger])
+            if judged.verdict == "faster" and judged.speedup >= MIN_GAIN:
                 best, gain = challenger, judged
             else:
                 code = _why_unconfirmed(confirmed[self._default], confirmed[challenger])

@@ -118,7 +118,12 @@ class Tuning:
         counts = "".join(f", {count} {status}" for status, count in dropped.items())
         # The tables of a loaded tuning have masked labels.
         others = int((self.tilings["variant"].map(masked) != masked(self.default.label)).sum())
-        doubt = f"The tuning is inconclusive: {self.reason}.\n" if self.reason_code else ""
+        doubt = ""
+        if self.outcome == "inconclusive":
+            leader = self.tilings["variant"].iloc[0]
+            is_best = masked(leader) == masked(self.best.label)
+            unconfirmed = "" if is_best else f" The search's fastest, {leader}, is not confirmed."
+            doubt = f"The tuning is inconclusive: {self.reason}.{unconfirmed}\n"
         return (
             f"{self.code} {gain}.\n{doubt}Besides the default, {others} tilings were tried{counts}, in a "
             f"space of {self.size:,}. Times were {provenance(self.trials)}."

@@ -12,6 +12,8 @@ from perfkit.devices.sampling import Sample, take_sample, warm_up
 from perfkit.measure.rounds import sample_in_rounds
 from perfkit.stats.intervals import estimate
 
+pytestmark = pytest.mark.usefixtures("no_waiting")
+
 
 class ScriptedDevice:
     def __init__(self, times_us):
@@ -44,7 +46,19 @@ def test_sampling_stops_when_tight_and_not_before():
 
 
 def test_a_slow_variant_leaves_at_its_budget_and_the_rest_go_on():
-    assert counts(30, {"slow": 1, "fast": 0}, pk.Effort(budget_s=3, max_rounds=20))[0] == [3, 20]
+    assert counts(30, {"slow": 1, "fast": 0}, pk.Effort(budget_s=9, max_rounds=20))[0] == [9, 20]
+
+
+def test_a_slow_variant_gets_enough_rounds_for_a_verdict_unless_fewer_are_asked_for():
+    spent_s = {"slow": 4, "fast": 0}
+    assert counts(30, spent_s, pk.Effort(max_rounds=20))[0] == [7, 20]
+    assert counts(30, spent_s, pk.Effort(min_rounds=3, max_rounds=20))[0] == [3, 20]
+
+
+@pytest.mark.parametrize(("wait_us", "rounds"), [(0.5, 10), (50, 200)])
+def test_equal_times_that_waited_are_not_precise(wait_us, rounds):
+    series = sample_in_rounds(lambda _: [Sample(100, 0, wait_us=wait_us)], "a", pk.Effort(), seed=0)
+    assert series["a"].waits_us == [wait_us] * rounds
 
 
 def test_a_block_holds_whole_rounds():
@@ -69,6 +83,7 @@ def test_rounds_are_shuffled():
         ([10] * 9, 5),
         ([9000, 4000, 2000, 900, 400, 100, 10, 10, 10], 8),
         ([4e6] * 9, 2),
+        ([0] * 9, 5),
         ([9e6, 10, 10, 10], 3),
     ],
 )

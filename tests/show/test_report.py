@@ -119,6 +119,26 @@ SHAPES = {
 }
 
 
+def test_it_says_why_there_is_no_verdict(written, undrawn):
+    waited = CROSSING.assign(waits_us=CROSSING["samples_us"])
+    assert "is the fastest" not in (page := written(waited))
+    assert "waiting for a core" in page
+    assert "absent from the new run: 2" in written(pk.compare_runs(CROSSING, CROSSING.head(6)))
+    tuning = dataclasses.replace(pk.Tuning.load(STORED / "tuning_v1.json"), reason_code="noise")
+    assert "inconclusive: there was too much noise" in written(tuning)
+
+
+def test_a_comparison_of_cases_is_reported_and_its_code_runs(written, monkeypatch, capsys):
+    cases = pk.grid(pk.Indexer, kv_len=[4096, 8192], quant=[None, "int8"])
+    results = invented({"tiled": lambda case: case.kv_len / (2 if case.quant else 1)}, cases, run="one")
+    page = written(pk.compare(results, by="quant"), "r.html")
+    assert "Against quant=None, int8 is faster in 2 of 2, by 2.00×" in page
+    assert (page.count("<img"), "could not be drawn" in page) == (1, False)
+    monkeypatch.setattr(pk, "sweep", lambda *_, **__: results, False)
+    exec(scripts(page)[0], {})
+    assert capsys.readouterr().out.count("faster") == 2
+
+
 @pytest.mark.parametrize(("source", "figures", "words"), SHAPES.values(), ids=SHAPES)
 def test_any_source_gets_its_figures(written, tmp_path, source, figures, words):
     page = written(source)

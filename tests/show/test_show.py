@@ -70,6 +70,22 @@ def test_findings_follow_the_data(results):
     assert "not evidence" not in findings.status(results.assign(device="npu:0"))
 
 
+def test_figures_and_findings_take_a_comparison_by_another_column(results):
+    results = results.assign(quant=[None, None, "int8", "int8"], variant="v", case=list("abcd"))
+    results = results.drop(columns="max_error")
+    comparison = pk.compare(results, by="quant")
+    for subject in ("int8", "v"):
+        assert findings.verdicts(comparison, subject, "size").startswith(
+            "Against quant=None, int8 is faster in 1 of 2, by 4.00× (size 8,192)"
+        )
+    ax = drawn(plot.speedup_map(comparison, "int8", "size", "op"))
+    assert [text.get_text() for text in ax.texts] == ["0.50×", "4.00×"]
+    lines = drawn(plot.scaling(comparison, "size", "speedup")).lines
+    assert [list(line.get_ydata()) for line in lines] == [[1, 1], pytest.approx([0.5, 4])]
+    assert lines[0].get_color() != lines[1].get_color()
+    assert "slower in 1" in findings.verdicts(pk.compare(results, "int8", by="quant"), None, "size")
+
+
 def test_a_sweep_with_nothing_timed_still_shows():
     results = pk.sweep(pk.Indexer(kv_len=9), "vendor", "cpu", progress=False)
     comparison = pk.compare(results)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
+from perfkit.results import with_reason_code
 from perfkit.stats.runs import summary
 from tests.brief import CASES, sweep
 
@@ -87,5 +90,52 @@ def test_a_collapse_is_a_regression_however_few_its_samples_or_large_the_table()
         assert pk.compare_runs(run([100], timer="wall"), run([time_us], count=count))["regression"].item()
     large = pk.compare_runs(run([100] * 300, count=10), run([1000] + [100] * 299, seed=1, count=10))
     assert large["regression"].tolist() == [True] + [False] * 299
-    too_slow = run(["skipped"], reason="one call took 6 s, over the time budget of 5 s")
-    assert pk.compare_runs(run([100]), too_slow)["regression"].tolist() == [True]
+    assert pk.compare_runs(run([100], count=1), run([900], count=1))["verdict_code"][0] == "few_samples"
+
+
+@pytest.mark.parametrize(("code", "is_regression"), [("too_slow", True), ("unavailable", False)])
+def test_the_code_and_not_the_sentence_says_that_a_row_is_too_slow(code, is_regression):
+    skipped = run(["skipped"], reason="over the time budget" if code != "too_slow" else "", reason_code=code)
+    assert pk.compare_runs(run([100]), skipped)["regression"].item() == is_regression
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "code"),
+    [
+        ("ok", "timed, but its counters were lost: it timed out: no answer in 1 s", ""),
+        ("skipped", "one call took 6 s, over the time budget of 5 s", "too_slow"),
+        ("skipped", "the tuning's time budget ran out before its turn", "not_tried"),
+        ("skipped", "needs about 9.0 GB of memory, and cpu has 1.0 GB free", "too_large"),
+        ("skipped", "upstream's builds run only on an NPU", "unavailable"),
+        ("failed", "RuntimeError: over the time budget", "raised"),
+        ("failed", "RuntimeError: 507011; it faulted the device", "device_fault"),
+        ("failed", "its worker crashed with SIGSEGV", "crashed"),
+        ("failed", "it timed out: no answer in 60 s, so its worker was stopped", "timed_out"),
+        ("wrong", "scaled error 1", "wrong_result"),
+        ("rejected", "invalid tile", "invalid"),
+    ],
+)
+def test_version_1_sentences_become_codes(status, reason, code):
+    assert with_reason_code({"status": status, "reason": reason})["reason_code"] == code
+
+
+@pytest.mark.parametrize(
+    ("time_us", "wait_us", "verdict"), [(3000, 2900, "unclear"), (100, 60, "unclear"), (3000, 900, "slower")]
+)
+def test_no_verdict_that_waiting_could_explain(time_us, wait_us, verdict):
+    table = pk.compare_runs(run([100]), run([time_us], waits_us=[[wait_us] * 20]))
+    assert (table["verdict"][0], table["regression"][0]) == (verdict, verdict == "slower")
+    assert ("waiting for a core" in table["reason"][0]) == (verdict == "unclear")
+
+
+def test_rows_of_one_run_get_no_verdict():
+    table = pk.compare_runs(run([100, 100], run=["a", "b"]), run([100, 100], run=["a", "c"]))
+    assert table["verdict"].tolist() == ["unclear", "same"]
+    assert table["verdict_code"].tolist() == ["same_run", ""]
+
+
+def test_a_table_matches_a_masked_store_and_the_last_row_counts():
+    path = str(Path.home() / "build")
+    stored = pd.concat([run([900]), run([100])]).assign(variant="~/build", tiling=[{"so": "~/build"}] * 2)
+    table = pk.compare_runs(stored, run([100], variant=path, tiling=[{"so": path}]))
+    assert table[["verdict", "differences"]].to_numpy().tolist() == [["same", ""]]

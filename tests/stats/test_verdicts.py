@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -73,7 +75,159 @@ def test_min_effect_and_an_unknown_baseline():
 
 def test_a_variant_swept_alone_is_not_its_own_baseline():
     row = pk.compare(pd.concat([table("one", vendor=drifting()), table("two", simd=drifting())])).iloc[1]
-    assert (row["baseline"], row["verdict"]) == ("vendor", "unclear")
+    assert (row["baseline"], row["verdict"], row["verdict_code"]) == ("vendor", "unclear", "no_shared_rounds")
+    assert "shares no rounds" in row["reason"]
+
+
+@pytest.mark.parametrize("first", ["vendor", "old"])
+def test_a_baseline_that_failed_or_was_filtered_out_is_not_replaced(first):
+    times = drifting()
+    whole = table("one", **{first: times}, reference=times, new=times)
+    broken = table("two", **{first: []}, reference=times, new=times).assign(case="d")
+    results = pd.concat([whole, broken]).replace({"variant": {"reference": "other"}})
+    for rows in (results, results.query("status == 'ok'")):
+        comparison = pk.compare(rows)
+        assert set(comparison["baseline"]) == {first}
+        assert (
+            comparison.query("case == 'd' and status == 'ok'")["verdict_code"].tolist() == ["no_baseline"] * 2
+        )
+    for rows in (
+        results.query("variant == 'new'"),
+        table(new=times, old=[]),
+        table(vendor=[], reference=times),
+    ):
+        assert pk.compare(rows)["speedup"].isna().all()
+
+
+def test_each_sweep_in_a_table_has_its_own_baseline():
+    times = drifting()
+    results = pd.concat([table("one", a=times, b=times), table("two", c=times, d=times)])
+    assert pk.compare(results)["baseline"].tolist() == list("aacc")
+
+
+def test_comparing_again_replaces_the_reason():
+    results = pd.concat([table("one", a=drifting()), table("two", b=drifting())]).assign(reason="note")
+    assert pk.compare(pk.compare(pk.compare(results, "a"), "a"), "b")["reason"].iloc[1] == "note"
+
+
+def with_waits(baseline_us, mine_us, baseline_waits_us, mine_waits_us):
+    results = table(vendor=baseline_us, mine=mine_us).assign(waits_us=[baseline_waits_us, mine_waits_us])
+    return pk.compare(results).iloc[1]
+
+
+@pytest.mark.parametrize(
+    ("baseline_us", "wait_us", "verdict"),
+    [(3000, 2950, "unclear"), (100, 50, "unclear"), (3000, 1500, "faster"), (100, 0.5, "same")],
+)
+def test_no_verdict_that_waiting_could_explain(baseline_us, wait_us, verdict):
+    row = with_waits([baseline_us] * 20, [100] * 20, [wait_us] * 20, None)
+    assert row["verdict"] == verdict
+    assert (
+        ("waiting for a core" in row["reason"])
+        == (row["verdict_code"] == "waiting")
+        == (verdict == "unclear")
+    )
+
+
+def test_the_interval_of_a_win_does_not_count_the_waiting():
+    row = with_waits([3000] * 20, [100] * 20, [2000] * 20, None)
+    assert row["verdict"] == "faster"
+    assert row["speedup_lo"] <= 10
+
+
+def test_undisturbed_rounds_decide_where_there_are_enough():
+    row = with_waits([50] * 8 + [4050] * 22, [100] * 30, [0] * 8 + [4000] * 22, [0] * 30)
+    assert (row["verdict"], row["speedup"], row["pairs"]) == ("slower", pytest.approx(0.5), 30)
+
+
+@given(st.sampled_from([0.5, 1, 2]), st.floats(0, 1), st.floats(0, 1), st.integers(7, 40), st.integers(0, 99))
+def test_waiting_never_turns_a_verdict_into_another(factor, baseline_share, mine_share, rounds, seed):
+    rng = np.random.default_rng(seed)
+    baseline, mine = (
+        (rng.random(rounds) < share) * rng.uniform(0, 4000) for share in (baseline_share, mine_share)
+    )
+    row = with_waits(100 + baseline, 100 * factor + mine, baseline, mine)
+    assert row["verdict"] in ("unclear", {0.5: "faster", 1: "same", 2: "slower"}[factor])
+
+
+def interleaved(cases, variants=("tiled",)):
+    """Each case's time is its bytes, so every speed-up is known."""
+    return pd.DataFrame(
+        {
+            "case": repr(case),
+            "op": case.op,
+            "variant": variant,
+            **case.columns(),
+            "status": "ok",
+            "run": "one",
+        }
+        | {"samples_us": [case.bytes * factor] * 9}
+        for case in cases
+        for factor, variant in enumerate(variants, 1)
+    )
+
+
+INDEXERS = pk.grid(pk.Indexer, kv_len=[4096, 8192], quant=["int8", None, "fp8"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"by": "quant"}, {"by": "op", "baseline": "lightning_indexer"}, {"by": "quant", "at": "kv_len"}],
+)
+@given(st.permutations(range(12)))
+def test_by_pairs_each_case_with_its_twin_in_any_order(options, order):
+    results = interleaved(INDEXERS, ["tiled", "other"]).iloc[order]
+    comparison = pk.compare(results, **options).sort_index()
+    expected = [dataclasses.replace(case, quant=None).bytes / case.bytes for case in INDEXERS]
+    assert comparison["speedup"].tolist() == pytest.approx(np.repeat(expected, 2))
+    assert comparison[list(results)].equals(results.sort_index())
+
+
+def test_by_ignores_derived_columns_and_names_but_no_other_field():
+    shapes = [((8, 4), (4,)), ((8, 4), (2, 8, 4)), ((2, 8, 4), (4,)), ((2, 8, 4), (2, 8, 4))]
+    cases = [pk.Polar(*shape, name=str(shape)) for shape in shapes]
+    comparison = pk.compare(interleaved(cases), (4,), by="angle")
+    expected = [1, cases[0].bytes / cases[1].bytes, 1, cases[2].bytes / cases[3].bytes]
+    assert comparison["speedup"].tolist() == pytest.approx(expected)
+    unmatched = pk.compare(interleaved([INDEXERS[1], INDEXERS[3]]), by="quant")
+    assert unmatched["verdict_code"].tolist() == ["", "no_baseline"]
+
+
+def test_by_several_columns_compares_different_operators():
+    cases = [kind(kv_len=size) for size in (4096, 8192) for kind in (pk.SparseAttention, pk.Pipeline)]
+    results = interleaved(cases, ["tiled", "dense"])
+    comparison = pk.compare(results, ("sparse_flash_attention", "dense"), by=["op", "variant"])
+    speedups = comparison.query("contender == 'pipeline, tiled'")["speedup"]
+    assert speedups.tolist() == pytest.approx([2 * cases[n].bytes / cases[n + 1].bytes for n in (0, 2)])
+    assert "contender" not in pk.compare(comparison)
+
+
+def test_cases_that_were_not_interleaved_say_so():
+    results = interleaved(INDEXERS[:2]).assign(run=["one", "two"])
+    assert "interleave=" in pk.compare(results, by="quant")["reason"][0]
+
+
+@pytest.mark.parametrize(
+    ("options", "argument"),
+    [
+        ({"by": "absent"}, "by"),
+        ({"by": []}, "by"),
+        ({"by": 3}, "by"),
+        ({"by": "quant", "baseline": "int4"}, "baseline"),
+        ({"by": ["op", "quant"], "baseline": "int8"}, "baseline"),
+        ({"by": "quant", "at": "quant"}, "at"),
+        ({"by": "quant", "at": "batch"}, "results"),
+    ],
+)
+def test_bad_arguments_are_named(options, argument):
+    with pytest.raises(pk.ContractError) as caught:
+        pk.compare(interleaved(INDEXERS), **options)
+    assert caught.value.argument == argument
+
+
+def test_waits_must_match_the_samples():
+    with pytest.raises(pk.ContractError, match="each of the 9 times"):
+        with_waits([1] * 9, [1] * 9, [0] * 8, None)
 
 
 def test_predictions_are_judged_by_whether_their_intervals_overlap():

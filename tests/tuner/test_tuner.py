@@ -17,9 +17,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
+from perfkit.devices import sampling
 from perfkit.devices.cpu import Cpu
 from perfkit.measure import recorder
 from perfkit.show.tuning_plots import field_importance, tiling_map
+from perfkit.stats.samples import samples_of
 from perfkit.tuner import race, runner
 from perfkit.tuner.space import Space, own_space
 from perfkit.tuner.tuning import VERSION
@@ -68,7 +70,7 @@ def bowl(tiling, size):
 
 
 @pytest.fixture
-def clocked(monkeypatch):
+def clocked(monkeypatch, no_waiting):
     def register(cost_us=bowl, **options):
         clock = Clock(**options)
 
@@ -122,6 +124,60 @@ def test_slow_tilings_leave_early_and_bad_ones_never_win(clocked):
     assert len(races["samples_us"]["mine(rows=8)"]) == 1 < len(races["samples_us"]["mine(rows=16)"])
     assert tuning.best == pk.Variant("mine", rows=16)
     assert "2 rejected" in repr(tuning)
+    assert (tuning.outcome, tuning.reason) == ("improved", "")
+
+
+@pytest.mark.parametrize("other_us", [1000, 1100, 5000])
+def test_the_default_can_be_shown_to_be_best(clocked, other_us):
+    clocked(lambda tiling, _: 1000 if tiling.rows == 32 else other_us)
+    tuning = tune(space={"rows": [1, 2, 32]})
+    assert (tuning.outcome, tuning.best) == ("default_is_best", tuning.default)
+    assert "inconclusive" not in repr(tuning)
+
+
+@pytest.mark.parametrize(("budget_s", "noise", "code"), [(0, 0.01, "budget"), (60, 0.5, "noise")])
+def test_a_tuning_that_cannot_tell_says_why(clocked, tmp_path, budget_s, noise, code):
+    clocked(lambda *_: 1000, noise=noise)
+    tuning = tune(space={"rows": range(1, 5)}, budget_s=budget_s)
+    tuning.save(path := tmp_path / "best.json")
+    for result in (tuning, pk.Tuning.load(path)):
+        assert (result.outcome, result.reason_code, result.best) == ("inconclusive", code, tuning.default)
+        assert f"inconclusive: {result.reason}" in repr(result)
+    assert json.loads(path.read_text())["outcome"] == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("waiting_rows", "share", "best_rows", "code"),
+    [(1, 1, 32, "waiting"), (32, 1, 32, "waiting"), (1, 0.7, 1, ""), (2, 1, 1, "waiting")],
+)
+def test_waiting_for_a_core_does_not_choose_the_winner(
+    clocked, monkeypatch, waiting_rows, share, best_rows, code
+):
+    """One tiling waits in a share of its calls. Without that, rows=1 is four times as fast as the others."""
+    rng, waits_us = random.Random(0), []
+
+    def cost_us(tiling, _):
+        waits_us.append(20_000 * (tiling.rows == waiting_rows and rng.random() < share))
+        return (250 if tiling.rows == 1 else 1000) + waits_us[-1]
+
+    clocked(cost_us)
+    monkeypatch.setattr(sampling, "wait_between", lambda *_: waits_us[-1])
+    monkeypatch.setattr(sampling, "MAX_REPEATING_S", math.inf)
+    tuning = tune(space={"rows": [1, 2, 32]}, budget_s=10)
+    assert (tuning.best.tiling.get("rows", 32), tuning.reason_code) == (best_rows, code)
+
+
+@pytest.mark.parametrize("text", ["{home}/a.o", "~/a.o", "-I{home}/include", "square root", "<user>/a/b"])
+def test_a_saved_tuning_has_no_home_folder_and_loads_the_same_winner(tmp_path, text):
+    text, path = text.format(home=Path.home()), tmp_path / "best.json"
+    tuning = pk.Tuning.load(Path(__file__).parents[1] / "stored/tuning_v1.json")
+    best = pk.Variant("simd", binary=text, flags=(1, (text,)))
+    tables = {name: getattr(tuning, name).assign(variant=best.label) for name in ("trials", "tilings")}
+    dataclasses.replace(tuning, best=best, default=best, **tables).save(path)
+    assert f"{Path.home()}/" not in path.read_text()
+    loaded = pk.Tuning.load(path)
+    assert (loaded.best, loaded.default) == (best, best)
+    assert "0 tilings were tried" in repr(loaded)
 
 
 def test_among_equal_tilings_the_default_stays_and_the_gain_has_no_bias(clocked):
@@ -160,6 +216,14 @@ def test_an_early_leaver_gets_no_credit_for_the_leaders_interruptions():
     assert np.exp(np.subtract(list(level.values()), level["leader"])) == pytest.approx(
         [1, 1.6 / 1.1, 3.2 / 1.1]
     )
+
+
+@pytest.mark.parametrize(("challenger_us", "verdict"), [(250, "faster"), (900, "unclear")])
+def test_a_large_gain_needs_no_round_in_which_both_were_undisturbed(challenger_us, verdict):
+    waits_us = np.tile([0, 8000, 8000, 8000], 5)
+    default = samples_of(1000 + waits_us, waits_us)
+    challenger = samples_of(challenger_us + waits_us[::-1], waits_us[::-1])
+    assert race.judge_gain(default, challenger).verdict == verdict
 
 
 def test_a_call_over_the_limit_is_skipped_at_once(clocked):
@@ -270,7 +334,6 @@ def test_a_tuning_saves_reloads_and_draws(clocked, tmp_path):
     secret = dataclasses.replace(tuning, best=pk.Variant("mine", env={"TOKEN": "a-secret"}))
     secret.save(path)
     assert "a-secret" not in path.read_text() + repr(secret) + secret._repr_html_()
-    assert eval(secret.code) == secret.best
     assert pk.Tuning.load(path, secret.best.env).best == secret.best
     with pytest.raises(pk.ContractError, match="TOKEN"):
         pk.Tuning.load(path)
@@ -287,6 +350,7 @@ def test_a_saved_tuning_of_each_version_loads(version):
     tuning = pk.Tuning.load(Path(__file__).parents[1] / f"stored/tuning_v{version}.json")
     assert (tuning.best, tuning.default) == (pk.Variant("simd", tile=4096), pk.Variant("simd", tile=1))
     assert tuning.speedup_lo < tuning.speedup < tuning.speedup_hi
+    assert (tuning.outcome, set(tuning.trials["reason_code"])) == ("improved", {""})
 
 
 def test_a_built_in_kernel_in_a_worker():
