@@ -11,7 +11,8 @@ from perfkit.specs.accuracy import Checker
 from perfkit.specs.attention.case import SparseAttention
 from perfkit.specs.attention.checker import AttentionChecker
 from perfkit.specs.attention.contract import attention_of
-from perfkit.specs.attention.reference import AttentionCall
+from perfkit.specs.attention.hard import hard_values
+from perfkit.specs.attention.reference import NAMES, AttentionCall
 from perfkit.specs.batch_case import BatchCase
 from perfkit.specs.indexer.case import Indexer
 from perfkit.specs.indexer.contract import indexer_of
@@ -107,8 +108,10 @@ class Pipeline(BatchCase):
         return {"indexer": indexer, "attention": attention}
 
     def _hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
-        attention = self.attention._hard_values(_with_blank_indices(**inputs), generator)
-        del attention["sparse_indices"]
+        pages = self._hard_pages(inputs["attention"], NAMES, generator)
+        attention = pages | hard_values(
+            {**_with_blank_indices(**inputs), **pages}, generator, makes_indices=False
+        )
         return {"indexer": self.indexer._hard_values(inputs["indexer"], generator), "attention": attention}
 
     def checker(self, inputs: Arguments) -> Checker:

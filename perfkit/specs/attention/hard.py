@@ -15,8 +15,10 @@ from perfkit.specs.tensors import POOL_SIZE, repeated
 
 # How many different keys there are. A prime, so that no page size repeats with it.
 _POOL_KEYS = 2039
-# The last rope value of every key. Through it, a query can shift all its logits at once.
-_COMMON_VALUE = 4.0
+# The last two rope values of a key. One is the same in all keys, so a query can shift all its logits at
+# once. The other is one of a few levels, so a query can make large logits that are equal or far apart.
+_COMMON, _COMMON_VALUE = -1, 4.0
+_LEVEL, _LEVELS, _LOGIT_PER_LEVEL = -2, 5, 70.0
 # Logits far beyond exp's range of 88. They are also far apart, so that rounding cannot change the winner,
 # and a correct 16-bit kernel stays accurate.
 _HIDDEN_LOGIT, _WINNER_LOGIT, _SECOND_LOGIT, _NEGATIVE_SHIFT = 600.0, 300.0, 130.0, -600.0
@@ -25,13 +27,25 @@ _SMALLEST_SCALE = 1 / 32
 _HEAD_KINDS = 4
 
 
-def hard_values(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
-    """Return new values for an attention call's queries, keys, indices and sinks."""
+def hard_values(inputs: Arguments, generator: torch.Generator, makes_indices: bool = True) -> dict[str, Any]:
+    """Return new values for an attention call's queries, keys and sinks, and for its indices if asked."""
     values = _keys(inputs, generator)
     if "sinks" in inputs:
         values["sinks"] = 4 * torch.randn(inputs["sinks"].shape, generator=generator, dtype=torch.float32)
-    values["sparse_indices"] = _indices(inputs, np.random.default_rng(generator.initial_seed()))
-    query = _queries(AttentionCall({**inputs, **values}), generator).view(*inputs["query"].shape[:-1], -1)
+    if makes_indices:
+        values["sparse_indices"] = _indices(inputs, np.random.default_rng(generator.initial_seed()))
+    call = AttentionCall({**inputs, **values})
+    aims = torch.zeros(call.batch.row_count, _HEAD_KINDS, LATENT_DIM + ROPE_DIM, dtype=torch.float32)
+    if makes_indices:
+        for request in call.batch.requests:
+            if rows := request.seeing_rows:
+                aims[rows.start : rows.stop] = _aims(call, request)
+    else:
+        aims[:, [0, 2], _LEVEL] = _LOGIT_PER_LEVEL
+    # Beside a sink, a head with only negative logits would have an output of 0 and show nothing.
+    if call.sinks is None:
+        aims[:, 2, _COMMON] = _NEGATIVE_SHIFT / _COMMON_VALUE
+    query = _queries(call, aims, generator).view(*inputs["query"].shape[:-1], -1)
     if "query_rope" in inputs:
         return values | {"query": query[..., :LATENT_DIM], "query_rope": query[..., LATENT_DIM:]}
     return values | {"query": query}
@@ -47,7 +61,8 @@ def _keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
     groups = latent.view(count, -1, SCALE_GROUP)
     groups *= 0.5 + torch.rand(*groups.shape[:2], 1, generator=generator, dtype=torch.float32)
     rope = torch.randn(count, ROPE_DIM, generator=generator, dtype=dtype)
-    rope[:, -1] = _COMMON_VALUE
+    rope[:, _COMMON] = _COMMON_VALUE
+    rope[:, _LEVEL] = torch.randint(_LEVELS, (count,), generator=generator)
     if quant := QUANT_OF.get(key.dtype):
         values = {"key": repeated(pack_kv(latent, rope, quant).view(torch.uint8), key.shape).view(key.dtype)}
     else:
@@ -82,27 +97,27 @@ def _indices(inputs: Arguments, rng: np.random.Generator) -> Tensor:
     return torch.from_numpy(indices).view(shape)
 
 
-def _queries(call: AttentionCall, generator: torch.Generator) -> Tensor:
-    """Return `[rows, heads, 576]` queries. Three heads in four point at keys that kernels often miss."""
-    dtype, width = call.query.dtype, LATENT_DIM + ROPE_DIM
+def _queries(call: AttentionCall, aims: Tensor, generator: torch.Generator) -> Tensor:
+    """Return `[rows, heads, 576]` queries. Each head takes one of its row's aims, or noise if that is 0."""
+    dtype, rows = call.query.dtype, torch.arange(call.batch.row_count)
     dot_per_logit = math.copysign(1 / max(abs(call.scale), _SMALLEST_SCALE), call.scale)
-    aims = torch.zeros(call.batch.row_count, _HEAD_KINDS, width, dtype=torch.float32)
-    for request in call.batch.requests:
-        if rows := request.seeing_rows:
-            aims[rows.start : rows.stop] = _aims(call, request)
-    # The noise alone gives logits of about 1, so in the fourth head every listed key counts.
+    # Noise gives logits of about 1, so that every listed key counts.
     noise = torch.randn(POOL_SIZE, generator=generator, dtype=torch.float32) * (dot_per_logit / 32)
-    query = repeated(noise.to(dtype), (call.batch.row_count, call.heads, width))
+    query = repeated(noise.to(dtype), (len(rows), call.heads, aims.shape[-1]))
     aims = (aims * dot_per_logit).to(dtype)
-    rows = torch.arange(call.batch.row_count)
     for head in range(min(_HEAD_KINDS, call.heads)):
         # The kinds move from row to row, so that even a single head meets all of them.
-        query[:, head::_HEAD_KINDS] += aims[rows, (head + rows // 4) % _HEAD_KINDS][:, None]
+        aim = aims[rows, (head + rows // 4) % _HEAD_KINDS]
+        has_aim = (aim != 0).any(1)
+        query[has_aim, head::_HEAD_KINDS] = aim[has_aim, None]
     return query
 
 
 def _aims(call: AttentionCall, request: Request) -> Tensor:
-    """Return four vectors for each row of a request. Their dot products with keys are the wanted logits."""
+    """Return four vectors for each row of a request, whose dot products with the keys are logits.
+
+    Three of them favour keys that kernels often miss: the newest, the last listed and the first listed.
+    """
     rows, size = request.seeing_rows, call.block_size
     visible = np.array([request.visible(row) for row in rows])
     entries = call.indices[rows.start : rows.stop].numpy()
@@ -113,7 +128,7 @@ def _aims(call: AttentionCall, request: Request) -> Tensor:
 
     def towards(positions: np.ndarray) -> Tensor:
         keys = call.keys(request, torch.from_numpy(positions).long())
-        keys[:, -1] = 0
+        keys[:, [_LEVEL, _COMMON]] = 0
         return keys / keys.square().sum(1, keepdim=True)
 
     newest, first = towards(visible - 1), towards(first_entry * size)
@@ -122,7 +137,4 @@ def _aims(call: AttentionCall, request: Request) -> Tensor:
     at_edge = hidden + _WINNER_LOGIT * newest + _SECOND_LOGIT * first
     at_start = hidden + _WINNER_LOGIT * first + _SECOND_LOGIT * last
     at_end = _WINNER_LOGIT * last + _SECOND_LOGIT * first
-    # Beside a sink, a head with only negative logits would have an output of 0 and show nothing.
-    if call.sinks is None:
-        at_end[:, -1] = _NEGATIVE_SHIFT / _COMMON_VALUE
     return torch.stack([at_edge, torch.zeros_like(newest), at_end, at_start], 1)

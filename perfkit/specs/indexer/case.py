@@ -86,27 +86,28 @@ class Indexer(BatchCase):
         weights = self._random(generator, *self.query_dims, self.heads)
         arguments = {"query": query, "key": key, "weights": weights, **self._attributes()}
         arguments |= self._layout_arguments(NAMES, generator)
-        return self._finished(arguments)
+        _favour_own_tokens(IndexerCall(arguments))
+        return self._quantised(arguments)
 
     def _hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
         query, key, weights = (
             repeated(self._random(generator, POOL_SIZE), inputs[name].shape)
             for name in ("query", "key", "weights")
         )
-        values = {"query": query, "key": key, "weights": weights}
+        # Large scores, which still fit in float16.
+        values = {"query": query.mul_(8), "key": key, "weights": weights}
         values |= self._hard_pages(inputs, NAMES, generator)
         batch = Batch({**inputs, **values}, NAMES)
         # A row with no positive score shows a kernel that masks with 0, or that ranks floats by their bits.
-        batch.by_row(weights)[0::3].abs_().neg_()
-        batch.by_row(weights)[1::3].abs_()
-        # Scores beyond any clamp, yet far from float16's largest number.
-        query *= 4
-        _enlarge_later_keys(batch, key)
-        return self._finished({**inputs, **values})
+        for request in batch.requests:
+            first = request.seeing_rows.start + request.number % 2
+            batch.by_row(weights)[first : request.seeing_rows.stop : 2].abs_().neg_()
+        _favour_own_tokens(IndexerCall({**inputs, **values}))
+        _shrink_later_keys(batch, key)
+        return self._quantised(values)
 
-    def _finished(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Make the mask matter in 16-bit arguments, and quantise them if the case is quantised."""
-        _favour_own_tokens(IndexerCall(arguments))
+    def _quantised(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return 16-bit arguments in the case's format."""
         if self.quant:
             arguments["weights"] = arguments["weights"].to(self._weights_dtype)
             for side in ("query", "key"):
@@ -117,13 +118,16 @@ class Indexer(BatchCase):
         return TopKChecker(IndexerCall(inputs), self._sample_size())
 
 
-def _enlarge_later_keys(batch: Batch, key: Tensor) -> None:
-    """Make keys grow with their position, so that the best ones lie in a few tiles, and scales differ."""
+def _shrink_later_keys(batch: Batch, key: Tensor) -> None:
+    """Make keys shrink with their position, so that a row's best keys lie in a few tiles.
+
+    They are the newest keys in a row of negative scores, and the oldest in other rows.
+    """
     pages = batch.by_page(key)
     gains = torch.ones(pages.shape[:2], dtype=torch.float32)
     for request in batch.requests:
         place = batch.locate(request, torch.arange(request.kv_len))
-        gains[place] = torch.linspace(0.4, 1, request.kv_len, dtype=torch.float32)
+        gains[place] = torch.logspace(0, -1.2, request.kv_len, dtype=torch.float32)
     pages *= gains.to(key.dtype)[..., None]
 
 
