@@ -95,7 +95,8 @@ def error_rates(case: pk.Case, load: str, trials: int, torch_trials: int) -> Non
     print(f"  one call takes {first['time_us'] / 1e3:.2f} ms on {first['torch_threads']} threads")
     print("  targets: at most 2% false verdicts, at least 90% found when idle, never the wrong direction")
     runs: list[pd.DataFrame] = []
-    theirs, spent_s = [], np.zeros(2)
+    theirs: list[dict[str, str]] = []
+    spent_s = np.zeros(2)
     with under_load(load):
         for trial in trange(trials, leave=False):
             start_s = time.perf_counter()

@@ -112,7 +112,9 @@ def growth(results: pd.DataFrame, x: str, by: Columns = "variant") -> Finding:
         first, last = own.loc[own[x].idxmin()], own.loc[own[x].idxmax()]
         span = f"From {title(x)} {text(first[x])} to {text(last[x])}, time is multiplied by"
         spans.setdefault(span, []).append(f"{last['time_us'] / first['time_us']:.2f} for {label}")
-    return Finding(" ".join(f"{span} {', '.join(parts)}." for span, parts in spans.items()) or _NOTHING)
+    # A series of several columns has commas in its label.
+    separator = "; " if len(as_list(by)) > 1 else ", "
+    return Finding(" ".join(f"{span} {separator.join(parts)}." for span, parts in spans.items()) or _NOTHING)
 
 
 def extremes(results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "variant") -> Finding:

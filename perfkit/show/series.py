@@ -35,6 +35,8 @@ def axis_title(column: str) -> str:
 
 def mention(column: str, value: Any) -> str:
     """A value that can stand alone: a number gets its column's title."""
+    if pd.isna(value) is True:
+        return f"no {title(column)}"
     return value if isinstance(value, str) else f"{title(column)} {text(value)}"
 
 

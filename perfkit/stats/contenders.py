@@ -23,11 +23,12 @@ def cell_text(value: Any) -> str:
 
 
 def contender_name(by: Sequence[str], values: Sequence[Any]) -> str:
-    """Return the name of the rows with these values in the columns `by`: `int8`, or `kv_len=4096`."""
-    return ", ".join(
+    """Return the name of the rows with these values: `int8`, `kv_len=4096` or `pipeline (tiled)`."""
+    first, *rest = (
         cell_text(value) if _is_word(value) else f"{column}={cell_text(value)}"
         for column, value in zip(by, values, strict=True)
     )
+    return f"{first} ({', '.join(rest)})" if rest else first
 
 
 def find_contender(by: Sequence[str], given: Any, names: Sequence[str]) -> str:

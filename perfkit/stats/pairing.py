@@ -52,13 +52,16 @@ def pairings(
                     "compare", "results", point, "expected each variant label once at this point"
                 )
             name = baseline or defaults.choose(run, place)
-            in_run = [row for row in _timed(run) if row["contender"] == name]
+            in_run = [row for row in run if row["contender"] == name]
             elsewhere = [row for row in timed if row["contender"] == name and not _is_same_run(row, run[0])]
             for row in run:
-                partner = row if row["contender"] == name else _only(matcher.matches(row, in_run), row)
-                pairing_of[id(row)] = Pairing(
-                    name, partner, not partner and bool(matcher.matches(row, elsewhere))
-                )
+                if row["contender"] == name or row["status"] != Status.OK:
+                    pairing = Pairing(name, row if row["contender"] == name else None, False)
+                elif matches := matcher.matches(row, in_run):
+                    pairing = Pairing(name, _timed_match(matches, row), False)
+                else:
+                    pairing = Pairing(name, None, bool(matcher.matches(row, elsewhere)))
+                pairing_of[id(row)] = pairing
     return [pairing_of[id(row)] for row in rows]
 
 
@@ -119,11 +122,12 @@ class _Matcher:
         return [other for other in candidates if _cells(other, columns) == cells]
 
 
-def _only(matches: Sequence[Row], row: Row) -> Row | None:
-    """Return the one match. Of several, it is the one with the row's variant and its case's name."""
+def _timed_match(matches: Sequence[Row], row: Row) -> Row | None:
+    """Return the match if it was timed. Of several, it is the one with the row's variant and case name."""
     for column in ("variant", "name"):
         alike = [other for other in matches if _cells(other, [column]) == _cells(row, [column])]
         matches = alike or matches
+    matches = _timed(matches)
     if len(matches) > 1:
         reason = (
             f"expected one baseline row for it, got {len(matches)}; filter the table, "

@@ -148,7 +148,7 @@ def _is_confirming_over(timed: Timed, is_late: bool) -> bool:
     gain = judge_gain(default, challenger)
     is_large = gain.speedup > LARGE_GAIN
     if gain.verdict_code == VerdictCode.WAITING:
-        is_hopeless = default.is_disturbed.all() or challenger.is_disturbed.all()
+        is_hopeless = bool(default.is_disturbed.all() or challenger.is_disturbed.all())
         return is_late and (not is_large or is_hopeless or gain.pairs >= WAITING_ROUNDS)
     is_precise = math.log(gain.speedup_hi / gain.speedup_lo) <= GAIN_PRECISION * abs(math.log(gain.speedup))
     # On a noisy machine, stopping at the deadline would lose such a gain.

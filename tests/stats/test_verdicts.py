@@ -197,9 +197,15 @@ def test_by_several_columns_compares_different_operators():
     cases = [kind(kv_len=size) for size in (4096, 8192) for kind in (pk.SparseAttention, pk.Pipeline)]
     results = interleaved(cases, ["tiled", "dense"])
     comparison = pk.compare(results, ("sparse_flash_attention", "dense"), by=["op", "variant"])
-    speedups = comparison.query("contender == 'pipeline, tiled'")["speedup"]
+    speedups = comparison.query("contender == 'pipeline (tiled)'")["speedup"]
     assert speedups.tolist() == pytest.approx([2 * cases[n].bytes / cases[n + 1].bytes for n in (0, 2)])
     assert "contender" not in pk.compare(comparison)
+
+
+def test_a_failed_baseline_is_not_blamed_on_the_rounds():
+    failed = table("one", vendor=[], mine=drifting())
+    results = pd.concat([failed, table("two", vendor=drifting(), mine=drifting())])
+    assert pk.compare(results)["verdict_code"].tolist() == ["", "no_baseline", "", ""]
 
 
 def test_cases_that_were_not_interleaved_say_so():

@@ -9,7 +9,7 @@ from perfkit.show import findings
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.figures import MOST_INTERVALS, MOST_VARIANTS, shortened, speedups
 from perfkit.show.report.parts import Block, Figure, Part, Table, count
-from perfkit.show.series import origin_of
+from perfkit.show.series import listed, origin_of
 from perfkit.stats.contenders import compared_by
 
 _SHOWN = (
@@ -51,10 +51,12 @@ def contenders_part(rows: pd.DataFrame) -> Part:
 def _figures(judged: pd.DataFrame) -> list[Figure]:
     if judged.empty:
         return []
-    rows = shortened(judged.head(MOST_INTERVALS), "at", "variant", "baseline")
-    labels = rows["at"] + ": " + rows["variant"] if rows["variant"].nunique() > 1 else rows["at"]
-    over = f"over {', '.join(rows['baseline'].unique()[:2])}"
-    caption = f"Speed-up {over}, with its interval."
+    rows = shortened(judged.head(MOST_INTERVALS), "at", "variant", "contender", "baseline")
+    labels = rows["contender"] + "\n" + rows["at"]
+    if rows["variant"].nunique() > 1 and "variant" not in compared_by(rows):
+        labels += ": " + rows["variant"]
+    over = f"over {rows['baseline'].iloc[0]}" if rows["baseline"].nunique() == 1 else "over its baseline"
+    caption = f"Speed-up over {listed(rows['baseline'])}, with its interval."
     if len(judged) > len(rows):
         caption += f" These are the first {len(rows)} rows."
     return [Figure(caption, partial(speedups, rows, labels, origin_of(rows), f"speed-up {over}"))]

@@ -36,7 +36,9 @@ def sweep_parts(results: pd.DataFrame, baseline: str | None = None) -> list[Part
     if "contender" in rows:
         is_by_case = rows["contender"].notna()
         compared, others = rows[is_by_case], rows[~is_by_case].drop(columns=["contender", "compared_by"])
-        places = _places(compared, _varying_fields(compared))
+        places = pd.concat(
+            _places(group, _varying_fields(group)) for _, group in compared.groupby("contender")
+        )
         return [contenders_part(compared.assign(at=places)), *(sweep_parts(others) if len(others) else [])]
     alike = [rows["op"], rows["origin"], rows["device"].str.partition(":")[0], rows["chip"], rows["cache"]]
     # A store may hold a sweep and a tuning, whose rows were never compared.
