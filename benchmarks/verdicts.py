@@ -27,15 +27,15 @@ CASE = pk.Polar((2**13,), (2**13,))
 ROWS = {"base": 60, "twin": 60, "more": 63}
 # As long a call as CASE's on two threads.
 ONE_THREAD_CASE = pk.Polar((2**12,), (2**12,))
-THREADED_CASE = pk.Polar((2**17,), (2**17,), preallocate=True)
-PARALLEL_STEPS = 8
+THREADED_CASE = pk.Polar((2**16,), (2**16,), preallocate=True)
+PARALLEL_STEPS = 16
 # For each section: the load, and the number of trials.
 SECTIONS = {
     "idle": ("idle", 300),
     "loaded": ("bursts", 300),
     "one-thread": ("bursts", 100),
     "threaded": ("bursts", 20),
-    "threaded-steady": ("steady", 10),
+    "threaded-steady": ("steady", 8),
 }
 
 
@@ -44,11 +44,11 @@ def repeated(abs: Tensor, angle: Tensor, rows: int) -> Tensor:
 
 
 def in_steps(abs: Tensor, angle: Tensor, out: Tensor, threads: int) -> Tensor:
-    """Each step ends at a barrier, where one thread that waits for a core stops all the others."""
+    """Each short step ends at a barrier, where one thread that waits for a core stops all the others."""
     torch.set_num_threads(threads)
     for _ in range(PARALLEL_STEPS):
-        torch.polar(abs, angle, out=out)
-    return out
+        torch.add(abs, angle)
+    return torch.polar(abs, angle, out=out)
 
 
 def by_torch(call: Callable[[], Any]) -> list[float]:

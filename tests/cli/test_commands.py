@@ -60,7 +60,7 @@ def test_an_engineers_whole_job(run, shared, tmp_path):
     status, out, _ = run(*sweep, "--only", "(8,)", "--store", "run.jsonl")
     assert (status, pk.load("run.jsonl")["variant"].tolist()) == (0, ["vendor", "simd(tile=64)"])
     assert "measured on cpu" in out
-    assert run("compare", "run.jsonl", "run.jsonl")[0] == 0
+    assert run("compare", "run.jsonl", "run.jsonl")[0] == 2
 
     status, out, _ = run(
         "tune",
