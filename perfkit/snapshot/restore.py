@@ -200,7 +200,8 @@ class Copy(Context):
         # A module that the caller has not loaded is imported again for each variant. One that registers an
         # operator can run only once.
         if self._late_imports and self._operator_count == len(torch._C._dispatch_get_all_op_names()):
-            self._modules |= {name: None for name in self._late_imports if not is_installed(name)}
+            users = self._late_imports - self._snapshot.module_values.keys()
+            self._modules |= {name: None for name in users if not is_installed(name)}
         self._late_imports.clear()
         self._swap()
         super()._leave()

@@ -112,7 +112,7 @@ class ModuleValues(SharedState):
     """The globals of a third party's module, with the attributes of its classes and settings objects."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name, self._module = name, sys.modules[name]
 
     def read(self) -> dict[Any, Any]:
         return {name: _comparable(members[key]) for name, members, key, _ in self._places()}
@@ -134,7 +134,7 @@ class ModuleValues(SharedState):
         return any(part.startswith("_") for part in name.split("."))
 
     def _places(self) -> Iterator[tuple[str, Mapping[str, Any], str, Any]]:
-        module = sys.modules[self.name]
+        module = self._module
         owners = {"": module} | {
             f"{name}.": value for name, value in list(vars(module).items()) if self._is_defined_here(value)
         }

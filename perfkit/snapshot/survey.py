@@ -47,6 +47,7 @@ class Survey:
         """For a global that cannot be copied, the type of the object in it that is the cause."""
         self.names: set[str] = set()
         """Every name and short text in the code."""
+        self.has_classes = False
         self.functions: list[FunctionType] = []
         self.installed: dict[int, Any] = {}
         """Installed modules, classes and functions, by their `id`."""
@@ -127,6 +128,7 @@ class Survey:
             self._note_function(value)
             return value.__code__, value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
         if made and issubclass(kind, type) and is_copied(value) and len(made) > 2:
+            self.has_classes = True
             self._want_home(value, vars(sys.modules.get(value.__module__, sys)))
             members = made[2][0].items()
             return (

@@ -134,7 +134,7 @@ class Snapshotter:
         return Snapshot(
             pickled=self._pickled(settings, from_import),
             fingerprint=digest(sorted(self._digests), globals_, state, used_libraries),
-            has_users_code=bool(survey.namespaces or self._patches),
+            has_users_code=bool(survey.namespaces or survey.has_classes or self._patches),
             namespaces=list(survey.namespaces),
             modules=[key for key in survey.modules if key in caller.modules],
             files=caller.files,

@@ -1,6 +1,7 @@
 """Giving a worker the `torch.ops` operators that the caller has registered."""
 
 import importlib
+import itertools
 import re
 import sys
 from collections.abc import Collection, Mapping
@@ -12,7 +13,7 @@ import torch
 from torch._library.custom_ops import OPDEFS
 
 from perfkit.snapshot.imports import import_users_modules
-from perfkit.snapshot.origins import INSTALLED, STACK, file_of, is_installed, package_of
+from perfkit.snapshot.origins import STACK, file_of, is_installed, package_of
 from perfkit.snapshot.placeholders import ModuleNeeded, NotCopied
 
 _ADVICE = "Register it in a module, or with torch.library.custom_op, or pass isolate=False"
@@ -25,8 +26,10 @@ class Operators:
     """Those that the code names, such as `mylib::rope`."""
     libraries: list[str] = field(default_factory=list)
     must_load_libraries: bool = False
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    """For each operator, the modules that are known to take part in registering it."""
     module_files: dict[str, str] = field(default_factory=dict)
-    """The loaded modules that could have registered one."""
+    """The other loaded modules that could have registered one."""
     python_kernels: list[str] = field(default_factory=list)
     """Those registered through `torch.library`, such as `aten/polar/CPU`."""
 
@@ -45,21 +48,22 @@ def operators_for(names: Collection[str], has_env: bool) -> Operators:
     wanted = sorted(name for name in _registered() - copied if _is_named(name, names))
     files = {name: file_of(module) for name, module in list(sys.modules.items())} if wanted else {}
     files.pop("__main__", None)
-    for name in wanted:
-        if name in torch.library._defs and _source_of(name, "debug") not in files.values():
-            raise NotCopied(_not_registered(name))
     return Operators(
         wanted,
         sorted(torch.ops.loaded_libraries),
         # With an `env`, a module may load another build of the same library.
         must_load_libraries=not has_env,
+        sources={name: _sources_of(name, files) for name in wanted},
         module_files={name: file for name, file in files.items() if file and package_of(name) not in STACK},
         python_kernels=[kernel for kernel in torch.library._impls if _is_users_kernel(kernel, wanted)],
     )
 
 
 def load(operators: Operators, copied: Collection[str], files: Mapping[str, str]) -> bool:
-    """In a worker, load what registers the operators. Returns whether the user's own library may hold one."""
+    """In a worker, load what registers the operators. Returns whether the user's own library may hold one.
+
+    `files` has the caller's own modules, and `copied` those of them that the snapshot holds whole.
+    """
     if operators.must_load_libraries or _missing(operators):
         for path in set(operators.libraries) - torch.ops.loaded_libraries:
             # A library that the caller has deleted matters only if an operator is then missing.
@@ -67,17 +71,19 @@ def load(operators: Operators, copied: Collection[str], files: Mapping[str, str]
                 torch.ops.load_library(path)
     for name in _missing(operators):
         # torch does not record which module registered an operator, but that module has its name in it.
-        for module, file in operators.module_files.items():
-            if _mentions(file, name):
-                if file.endswith(".so") or file.startswith(INSTALLED):
-                    importlib.import_module(module)
-                elif module in copied:
-                    import_users_modules([module], files)
-                else:
-                    # The operator's code will use this module's globals.
-                    raise ModuleNeeded(module)
-    for name in _missing(operators):
-        raise NotCopied(_not_registered(name))
+        naming = (module for module, file in operators.module_files.items() if _names_operator(file, name))
+        for module in itertools.chain(operators.sources[name], naming):
+            if module not in files:
+                importlib.import_module(module)
+            elif module in copied:
+                import_users_modules([module], files)
+            else:
+                # The operator's code will use this module's globals.
+                raise ModuleNeeded(module)
+            if name not in _missing(operators):
+                break
+    if missing := _missing(operators):
+        raise NotCopied(_not_registered(missing[0]))
     return any(not name.startswith(("aten::", "npu::")) for name in operators.names)
 
 
@@ -103,22 +109,47 @@ def _registered() -> set[str]:
 
 
 def _missing(operators: Operators) -> list[str]:
-    return sorted(set(operators.names) - _registered()) if operators.names else []
+    """Those that lack their definition, or a kernel that the caller registered from Python."""
+    registered = _registered() if operators.names else set()
+    for kernel in set(operators.python_kernels) - torch.library._impls:
+        registered.discard(_operator_of(kernel))
+    return sorted(set(operators.names) - registered)
+
+
+def _operator_of(kernel: str) -> str:
+    namespace, name, _ = kernel.split("/")
+    return f"{namespace}::{name.partition('.')[0]}"
+
+
+def _sources_of(operator: str, files: Mapping[str, str]) -> list[str]:
+    if operator in OPDEFS:
+        return [OPDEFS[operator]._init_fn.__module__]
+    if operator not in torch.library._defs:
+        return []
+    source = _source_of(operator, "debug")
+    if not (modules := [name for name, file in files.items() if file == source]):
+        raise NotCopied(_not_registered(operator))
+    return modules
 
 
 def _is_named(operator: str, names: Collection[str]) -> bool:
     return all(part in names for part in operator.split("::"))
 
 
-def _mentions(file: str, operator: str) -> bool:
-    return Path(file).is_file() and operator.partition("::")[2].encode() in Path(file).read_bytes()
+def _names_operator(file: str, operator: str) -> bool:
+    """Whether a module has the operator's name as text, in the way that registering it needs."""
+    name, content = (
+        operator.partition("::")[2].encode(),
+        Path(file).read_bytes() if Path(file).is_file() else b"",
+    )
+    if file.endswith(".so"):
+        return name in content and b"5torch7Library" in content
+    return name in content and bool(re.search(rb"[\"':]" + name + rb"[\"'(]", content))
 
 
 def _is_users_kernel(kernel: str, named: Collection[str]) -> bool:
     """Whether the user registered it, for a named operator or in place of one of torch's own."""
     namespace, name, key = kernel.split("/")
-    if not _KERNEL_KEYS.fullmatch(key) or not (
-        namespace == "aten" or f"{namespace}::{name.partition('.')[0]}" in named
-    ):
+    if not (_KERNEL_KEYS.fullmatch(key) and (namespace == "aten" or _operator_of(kernel) in named)):
         return False
     return not re.search(r"/(torch|torch_npu)/(?!library\.py)", _source_of(f"{namespace}::{name}", key))

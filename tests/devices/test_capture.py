@@ -7,6 +7,7 @@ import sys
 import time
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -127,11 +128,14 @@ def summing(abs, angle):
 
 @pytest.mark.parametrize("cache", ["cold", "warm"])
 def test_kernel_time_is_each_calls_own_kernels_from_one_export(profiler, cache):
-    answer = torch.polar(**CASE.inputs())
+    def on_the_host(abs, angle):
+        abs, angle = np.float64(abs.tolist()), np.float64(angle.tolist())
+        return torch.from_numpy((abs * np.exp(1j * angle)).astype(np.complex64))
+
     variants = [
         "vendor",
         pk.register(pk.Polar, "summing", summing),
-        pk.register(pk.Polar, "idle", lambda **_: answer),
+        pk.register(pk.Polar, "idle", on_the_host),
     ]
     results = sweep(variants, cache=cache)
     assert results["time_us"].fillna(-1).tolist() == [30, 500 + 4 + 4 + 30, -1]

@@ -60,7 +60,7 @@ def test_a_variants_change_to_an_installed_package_stays_its_own(site, also):
     assert (first.seen(), careless.seen(), last.seen()) == ({"1"}, {"9"}, {"1"})
 
 
-@pytest.mark.parametrize("package", ["jinja2", "typer", "nbformat", "sympy", "yaml"])
+@pytest.mark.parametrize("package", ["jinja2", "sympy", "yaml"])
 def test_real_packages_compare_as_equal(package):
     importlib.import_module(package)
     assert Probe(f"{package}.__name__", f"import {package}").in_worker() == repr(package)

@@ -182,7 +182,7 @@ def test_writers_at_once_lose_no_line(store):
         own = Store(store, "sweep")
         for number in range(15):
             row = {"case": f"{writer}.{number}", "variant": "v", "status": "ok", "device": "cpu"}
-            own.append(Record("call", 0, ["key"], [0], [row | {"samples_us": [1.5] * 5000}]))
+            own.append(Record("call", 0, [row["case"]], [0], [row | {"samples_us": [1.5] * 5000}]))
 
     with ThreadPoolExecutor(4) as writers:
         list(writers.map(write, range(4)))

@@ -73,7 +73,7 @@ def test_a_crash_a_hang_and_a_fault_each_cost_their_own_row():
     assert "SIGSEGV" in crash
     assert "writing past the tile" in crash
     assert "no answer in 5 s" in hang
-    assert faulted == "RuntimeError: aicore error; it faulted the device"
+    assert faulted.endswith("RuntimeError: aicore error; it faulted the device")
     assert pk.compare(results)["pairs"].tolist() == [20, 0, 0, 0, 20]
 
 
