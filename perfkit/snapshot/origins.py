@@ -10,11 +10,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 # These change their own globals as they run. Their settings are copied by name, in torch_settings.py.
-STACK = frozenset(sys.stdlib_module_names) | {
+_LIBRARIES = {
     *("perfkit", "torch", "torch_npu", "torchgen", "functorch", "triton", "numba", "llvmlite", "numpy"),
     *("scipy", "pandas", "pyarrow", "matplotlib", "psutil", "tqdm", "cloudpickle", "ray"),
     *("IPython", "ipykernel", "pytest", "_pytest"),
 }
+STACK = _LIBRARIES | sys.stdlib_module_names
 _INSTALL_FOLDERS = (
     *(sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), "/lib", "/lib64", "/usr/lib"),
     *(
@@ -56,7 +57,7 @@ def is_installed(module_name: Any) -> bool:
     module, package = sys.modules.get(module_name), package_of(module_name)
     if module_name == "__main__" or package not in sys.modules:
         return False
-    if is_extension(module) or package in STACK - sys.stdlib_module_names:
+    if package in _LIBRARIES or is_extension(module):
         return True
     if file := file_of(module) or file_of(sys.modules[package]):
         return file.startswith(INSTALLED) or file.endswith(".so")

@@ -61,7 +61,8 @@ class ProcessSettings(SharedState):
 
     def read(self) -> dict[Any, Any]:
         return {
-            "environ": dict(os.environ),
+            # The bytes, because decoding them would take longer than a small kernel does.
+            "environ": dict(os.environ._data),  # type: ignore[attr-defined]
             "folder": os.getcwd(),  # noqa: PTH109
             "sys.path": list(sys.path),
             "cores": os.sched_getaffinity(0),
@@ -70,9 +71,9 @@ class ProcessSettings(SharedState):
 
     def write(self, name: Any, value: Any) -> None:
         if name == "environ":
-            for variable in os.environ.keys() - value.keys():
-                del os.environ[variable]
-            os.environ.update(dict(value.items() - os.environ.items()))
+            for variable in os.environb.keys() - value.keys():
+                del os.environb[variable]
+            os.environb.update(dict(value.items() - os.environb.items()))
         elif name == "folder":
             os.chdir(value)
         elif name == "sys.path":

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from perfkit.plain import digest
 from perfkit.snapshot import torch_operators
@@ -34,13 +34,18 @@ from perfkit.snapshot.torch_settings import COMPILER_CONFIGS, THREADS, TorchSett
 _OF_THE_MACHINE = re.compile(r".*(PATH|HOME|VISIBLE_DEVICES)|PWD|USER")
 
 
+class Fingerprint(NamedTuple):
+    """A digest of all the code and settings in a snapshot, and whether any of the code is the user's."""
+
+    digest: str
+    has_users_code: bool
+
+
 @dataclass
 class Snapshot:
     """What `restore.Copy` needs. `pickled` has the value, the globals, the patches and torch's settings."""
 
     pickled: bytes = b""
-    fingerprint: str = ""
-    has_users_code: bool = False
     namespaces: list[str] = field(default_factory=list)
     modules: list[str] = field(default_factory=list)
     """The user's modules that are copied whole."""
@@ -115,39 +120,40 @@ class Snapshotter:
         """The user's modules in the snapshot that have a file."""
         return [key for key in self._survey.namespaces if self._caller.files.get(key, "").endswith(".py")]
 
+    def fingerprint(self) -> Fingerprint:
+        survey = self._survey
+        libraries = self._library_values()
+        used_libraries = [libraries.get(path) for path in sorted(survey.libraries)]
+        state, _ = Survey(with_caches=False).digest_of(
+            [self._settings(), self._module_values(), used_libraries]
+        )
+        globals_ = sorted((key.partition(" ")[0], name, made) for (key, name), made in survey.digests.items())
+        has_users_code = bool(survey.namespaces or survey.has_classes or self._patches)
+        return Fingerprint(digest(sorted(self._digests), globals_, state, self._variables()), has_users_code)
+
     def snapshot(self, plain: Imported | None = None, with_env: Imported | None = None) -> Snapshot:
         """With an `env`, give the result of importing `importable()` without its variables and with them."""
         survey, caller = self._survey, self._caller
         from_import = self._set_by_env(plain, with_env) if plain and with_env else set()
-        settings = self._settings()
-        third_party = {name: caller.values(name) for name in self.third_party_modules()}
-        libraries = {path: caller.values(path) for path in self._users_libraries()}
-        state = self._add(settings, "torch's settings"), self._add(third_party, "an installed module")
+        settings, module_values = self._settings(), self._module_values()
         if plain:
             # What the caller has not changed is left to the variables.
             settings = _changed(settings, plain.settings)
-            third_party = {
-                name: _changed(values, plain.values.get(name, {})) for name, values in third_party.items()
+            module_values = {
+                name: _changed(values, plain.values.get(name, {})) for name, values in module_values.items()
             }
-        globals_ = sorted((key.partition(" ")[0], name, made) for (key, name), made in survey.digests.items())
-        used_libraries = [self._add(libraries.get(path), path) for path in sorted(survey.libraries)]
+        self._add(settings, "one of torch's settings")
         return Snapshot(
             pickled=self._pickled(settings, from_import),
-            fingerprint=digest(sorted(self._digests), globals_, state, used_libraries),
-            has_users_code=bool(survey.namespaces or survey.has_classes or self._patches),
             namespaces=list(survey.namespaces),
             modules=[key for key in survey.modules if key in caller.modules],
             files=caller.files,
             imports=self._imports,
             code_digests={} if from_import else dict(self._code_digests()),
             names=survey.names,
-            variables={
-                name: os.environ[name]
-                for name in survey.names & os.environ.keys()
-                if name not in self._env and not _OF_THE_MACHINE.fullmatch(name)
-            },
-            module_values=third_party,
-            library_values=libraries,
+            variables=self._variables(),
+            module_values=module_values,
+            library_values=self._library_values(),
             uses_libraries=any(map(is_users_library, survey.libraries)),
             replaced_libraries=[path for path, is_replaced in caller.libraries.items() if is_replaced],
             operators=torch_operators.operators_for(survey.names, has_env=bool(self._env)),
@@ -198,13 +204,23 @@ class Snapshotter:
             if package_of(name) in packages and is_module(module)
         )
 
-    def _users_libraries(self) -> Iterator[str]:
+    def _variables(self) -> dict[str, str]:
+        """The environment variables that the code names, for a worker on another machine."""
+        names = sorted(self._survey.names & os.environ.keys() - set(self._env))
+        return {name: os.environ[name] for name in names if not _OF_THE_MACHINE.fullmatch(name)}
+
+    def _module_values(self) -> dict[str, dict[str, Any]]:
+        return {name: self._caller.values(name) for name in self.third_party_modules()}
+
+    def _library_values(self) -> dict[str, dict[str, Any]]:
+        values = {}
         for path, is_replaced in self._caller.libraries.items():
             if is_replaced or not (is_users_library(path) and self._survey.namespaces):
                 continue
             # A library that reads one of the variables may have kept the caller's value of it.
             if not any(f"{name}\0".encode() in Path(path).read_bytes() for name in self._env):
-                yield path
+                values[path] = self._caller.values(path)
+        return values
 
     def _settings(self) -> dict[str, Any]:
         settings = dict(self._caller.settings) if self._with_settings else {}

@@ -1,6 +1,5 @@
 """The global settings of torch, torch_npu and Numba, as values that can be read and set."""
 
-import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -50,9 +49,11 @@ class TorchSettings(SharedState):
     def read(self) -> dict[Any, Any]:
         values = {}
         for name, setting in _settings("torch_npu" in sys.modules).items():
-            # A release may lack a setting. One of torch's older getters raises after a newer setter.
-            with contextlib.suppress(AttributeError, RuntimeError):
+            try:
                 values[name] = setting.get()
+            except (AttributeError, RuntimeError):
+                # A release may lack a setting. One of torch's older getters raises after a newer setter.
+                continue
         return values
 
     def update(self, wanted: Mapping[Any, Any], current: Mapping[Any, Any]) -> None:

@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import NamedTuple
 
 from perfkit.kernels import Kernel, Variant
 from perfkit.plain import digest
@@ -13,7 +12,7 @@ from perfkit.snapshot.imports import Imported
 from perfkit.snapshot.origins import is_installed
 from perfkit.snapshot.placeholders import ADVICE, NotCopied
 from perfkit.snapshot.restore import Context
-from perfkit.snapshot.take import Caller, Snapshot, Snapshotter
+from perfkit.snapshot.take import Caller, Fingerprint, Snapshot, Snapshotter
 from perfkit.specs import Case
 from perfkit.workers.handle import (
     HOUSEKEEPING_S,
@@ -27,13 +26,6 @@ from perfkit.workers.handle import (
 from perfkit.workers.outcome import Outcome, outcome_of
 from perfkit.workers.settings import Settings
 from perfkit.workers.worker import Worker
-
-
-class Fingerprint(NamedTuple):
-    """A digest of all the code and settings that a job is sent, and whether any code is the user's."""
-
-    digest: str
-    has_users_code: bool
 
 
 def env_of(variant: Variant) -> Env:
@@ -55,7 +47,7 @@ class Snapshots:
         if not self._launcher.is_isolated:
             return Context(case)
         with _reported_as_not_copied():
-            return self._of_case(case)
+            return self._case_snapshotter(case).snapshot()
 
     def variant_to_send(self, variant: Variant, kernel: Kernel | None) -> Snapshot | Context:
         """`kernel` is None for a built-in one."""
@@ -68,9 +60,9 @@ class Snapshots:
         try:
             with _reported_as_not_copied():
                 if case not in self._fingerprints:
-                    self._fingerprints[case] = _fingerprint_of(self._of_case(case))
+                    self._fingerprints[case] = self._case_snapshotter(case).fingerprint()
                 if (key := (variant, id(kernel))) not in self._fingerprints:
-                    self._fingerprints[key] = _fingerprint_of(self._of_variant(variant, kernel))
+                    self._fingerprints[key] = self._variant_snapshotter(variant, kernel).fingerprint()
         except RequestFailed:
             # Code that cannot be told from other code must match no stored row.
             return Fingerprint(uuid.uuid4().hex, True)
@@ -91,14 +83,16 @@ class Snapshots:
             {module for module, asking in self._asked if variant is None or asking.name == variant.name}
         )
 
-    def _of_case(self, case: Case) -> Snapshot:
+    def _case_snapshotter(self, case: Case) -> Snapshotter:
         modules = () if is_installed(type(case).__module__) else self._included(None)
         # The reference must not run under the kernel's autocast or patches.
-        return Snapshotter(case, self._caller, modules=modules, with_settings=False).snapshot()
+        return Snapshotter(case, self._caller, modules=modules, with_settings=False)
+
+    def _variant_snapshotter(self, variant: Variant, kernel: Kernel | None) -> Snapshotter:
+        return Snapshotter((variant, kernel), self._caller, variant.env, self._included(variant))
 
     def _of_variant(self, variant: Variant, kernel: Kernel | None) -> Snapshot:
-        modules = self._included(variant)
-        snapshotter = Snapshotter((variant, kernel), self._caller, variant.env, modules)
+        snapshotter = self._variant_snapshotter(variant, kernel)
         if not variant.env:
             return snapshotter.snapshot()
         # Importing without the variables and with them shows which values they decide.
@@ -120,10 +114,6 @@ class Snapshots:
             finally:
                 handle.stop()
         return self._imported[key]
-
-
-def _fingerprint_of(snapshot: Snapshot) -> Fingerprint:
-    return Fingerprint(snapshot.fingerprint, snapshot.has_users_code)
 
 
 @contextmanager

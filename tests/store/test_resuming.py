@@ -169,7 +169,7 @@ def helper(x, times=30):
 def closing_over(offset):
     return lambda abs, angle, sign: helper(abs + offset) * TABLE * WEIGHTS
 kernel = functools.partial(closing_over(40), sign=50)
-fingerprint = Snapshotter((kernel, Tiling), Caller()).snapshot().fingerprint
+fingerprint = Snapshotter((kernel, Tiling), Caller()).fingerprint().digest
 """
 EDITS = [
     *(("= 1,", "= 2,"), ("ones", "zeros"), ('"c"', '"d"'), ("arange(4)", "arange(5)"), ("9), 4", "9), 5")),

@@ -230,14 +230,15 @@ def test_a_call_over_the_limit_is_skipped_at_once(clocked):
     clock = clocked(lambda tiling, _: 1e6 if tiling.rows == 1 else 1000)
     tuning = tune(space={"rows": [1, 2]}, call_limit_s=0.2, budget_s=30)
     assert tuning.tilings.set_index("variant")["status"]["mine(rows=1)"] == "skipped"
-    assert clock.calls.count(Tiles(rows=1)) == 3
+    # Two calls are checked, one fills the cache, and one is timed.
+    assert clock.calls.count(Tiles(rows=1)) == 4
 
 
 def test_it_resumes_though_the_default_fails(clocked, tmp_path):
     clock = clocked(lambda tiling, _: 1000 * tiling.rows / (tiling.rows != 32))
     first = tune(space={"rows": [1, 2]}, store=tmp_path / "tune.jsonl")
     clock.calls.clear()
-    assert tune(space={"rows": [1, 2]}, store=tmp_path / "tune.jsonl").best == first.best
+    assert tune(space={"rows": [1, 2]}, store=tmp_path / "tune.jsonl", reuse=True).best == first.best
     assert clock.calls == []
 
 
@@ -310,12 +311,13 @@ def test_it_resumes_from_a_store(clocked, tmp_path):
     whole = tune(store=store, budget_s=1.5)
     assert whole.trials["run"].unique().tolist()[: len(kept)] == kept != kept[:1]
     clock.calls.clear()
-    again = tune(store=store, budget_s=1.5)
+    again = tune(store=store, budget_s=1.5, reuse=True)
     assert (clock.calls, again.best, again.speedup) == ([], whole.best, whole.speedup)
     assert pk.load(store).query("status != 'skipped'").reset_index(drop=True).equals(whole.trials)
-    longer = tune(store=store, budget_s=2.5)
+    longer = tune(store=store, budget_s=2.5, reuse=True)
     assert set(longer.tilings["variant"]) > set(whole.tilings["variant"])
     assert longer.trials["run"].unique().tolist()[: len(kept)] == kept
+    assert not set(tune(store=store, budget_s=1.5).trials["run"]) & set(kept)
 
 
 def test_a_tuning_saves_reloads_and_draws(clocked, tmp_path):
