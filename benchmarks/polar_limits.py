@@ -30,7 +30,7 @@ def main() -> None:
     for variant in ("simd", "simt", pk.Variant("simd", reuse_trig=True)):
         inputs["out"].zero_()
         error = checker(pk.ops.polar(**inputs, variant=variant))
-        print(f"{variant} on {case.elements:,} elements: error {error:.2e} on a sample with both ends")
+        print(f"{variant} on {case.elements:,} elements: error {error:.2e}")
 
 
 if __name__ == "__main__":

@@ -107,6 +107,10 @@ class Case(ABC):
     def _hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
         """Return new values for the tensors in `inputs`, by name. The default is another random draw."""
         values = self._generate(generator)
+        for name, tensor in inputs.items():
+            if isinstance(tensor, torch.Tensor) and name in values and values[name].shape != tensor.shape:
+                reason = f"expected the same shape for every seed, got {tuple(tensor.shape)} too"
+                raise ContractError(self.op, name, tuple(values[name].shape), reason)
         return {name: value for name, value in values.items() if name in inputs}
 
     def _stored_bytes(self, input_bytes: int) -> int:

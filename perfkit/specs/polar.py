@@ -24,7 +24,8 @@ TOLERANCE = 4e-7
 NPU_TOLERANCE = 1e-4
 # The range for which the vendor documents its vector sine and cosine.
 MAX_ANGLE = 65504.0
-_BLOCK_ELEMENTS = 2**17
+_DENSE_ANGLES = 2**13
+_BLOCK_ELEMENTS = 2**16
 
 
 def reference(abs: Tensor, angle: Tensor, out: Tensor | None = None) -> Tensor:
@@ -148,10 +149,16 @@ class Polar(Case):
         angles[2::3] *= 10 ** uniform(-8, 0)[2::3]
         # Range reduction changes its quadrant at the multiples of pi / 4.
         angles[3::7] = (angles[3::7].double() / (math.pi / 4)).trunc() * (math.pi / 4)
+        # Library sines are several times slower on large angles, so a large input gets fewer of them.
+        angles[_DENSE_ANGLES:] = uniform(-1, 1)[_DENSE_ANGLES:] * min(self.max_angle, math.pi / 4)
         # An input may have only one or two elements, so the hardest values come first.
         lengths[0], lengths[1] = -1 - lengths[0].abs(), 1e-3
         angles[0], angles[1], angles[4] = -self.max_angle, self.max_angle, 0
-        return {"abs": repeated(lengths, self.abs), "angle": repeated(angles, self.angle)}
+        angle = repeated(angles, self.angle)
+        # Kernels often have separate code for the tail, so it gets hard angles too.
+        tail = min(angle.numel() // 2, _DENSE_ANGLES // 2)
+        angle.view(-1)[angle.numel() - tail :] = angles[_DENSE_ANGLES - tail : _DENSE_ANGLES]
+        return {"abs": repeated(lengths, self.abs), "angle": angle}
 
     def checker(self, inputs: Arguments) -> Checker:
         return _PolarChecker(inputs["abs"], inputs["angle"])

@@ -46,6 +46,12 @@ def int16_quadrant(abs, angle):
     return from_parts(abs, reduced.cos().float(), reduced.sin().float())
 
 
+def tail_without_reduction(abs, angle):
+    angle = angle.clone()
+    angle[len(angle) // 8 * 8 :].clamp_(-math.pi, math.pi)
+    return plain(abs, angle)
+
+
 def taylor_series(abs, angle):
     unit = sum((1j * angle.double()) ** power / float(math.factorial(power)) for power in range(24))
     return (abs * unit).to(torch.complex64)

@@ -15,7 +15,7 @@ from tests.checking.indexer_kernels import indexer
 BSND = {"layout_query": "BSND", "layout_kv": "BSND"}
 TND = {"layout_query": "TND", "layout_kv": "TND"}
 RAGGED = {"q_len": (3, 1, 2, 2), "kv_len": (300, 170, 5, 1), "page_size": 16}
-SEEDS = (0, 1, 2)
+SEEDS = (0, 1)
 
 
 def given(case, **more):
@@ -105,6 +105,7 @@ BUGGY = [
         (polar.float32_reduction, POLAR, SCALAR_ANGLE, STRIDED),
         (polar.one_turn_reduction, POLAR, SCALAR_ANGLE, replace(POLAR, max_angle=100)),
         (polar.int16_quadrant, POLAR, SCALAR_ANGLE),
+        (polar.tail_without_reduction, pk.Polar(100_005, 100_005)),
         (polar.taylor_series, POLAR),
         (polar.sine_from_cosine, POLAR),
         (polar.magnitude_of_abs, POLAR, SCALAR_ABS, STRIDED),

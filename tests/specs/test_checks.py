@@ -2,8 +2,13 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import perfkit as pk
+from perfkit.kernels import find_kernel
+from perfkit.specs.attention.checker import AttentionChecker
+from perfkit.specs.attention.reference import AttentionCall
 
 BSND = {"layout_query": "BSND", "layout_kv": "BSND"}
 POLAR = pk.Polar((50, 7), (7,))
@@ -78,18 +83,117 @@ def test_top_k_is_a_set_in_which_only_ties_may_swap():
             check(*wrong)
 
 
-def test_a_sampled_check_sees_the_tail_and_unwritten_rows():
-    polar = pk.Polar((2**21 + 3,), ())
-    inputs, out = solved(polar)
-    with pytest.raises(pk.Mismatch):
-        polar.check(inputs, edited([out], 0, -1, 0))
+@pytest.mark.parametrize("shapes", [((2**21 + 3,), ()), ((3, 1, 70_000), (2, 1)), ((700, 300), (700, 1))])
+def test_polar_is_compared_at_every_element(shapes):
+    case = pk.Polar(*shapes)
+    inputs, out = solved(case)
+    for place in torch.randint(case.elements, (3,), generator=torch.Generator().manual_seed(0)):
+        wrong = out.clone()
+        wrong.view(-1)[place] *= 1.00001
+        with pytest.raises(pk.Mismatch, match="1 of"):
+            case.check(inputs, wrong)
 
-    attention = pk.SparseAttention(q_len=1500, kv_len=1500, heads=1, topk=2)
-    inputs, result = solved(attention)
-    checker = attention.checker(inputs)
-    unsampled = min(set(range(1500)) - set(checker._expected))
-    with pytest.raises(pk.Mismatch, match=f"row {unsampled}"):
-        checker(edited(result, 0, unsampled, 0))
+
+@pytest.fixture
+def few_rows(monkeypatch):
+    """Small cases are then sampled, as large ones are."""
+    monkeypatch.setattr("perfkit.specs.batch_case.CHECK_FLOPS", 0)
+
+
+def unsampled_row(checker, rows):
+    return max(set(range(rows)) - checker.sample)
+
+
+@pytest.mark.parametrize("value", [0, torch.nan, torch.inf, 1e4])
+@pytest.mark.parametrize("output", range(3))
+def test_one_unwritten_element_outside_the_sample_fails(few_rows, output, value):
+    case = pk.SparseAttention(q_len=60, kv_len=100, heads=2, topk=16, **BSND)
+    inputs, result = solved(case, return_softmax_lse=True)
+    checker = case.checker(case.operator.check(inputs))
+    row = unsampled_row(checker, 60)
+    values = result[output].view(60, -1)[row]
+    values[values.abs().argmax()] = value
+    with pytest.raises(pk.Mismatch, match=f"row {row}"):
+        checker(result)
+
+
+def test_a_nan_score_outside_the_sample_fails(few_rows):
+    case = pk.Indexer(q_len=60, kv_len=100, heads=8, topk=16, **BSND)
+    inputs, result = solved(case, return_value=True)
+    checker = case.checker(case.operator.check(inputs))
+    row = unsampled_row(checker, 60)
+    with pytest.raises(pk.Mismatch, match=f"sparse_values.row {row}"):
+        checker(edited(result, 1, (0, row, 0, 3), torch.nan))
+
+
+def test_rows_that_are_rightly_zero_do_not_hide_an_unwritten_one(few_rows):
+    case = pk.SparseAttention(q_len=80, kv_len=100, heads=2, topk=16)
+    inputs = case.inputs()
+    inputs["sparse_indices"][:40] = -1
+    result, checker = pk.ops.sparse_flash_attention(**inputs), case.checker(inputs)
+    with pytest.raises(pk.Mismatch):
+        checker(edited(result, 0, unsampled_row(checker, 80), 0))
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=40), st.integers(0, 99), st.integers(1, 30))
+def test_a_sample_covers_every_request_and_is_no_larger_than_it_must_be(q_len, seed, size):
+    call = AttentionCall(pk.SparseAttention(q_len=q_len, kv_len=9, heads=1, topk=1, page_size=16).inputs())
+    sample = AttentionChecker(call, size).using(seed, None).sample
+    assert all(sample & set(request.rows) for request in call.batch.requests if request.rows)
+    assert min(size, sum(q_len)) <= len(sample) <= max(size, len(q_len) + 2)
+
+
+def test_the_seed_moves_the_sample(few_rows):
+    case = pk.Indexer(q_len=40, kv_len=200, heads=8, topk=8)
+    inputs, result = solved(case)
+    row = unsampled_row(case.checker(inputs), 40)
+    edited(result, 0, row, torch.arange(8))
+    case.check(inputs, result)
+    with pytest.raises(pk.Mismatch, match=f"row {row}"):
+        for seed in range(1, 20):
+            case.check(inputs, result, seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("case", "spoil", "loose"),
+    [
+        (POLAR, lambda out: out * 1.001, 2e-3),
+        (ATTENTION, lambda r: (r[0] * 1.1, *r[1:]), 0.12),
+        (INDEXER, lambda r: edited(r, 0, (0, 0, 0), torch.arange(16)), 2),
+        (pk.Pipeline(kv_len=50, heads=4, index_heads=8, topk=8), lambda r: (r[0], r[1] * 1.1), 0.12),
+    ],
+)
+def test_a_tolerance_replaces_the_limit(case, spoil, loose):
+    inputs = case.operator.check(case.inputs())
+    result = spoil(find_kernel(type(case), "reference", "cpu", case.op).function(**inputs))
+    with pytest.raises(pk.Mismatch):
+        case.check(inputs, result)
+    error = case.check(inputs, result, tolerance=loose)
+    with pytest.raises(pk.Mismatch):
+        case.check(inputs, result, tolerance=0.99 * error)
+
+
+def test_no_tolerance_lets_a_nan_pass():
+    inputs, out = solved(POLAR)
+    with pytest.raises(pk.Mismatch):
+        POLAR.check(inputs, edited([out], 0, 0, torch.nan), tolerance=1e300)
+
+
+@pytest.mark.parametrize("tolerance", [-1, torch.nan, torch.inf, "0.1", True])
+def test_a_bad_tolerance_is_refused(tolerance):
+    with pytest.raises(pk.ContractError, match="tolerance"):
+        POLAR.check(*solved(POLAR), tolerance=tolerance)
+    with pytest.raises(pk.ContractError, match="tolerance"):
+        pk.sweep(POLAR, tolerance=tolerance)
+
+
+def test_heads_with_large_logits_do_not_widen_the_limit_of_the_others():
+    inputs = ATTENTION.inputs()
+    inputs["query"][:, :, :8] *= 60
+    result = pk.ops.sparse_flash_attention(**inputs)
+    result[0][:, :, 8:] *= 1.08
+    with pytest.raises(pk.Mismatch):
+        ATTENTION.check(inputs, result)
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -86,8 +86,7 @@ def _indices(inputs: Arguments, rng: np.random.Generator) -> Tensor:
         hidden = batch.capacity(request) // block_size - visible
         # The vendor's implementations disagree on a row with more entries than visible blocks.
         most = min(topk, visible)
-        lengths = (2 * most // 3) | 1, 3, most, int(rng.integers(1, max(2, most // 8)))
-        length = min(most, max(lengths[number % 4], 2))
+        length = min(most, _row_length(number, most, rng))
         hidden_count = max(0, min(hidden, length // 2))
         # The blocks on both sides of the mask's edge are always listed.
         older = rng.choice(visible - 1, length - hidden_count - 1, replace=False)
@@ -95,6 +94,15 @@ def _indices(inputs: Arguments, rng: np.random.Generator) -> Tensor:
         # A row that is not shuffled starts with its hidden keys, so a whole tile may be masked.
         indices[row, :length] = rng.permutation(entries) if number % 3 else entries
     return torch.from_numpy(indices).view(shape)
+
+
+def _row_length(number: int, most: int, rng: np.random.Generator) -> int:
+    """Return how many entries a row lists. Most are short: each key then matters, and the check is quick."""
+    if number % 16 == 0:
+        return max(3, (2 * most // 3) | 1)
+    if number % 16 == 2:
+        return most
+    return int(rng.integers(2, 8 if number % 2 else 80))
 
 
 def _queries(call: AttentionCall, aims: Tensor, generator: torch.Generator) -> Tensor:
