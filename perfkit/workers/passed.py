@@ -1,6 +1,5 @@
 """Remembering the results that have passed, so that a repeat costs one pass over it."""
 
-from collections import deque
 from typing import Any
 
 from torch import Tensor
@@ -9,8 +8,8 @@ from perfkit.specs.accuracy import Checker
 from perfkit.specs.tensors import checksum
 from perfkit.workers.inputs import bytes_of, same_bytes
 
-# Copying a result to the host is slow, so an accelerator keeps the last few. `memory_bytes` counts them.
-KEPT_ON_DEVICE = 2
+# Copying a result to the host is slow, so an accelerator keeps copies of repeated results, within limits.
+MOST_COPIES, MOST_COPIED_BYTES = 8, 2**29
 
 
 class PassedResults:
@@ -19,7 +18,7 @@ class PassedResults:
     def __init__(self, checker: Checker) -> None:
         self._checker, self._revision = checker, checker.revision
         self._errors: dict[tuple[object, ...], float] = {}
-        self._copies: deque[tuple[list[Tensor], float]] = deque(maxlen=KEPT_ON_DEVICE)
+        self._copies: list[tuple[list[Tensor], float]] = []
         self.judged = 0
         """How many results were new, and went to the checker."""
 
@@ -37,9 +36,13 @@ class PassedResults:
             error = self._checker.compare(tensors)
             self._forget_if_stricter()
             self._errors[key] = error
-        if keep_copy:
+        elif keep_copy and self._has_room_for(tensors):
             self._copies.append(([_packed(tensor).clone() for tensor in tensors], self._errors[key]))
         return self._errors[key]
+
+    def _has_room_for(self, tensors: list[Tensor]) -> bool:
+        count = len(self._copies) + 1
+        return count <= MOST_COPIES and count * sum(tensor.nbytes for tensor in tensors) <= MOST_COPIED_BYTES
 
     def _forget_if_stricter(self) -> None:
         if self._revision != self._checker.revision:

@@ -129,18 +129,20 @@ class AttentionChecker(RowChecker):
     def _plain_results(self, row: int) -> list[Attended]:
         """Attend as plain PyTorch does, rounding each step to the query's dtype.
 
-        With few heads it does so several times, on shifted grids, which gives other rounding errors.
+        It scales the logits in one trial and the query in the next. With few heads there are more trials, on
+        shifted grids, which give other rounding errors.
         """
         call, request = self._call, self._request_of[row]
         query, keys = call.queries(row), call.keys(request, call.selected(request, row))
-        latent = query[:, :LATENT_DIM] @ keys[:, :LATENT_DIM].T
-        rope = query[:, LATENT_DIM:] @ keys[:, LATENT_DIM:].T
-        trials = ceil_div(PLAIN_HEADS, len(self.sample) * call.heads)
+        trials = max(2, ceil_div(PLAIN_HEADS, len(self.sample) * call.heads))
         results = []
         for trial in range(trials):
-            rounded = partial(_rounded, dtype=call.query.dtype, shift=2 ** (-trial / trials))
-            attended = call.weigh(rounded(call.scale * rounded(rounded(latent) + rounded(rope))), keys)
-            results.append(Attended(*map(rounded, attended)))
+            rounded = partial(_rounded, dtype=call.query.dtype, shift=2 ** (-(trial // 2) * 2 / trials))
+            left = rounded(call.scale * query) if trial % 2 else query
+            latent = rounded(left[:, :LATENT_DIM] @ keys[:, :LATENT_DIM].T)
+            dots = rounded(latent + rounded(left[:, LATENT_DIM:] @ keys[:, LATENT_DIM:].T))
+            logits = dots if trial % 2 else rounded(call.scale * dots)
+            results.append(Attended(*map(rounded, call.weigh(logits, keys))))
         return results
 
 
