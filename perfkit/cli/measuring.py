@@ -68,6 +68,8 @@ def sweep(
     reuse: Reuse = False,
 ) -> None:
     """Check and time variants on a workload. Exits with 1 if one is wrong or fails, or none is timed."""
+    from perfkit.stats.codes import why_withheld
+
     chosen = [_variant(text, "sweep") for text in variant] if variant else None
     listed, effort = _cases(cases, only, kernels, "sweep"), pk.Effort(budget_s=budget_s)
     how: dict[str, Any] = {
@@ -83,7 +85,7 @@ def sweep(
     for case, rows in compared.groupby("case", sort=False):
         columns = ["variant", "status", "time_us", "speedup", "speedup_lo", "speedup_hi", "verdict"]
         show(f"{case}\n{as_text(rows, columns)}\n")
-    show(pk.findings.status(results))
+    show(pk.findings.status(results), *why_withheld(compared))
     if (results["reason_code"] == "too_slow").any():
         show("For the calls that are too slow here, raise --budget-s, or shorten q_len in the workload.")
     states = set(results["status"])

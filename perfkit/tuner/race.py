@@ -152,8 +152,9 @@ def _is_confirming_over(timed: Timed, is_late: bool) -> bool:
         return is_late and (not is_large or is_hopeless or gain.pairs >= WAITING_ROUNDS)
     is_precise = math.log(gain.speedup_hi / gain.speedup_lo) <= GAIN_PRECISION * abs(math.log(gain.speedup))
     # On a noisy machine, stopping at the deadline would lose such a gain.
-    is_large_but_unproven = is_large and gain.speedup_lo < math.sqrt(LARGE_GAIN)
-    return is_precise or gain.speedup_hi < MIN_GAIN or (is_late and not is_large_but_unproven)
+    is_proven = gain.verdict == "faster"
+    is_large_but_unproven = is_large and not (is_proven and gain.speedup_lo >= math.sqrt(LARGE_GAIN))
+    return (is_precise and is_proven) or gain.speedup_hi < MIN_GAIN or (is_late and not is_large_but_unproven)
 
 
 def _contenders(timed: Timed) -> set[Variant]:

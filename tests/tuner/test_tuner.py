@@ -417,4 +417,5 @@ def test_a_slow_kernel_keeps_to_the_budget_and_gets_a_verdict(clocked, call_s):
     clock = clocked(lambda tiling, _: 1e6 * call_s * (1 if tiling.rows == 32 else 0.8))
     tuning = tune(budget_s=30)
     assert tuning.speedup == pytest.approx(1.25, rel=0.02)
-    assert clock.now_s < 30 * 1.1 + 10 * call_s
+    # The default's checks, warm-up and first sample come before the budget starts.
+    assert clock.now_s < 30 * 1.1 + 11 * call_s
