@@ -36,6 +36,8 @@ bench: install
 	$(RUN) benchmarks.read_profile
 	$(RUN) benchmarks.device_kernels
 	$(RUN) benchmarks.fit_published
+	$(RUN) benchmarks.result_check
+	$(RUN) benchmarks.sweep_start
 	$(RUN) benchmarks.tuner
 
 # Refreshes the outputs that are committed in notebooks/.

@@ -60,8 +60,8 @@ def load(path: StorePath, *, history: bool = False) -> pd.DataFrame:
 
 
 def table_of(records: Sequence[Record]) -> pd.DataFrame:
-    """Calls in the order of their first record, and each call's rows in the order that it returned them."""
-    calls = {call: number for number, call in enumerate(dict.fromkeys(record.call for record in records))}
+    """The newest call comes last, and each call's rows are in the order that it returned them."""
+    calls = {record.call: number for number, record in enumerate(records)}
     placed = [
         ((calls[record.call], place), row)
         for record in records

@@ -14,7 +14,8 @@ class Effort:
     """When sampling stops, for each case.
 
     It stops when every median is known to ± `precision`, though not before `min_rounds` nor after
-    `max_rounds`. A variant leaves early once it has used `budget_s`, and is skipped if one call would.
+    `max_rounds`. A variant leaves once it has used `budget_s` and has the 7 rounds that a verdict needs.
+    It is skipped if one call would use `budget_s`.
     One that gives no answer for `timeout_s`, compiling included, fails. Unset, that is 60 s or 12 budgets.
     """
 

@@ -60,10 +60,13 @@ def listing(name: str, items: Iterable[str]) -> str:
 
 
 def settings_of(rows: pd.DataFrame) -> str:
-    """The device, cache mode and timer as arguments, where the table has them."""
+    """The device, cache mode, timer and tolerance as arguments, where the table has them."""
     known = {name: rows[name].dropna().unique() for name in ("device", "cache", "timer") if name in rows}
     known = {name: str(values[0]).partition(":")[0] for name, values in known.items() if len(values)}
-    return "".join(f", {name}={value!r}" for name, value in known.items() if value)
+    arguments = [f", {name}={value!r}" for name, value in known.items() if value]
+    if "tolerance" in rows and rows["tolerance"].notna().any():
+        arguments.append(f", tolerance={float(rows['tolerance'].max())!r}")
+    return "".join(arguments)
 
 
 def rerun(rows: pd.DataFrame, *lines: str, imports: Sequence[str] = ()) -> list[str | Code]:
