@@ -19,6 +19,7 @@ from perfkit.measure.rows import without_env_values
 from perfkit.profiles.passes import Counters, counter_groups, merge_passes
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.read import read_profile
+from perfkit.snapshot.caller import Caller
 from perfkit.specs import Case
 from perfkit.workers.handle import RequestFailed
 from perfkit.workers.operator_packages import variables_with
@@ -81,7 +82,8 @@ def _job(case: Case, variant: Variant, device: str, calls: int) -> _Job:
     kernel = find_kernel(type(case), variant.name, device.partition(":")[0], case.op)
     build_tiling(kernel.tiling, variant, case.op)
     variables = variables_with(variant.env)
-    snapshots = Snapshots(LocalLauncher(device), checked_settings(_OP, "warm", None, None, None, 0, None))
+    settings = checked_settings(_OP, "warm", None, None, None, 0, None)
+    snapshots = Snapshots(LocalLauncher(device), settings, Caller())
     try:
         copies = (
             snapshots.case_to_send(case),

@@ -14,7 +14,7 @@ from perfkit.measure.rows import job_columns, with_env_values, without_env_value
 from perfkit.plain import digest, plain
 from perfkit.privacy import unmasked
 from perfkit.results import Row, Status
-from perfkit.snapshot.take import Fingerprint
+from perfkit.snapshot.contents import Fingerprint
 from perfkit.store.file import Record, Store, StorePath, table_of
 from perfkit.store.resume import StoredRuns
 from perfkit.workers.handle import Launcher

@@ -22,6 +22,7 @@ from perfkit.measure.recorder import Recorder
 from perfkit.measure.run import measure
 from perfkit.measure.scheduler import Share, share
 from perfkit.profiles.passes import Counters
+from perfkit.snapshot.caller import Caller
 from perfkit.specs import Case
 from perfkit.store.file import StorePath
 from perfkit.workers.handle import Launcher
@@ -79,9 +80,12 @@ def sweep(
     recorder = Recorder(
         "sweep", store, launchers, call, checked_tags(tags, "sweep"), reuse, retry, len(groups)
     )
+    caller = Caller()
 
     def serve(launcher: Launcher, device_groups: Share[list[Case]]) -> None:
-        with open_session(launcher, settings, chosen, store is not None, device_groups.has_work) as session:
+        with open_session(
+            launcher, settings, caller, chosen, store is not None, device_groups.has_work
+        ) as session:
             for group in device_groups:
                 jobs = [
                     (case, variant) for case in group for variant in chosen or variants_on(case, session.kind)

@@ -14,6 +14,7 @@ import torch
 from numba.core.dispatcher import Dispatcher
 
 from perfkit.snapshot import torch_operators
+from perfkit.snapshot.contents import Snapshot
 from perfkit.snapshot.imports import fresh_globals, import_users_modules
 from perfkit.snapshot.libraries import LibraryVariables, is_users_library, loaded_libraries, path_of
 from perfkit.snapshot.origins import is_installed
@@ -22,7 +23,6 @@ from perfkit.snapshot.placeholders import ModuleNeeded, NotCopied
 from perfkit.snapshot.shared import Attributes, ModuleValues, ProcessSettings, SharedState
 from perfkit.snapshot.survey import Survey
 from perfkit.snapshot.switching import Switch
-from perfkit.snapshot.take import Snapshot
 from perfkit.snapshot.torch_settings import TorchSettings
 
 Result = TypeVar("Result")

@@ -56,6 +56,10 @@ class Survey:
         self._waiting: list[Place] = []
         self._obstacle = ""
 
+    @property
+    def size(self) -> int:
+        return len(self.names) + len(self.installed) + len(self.globals)
+
     def add(self, value: Any) -> tuple[str, str]:
         """Returns the value's digest, which leaves out its globals, and what in it cannot be copied."""
         result = self.digest_of(value)
@@ -178,8 +182,9 @@ class Survey:
 
     def _want_home(self, value: Any, namespace: Namespace) -> None:
         """Also copy the global that holds a function or a class, since an `env` may replace that."""
-        if namespace.get(value.__name__) is value and not is_installed(key_of(namespace)):
-            self._want(key_of(namespace), namespace, [value.__name__])
+        name, key = value.__name__, key_of(namespace)
+        if namespace.get(name) is value and not is_installed(key):
+            self._want(key, namespace, [name])
 
     def _want_all(self, key: str, namespace: Namespace) -> None:
         self.modules.add(key)

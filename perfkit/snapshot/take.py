@@ -5,89 +5,33 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 from perfkit.plain import digest
 from perfkit.snapshot import torch_operators
+from perfkit.snapshot.caller import Caller
+from perfkit.snapshot.contents import Fingerprint, Snapshot
 from perfkit.snapshot.imports import Imported, imported_value
-from perfkit.snapshot.libraries import LibraryVariables, is_users_library, loaded_libraries
+from perfkit.snapshot.libraries import is_users_library
 from perfkit.snapshot.objects import Recipe
 from perfkit.snapshot.origins import (
-    file_of,
     is_installed,
     is_module,
     is_third_party,
     package_of,
-    users_modules,
 )
-from perfkit.snapshot.patches import Patch, named_owners, patches_in, renamed_functions
+from perfkit.snapshot.patches import Patch, named_owners, renamed_functions
 from perfkit.snapshot.pickling import Pickler, module_for
 from perfkit.snapshot.placeholders import ADVICE, Missing, NotCopied
-from perfkit.snapshot.shared import SCALARS, ModuleValues, is_same
+from perfkit.snapshot.shared import SCALARS
 from perfkit.snapshot.survey import Place, Survey, names_in
-from perfkit.snapshot.torch_settings import COMPILER_CONFIGS, THREADS, TorchSettings
+from perfkit.snapshot.torch_settings import COMPILER_CONFIGS
+from perfkit.snapshot.with_env import changed_values, set_by_env
 
 # Another machine has its own value for these.
 _OF_THE_MACHINE = re.compile(r".*(PATH|HOME|VISIBLE_DEVICES)|PWD|USER")
-
-
-class Fingerprint(NamedTuple):
-    """A digest of all the code and settings in a snapshot, and whether any of the code is the user's."""
-
-    digest: str
-    has_users_code: bool
-
-
-@dataclass
-class Snapshot:
-    """What `restore.Copy` needs. `pickled` has the value, the globals, the patches and torch's settings."""
-
-    pickled: bytes = b""
-    namespaces: list[str] = field(default_factory=list)
-    modules: list[str] = field(default_factory=list)
-    """The user's modules that are copied whole."""
-    files: dict[str, str] = field(default_factory=dict)
-    """Of every module of the user's that the caller has loaded."""
-    imports: list[str] = field(default_factory=list)
-    code_digests: dict[Place, str] = field(default_factory=dict)
-    names: set[str] = field(default_factory=set)
-    variables: dict[str, str] = field(default_factory=dict)
-    module_values: dict[str, dict[str, Any]] = field(default_factory=dict)
-    library_values: dict[str, dict[str, Any]] = field(default_factory=dict)
-    uses_libraries: bool = False
-    replaced_libraries: list[str] = field(default_factory=list)
-    operators: torch_operators.Operators = field(default_factory=torch_operators.Operators)
-    named_files: list[str] = field(default_factory=list)
-    assigned_names: set[str] = field(default_factory=set)
-    assigns_globals: bool = False
-
-
-class Caller:
-    """This process's shared state. It is read once, and serves every variant of a sweep."""
-
-    def __init__(self) -> None:
-        self.settings = TorchSettings().read()
-        # A worker gets its thread count when it starts.
-        del self.settings[THREADS]
-        self.modules, self.libraries = users_modules(), loaded_libraries()
-        self.files = {name: file_of(module) for name, module in self.modules.items() if name != "__main__"}
-        self._patches: dict[str, list[Patch]] = {}
-        self._values: dict[str, dict[str, Any]] = {}
-
-    def patches(self, packages: Collection[str]) -> Iterator[Patch]:
-        for package in sorted(packages):
-            if package not in self._patches:
-                self._patches[package] = list(patches_in(package))
-            yield from self._patches[package]
-
-    def values(self, name: str) -> dict[str, Any]:
-        """Of a third party's module, or of a library by its path."""
-        if name not in self._values:
-            self._values[name] = (LibraryVariables if name in self.libraries else ModuleValues)(name).read()
-        return self._values[name]
 
 
 class Snapshotter:
@@ -112,9 +56,12 @@ class Snapshotter:
         self._digests = {self._add(value, "the function")}
         for name in modules:
             survey.add(sys.modules[name])
-        size = -1
-        while size != (size := len(survey.names) + len(survey.installed) + len(survey.globals)):
+        # What a name reaches has names too.
+        while True:
+            size = survey.size
             self._follow_names()
+            if survey.size == size:
+                break
 
     def importable(self) -> list[str]:
         """The user's modules in the snapshot that have a file."""
@@ -134,13 +81,13 @@ class Snapshotter:
     def snapshot(self, plain: Imported | None = None, with_env: Imported | None = None) -> Snapshot:
         """With an `env`, give the result of importing `importable()` without its variables and with them."""
         survey, caller = self._survey, self._caller
-        from_import = self._set_by_env(plain, with_env) if plain and with_env else set()
+        from_import = set_by_env(survey, self._env, plain, with_env) if plain and with_env else set()
         settings, module_values = self._settings(), self._module_values()
         if plain:
-            # What the caller has not changed is left to the variables.
-            settings = _changed(settings, plain.settings)
+            settings = changed_values(settings, plain.settings)
             module_values = {
-                name: _changed(values, plain.values.get(name, {})) for name, values in module_values.items()
+                name: changed_values(values, plain.values.get(name, {}))
+                for name, values in module_values.items()
             }
         self._add(settings, "one of torch's settings")
         return Snapshot(
@@ -231,23 +178,6 @@ class Snapshotter:
         # Setting these imports the compiler, which takes seconds.
         return {name: value for name, value in settings.items() if name not in COMPILER_CONFIGS}
 
-    def _set_by_env(self, plain: Imported, with_env: Imported) -> set[Place]:
-        """The globals that the variables decide."""
-        survey, places = self._survey, set()
-        for function in survey.functions:
-            # Such a function may keep a variable's value in a global when it is first called.
-            if names_in(function.__code__, "LOAD_CONST") & set(self._env):
-                home = str(function.__globals__.get("__name__"))
-                places |= {(home, name) for name in names_in(function.__code__, "STORE_GLOBAL")}
-        for place, callers in survey.digests.items():
-            if plain.digests.get(place) == with_env.digests.get(place) or place in plain.varying:
-                continue
-            if callers != plain.digests.get(place):
-                reason = "is set both in the caller and by the variant's env. Reload the module, or drop one"
-                raise NotCopied(f"{'.'.join(place)} {reason}")
-            places.add(place)
-        return places & plain.digests.keys()
-
     def _code_digests(self) -> Iterator[tuple[Place, str]]:
         """Of the functions that a module's file defined. With them a worker can tell that it was edited."""
         for (key, name), value in self._survey.globals.items():
@@ -314,7 +244,3 @@ def _assign(key: str, name: str, value: Any) -> None:
 
 def _is_inert(value: Any) -> bool:
     return type(value) in (*SCALARS, FunctionType) or is_module(value)
-
-
-def _changed(values: Mapping[str, Any], fresh: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if not is_same(value, fresh.get(name))}

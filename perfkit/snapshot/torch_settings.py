@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numba
 import torch
 from numba.np.ufunc import parallel
+from torch.backends import mha
 
 from perfkit.snapshot.shared import Opaque, SharedState, is_same
 
@@ -84,6 +85,7 @@ def _of_torch() -> Iterator[tuple[str, Setting]]:
     yield "function and dispatch modes", Setting(_modes)
     yield "deterministic", Setting(torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode)
     yield "anomaly detection", Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled)
+    yield "attention fast path", Setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled)
     # torch has no getter for this, but it applies to Python's arithmetic too.
     yield "flush denormal", Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal)
     for name in COMPILER_CONFIGS:

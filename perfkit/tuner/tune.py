@@ -11,6 +11,7 @@ from perfkit.measure.arguments import Tags, checked_cases, checked_launchers, ch
 from perfkit.measure.recorder import Recorder
 from perfkit.measure.sweep import progress_bar
 from perfkit.results import ReasonCode
+from perfkit.snapshot.caller import Caller
 from perfkit.specs import Case
 from perfkit.store.file import StorePath
 from perfkit.tuner.runner import Runner
@@ -79,7 +80,7 @@ def tune(
         progress_bar(
             progress, total=100, desc=f"tune {default.label}", bar_format="{l_bar}{bar}| {elapsed}"
         ) as bar,
-        open_session(launcher, settings, [default], store is not None) as session,
+        open_session(launcher, settings, Caller(), [default], store is not None) as session,
     ):
         search = Search(Runner(session, recorder, cases), default, budget_s)
         tilings = search.start()

@@ -7,13 +7,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-import torch
-
 from perfkit.devices.sampling import Sample, let_threads_rest
 from perfkit.errors import ContractError
 from perfkit.kernels import Kernel, Variant, find_kernel
 from perfkit.plain import plain
 from perfkit.results import ReasonCode, Status
+from perfkit.snapshot.caller import Caller
 from perfkit.snapshot.placeholders import ModuleNeeded, WorkerNeeded
 from perfkit.specs import Case
 from perfkit.workers.handle import HOUSEKEEPING_S, Env, Launcher, RequestFailed, WorkerHandle, WorkerLost
@@ -39,12 +38,13 @@ class _Running:
 def open_session(
     launcher: Launcher,
     settings: Settings,
+    caller: Caller,
     variants: Sequence[Variant],
     records_reads: bool,
     is_wanted: Callable[[], bool] = lambda: True,
 ) -> Iterator["Session"]:
     with launcher.claim(is_wanted):
-        session = Session(launcher, settings, records_reads)
+        session = Session(launcher, settings, caller, records_reads)
         try:
             session.start(variants)
             yield session
@@ -55,12 +55,12 @@ def open_session(
 class Session:
     """Variants share a worker, unless one has an `env` or has changed something that cannot be undone."""
 
-    def __init__(self, launcher: Launcher, settings: Settings, records_reads: bool) -> None:
+    def __init__(self, launcher: Launcher, settings: Settings, caller: Caller, records_reads: bool) -> None:
         self.kind, self.settings, self.timeout_s = launcher.kind, settings, settings.effort.step_timeout_s
-        self.snapshots = Snapshots(launcher, settings)
+        self.snapshots = Snapshots(launcher, settings, caller)
         self.failures: dict[Job, Outcome] = {}
         """Why a job's last sample failed."""
-        self._launcher, self._records_reads = launcher, records_reads
+        self._launcher, self._threads, self._records_reads = launcher, caller.threads, records_reads
         self._workers: dict[Env | Variant, _Running] = {}
         self._descriptions: dict[Env, Description] = {}
         self._alone: set[Variant] = set()
@@ -309,7 +309,7 @@ class Session:
         worker = self._launch(variant)
         if worker.description is None:
             sets_threads = any(name.endswith("_NUM_THREADS") for name in variant.env)
-            threads = torch.get_num_threads() if self._launcher.is_local and not sets_threads else None
+            threads = self._threads if self._launcher.is_local and not sets_threads else None
             with self._using(worker) as handle:
                 worker.description = handle.call(HOUSEKEEPING_S, Worker.describe, threads)
             self._descriptions.setdefault(env_of(variant), worker.description)

@@ -3,16 +3,17 @@
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 from perfkit.kernels import Kernel, Variant
 from perfkit.plain import digest
 from perfkit.results import ReasonCode
+from perfkit.snapshot.caller import Caller
+from perfkit.snapshot.contents import Fingerprint, Snapshot
 from perfkit.snapshot.imports import Imported
 from perfkit.snapshot.origins import is_installed
 from perfkit.snapshot.placeholders import ADVICE, NotCopied
 from perfkit.snapshot.restore import Context
-from perfkit.snapshot.take import Caller, Fingerprint, Snapshot, Snapshotter
+from perfkit.snapshot.take import Snapshotter
 from perfkit.specs import Case
 from perfkit.workers.handle import (
     HOUSEKEEPING_S,
@@ -33,15 +34,11 @@ def env_of(variant: Variant) -> Env:
 
 
 class Snapshots:
-    def __init__(self, launcher: Launcher, settings: Settings) -> None:
-        self._launcher, self._settings = launcher, settings
+    def __init__(self, launcher: Launcher, settings: Settings, caller: Caller) -> None:
+        self._launcher, self._settings, self._caller = launcher, settings, caller
         self._imported: dict[object, Imported] = {}
         self._fingerprints: dict[object, Fingerprint] = {}
         self._asked: set[tuple[str, Variant]] = set()
-
-    @cached_property
-    def _caller(self) -> Caller:
-        return Caller()
 
     def case_to_send(self, case: Case) -> Snapshot | Context:
         if not self._launcher.is_isolated:

@@ -23,10 +23,10 @@ from perfkit.kernels import Kernel, Variant, find_kernel
 from perfkit.kernels.variant import build_tiling
 from perfkit.plain import plain
 from perfkit.results import ReasonCode
+from perfkit.snapshot.contents import Snapshot
 from perfkit.snapshot.imports import Imported, describe_imports
 from perfkit.snapshot.placeholders import NotCopied
 from perfkit.snapshot.restore import Context, Copy
-from perfkit.snapshot.take import Snapshot
 from perfkit.specs import Case
 from perfkit.specs.accuracy import Mismatch
 from perfkit.workers import dependencies
@@ -73,14 +73,17 @@ class Worker:
     def _reads(self) -> dependencies.Reads:
         return dependencies.Reads()
 
-    def describe(self, threads: int | None) -> Description:
+    def describe(self, threads: tuple[int, int] | None) -> Description:
+        """`threads` is the number that torch is to use within an operator, and between operators."""
         device, groups = self.device, self._settings.counter_groups
         timer = device.timers[0] if self._settings.timer is None else self._settings.timer
         require_among("sweep", "timer", timer, device.timers)
         if device.kind == "npu":
             require_exported_packages()
-        if threads not in (None, torch.get_num_threads()):
-            torch.set_num_threads(threads)
+        if threads and threads[0] != torch.get_num_threads():
+            torch.set_num_threads(threads[0])
+        if threads and threads[1] != torch.get_num_interop_threads():
+            torch.set_num_interop_threads(threads[1])
         columns = {"device": device.name, "chip": device.chip, "timer": timer, **device.software()}
         return Description(
             columns | {"torch_threads": torch.get_num_threads(), "cache": self._settings.cache},

@@ -15,6 +15,7 @@ from perfkit.devices.npu import Npu
 from perfkit.errors import Unavailable
 from perfkit.kernels import find_kernel
 from perfkit.profiles.passes import GROUPS
+from perfkit.snapshot.torch_settings import TorchSettings
 from perfkit.specs.quant import HIFLOAT8_NAMES
 from perfkit.specs.tensors import copied
 
@@ -70,4 +71,21 @@ assert states["npu"] == "missing"
 assert Npu("npu", 0).software()["torch_npu_version"].startswith("2.13.0")
 properties = dir(torch_npu._C._NPUDeviceProperties)
 assert {"name", "cube_core_num", "vector_core_num", "L2_cache_size"} <= set(properties), properties
+
+# A variant gets the caller's options, and the worker gets its own back. Setting them needs no device.
+torch_settings, npu = TorchSettings(), torch_npu.npu
+before = torch_settings.read()
+npu.set_compile_mode(jit_compile=True)
+npu.set_option({"ACL_PRECISION_MODE": "must_keep_origin_dtype"})
+npu.config.allow_internal_format, npu.matmul.allow_hf32, npu.conv.allow_hf32 = True, True, False
+npu.set_task_queue_enable(2)
+torch.set_autocast_enabled("npu", True)
+callers = torch_settings.read()
+assert len(torch_settings.differences(callers, before)) == 7
+for wanted, is_set in ((before, False), (callers, True)):
+    torch_settings.update(wanted, torch_settings.read())
+    assert (npu.matmul.allow_hf32, npu.get_task_queue_enable() == 2) == (is_set, is_set)
+    assert torch_settings.read() == wanted
+inspect.signature(npu.set_stream_limit).bind("stream", 1, 2)
+inspect.signature(npu.get_stream_limit).bind("stream")
 print("bound")

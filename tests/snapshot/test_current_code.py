@@ -2,11 +2,13 @@
 
 import importlib
 import sys
+import threading
 
 import pytest
 import torch
 
 import perfkit as pk
+from perfkit.workers.process import LocalLauncher
 from tests.brief import sweep
 from tests.snapshot.probes import Probe
 
@@ -178,6 +180,12 @@ def test_torchs_settings_are_the_callers():
         torch.set_default_dtype(torch.float32)
         torch.set_flush_denormal(False)
     assert probe.in_worker() == before
+
+
+def test_the_calling_threads_settings_reach_every_device():
+    probe = Probe("torch.is_grad_enabled()", "import torch")
+    with torch.no_grad():
+        assert probe.in_worker(device=["cpu", LocalLauncher("cpu", threading.Lock())]) == "False"
 
 
 def test_a_mode_that_cannot_be_copied_is_named():

@@ -152,7 +152,8 @@ def test_an_extension_module(project, build):
 def test_torchs_namespaces_and_perfkits_operators_can_be_named():
     top = "import torch, perfkit as pk\naten, x = torch.ops.aten, torch.ones(1)\nneg = aten.neg.default"
     probe = Probe(
-        "torch.ops.aten.abs(x), aten.neg(x), neg(x), torch.backends.cudnn.enabled, pk.ops.polar(x, x, variant='vendor')",
+        "torch.ops.aten.abs(x), aten.neg(x), neg(x), torch.backends.cudnn.enabled, "
+        "pk.ops.polar(x, x, variant='vendor')",
         top,
     )
     assert probe.in_worker() == probe.here()

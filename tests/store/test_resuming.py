@@ -36,7 +36,8 @@ def interrupt(store):
 
 
 def register(source="pass", **names):
-    cell = f"import os, subprocess, torch\ndef kernel(abs, angle):\n    {source}\n    return torch.polar(abs, angle)"
+    body = f"    {source}\n    return torch.polar(abs, angle)"
+    cell = f"import subprocess, torch\ndef kernel(abs, angle):\n{body}"
     exec(cell, names := {"__name__": "__main__", **names})
     pk.register(pk.Polar, "mine", names["kernel"])
     return names
@@ -147,7 +148,8 @@ def test_a_failed_row_is_tried_again(store, tmp_path):
 CELL = """
 import dataclasses, enum, functools, numba, numpy, torch
 import perfkit as pk
-from perfkit.snapshot.take import Caller, Snapshotter
+from perfkit.snapshot.caller import Caller
+from perfkit.snapshot.take import Snapshotter
 SCALE, TABLE, NAMES = 1, torch.ones(3), {"a", "b", "c"}
 WEIGHTS = numpy.arange(4)
 class Order(enum.Enum):

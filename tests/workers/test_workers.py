@@ -312,7 +312,8 @@ def mine(abs, angle, tiling):
 pk.register(pk.Polar, "mine", mine, Tiling)
 pk.register(pk.Polar, "crash", lambda abs, angle: ctypes.string_at(0))
 variants = [pk.Variant("mine", order=Order.FORWARD), "crash"]
-first, again = (pk.sweep(pk.Polar((9,), (9,)), variants, "cpu", store="run.jsonl", reuse=True) for _ in range(2))
+case = pk.Polar((9,), (9,))
+first, again = (pk.sweep(case, variants, "cpu", store="run.jsonl", reuse=True) for _ in range(2))
 assert first["status"].tolist() == ["ok", "failed"], first["reason"].tolist()
 first.equals(again)
 """
