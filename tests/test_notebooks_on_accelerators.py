@@ -26,6 +26,7 @@ TARGETS = [
 def dry_row(case, variant, device, target):
     row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns(), "status": "ok"}
     row |= {"device": device, "chip": target.name, "origin": "measured", "cache": "cold", "run": "one"}
+    row["definition"] = variant.definition
     try:
         arguments = case.operator.check(case.outline(), target.name if target.is_npu else None, False)
         with aiming_at(target):

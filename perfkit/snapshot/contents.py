@@ -25,6 +25,9 @@ class Snapshot:
     files: dict[str, str] = field(default_factory=dict)
     """Of every module of the user's that the caller has loaded."""
     imports: list[str] = field(default_factory=list)
+    must_be_equal: dict[Place, tuple[str, str]] = field(default_factory=dict)
+    """For each global that comes from an import: the caller's digest of it, and what to say if it differs."""
+    with_caches: bool = True
     code_digests: dict[Place, str] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
     variables: dict[str, str] = field(default_factory=dict)

@@ -5,7 +5,7 @@ import importlib.util
 import random
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -27,12 +27,11 @@ _imported: dict[str, ModuleType] = {}
 
 @dataclass
 class Imported:
-    """What a process has after importing some modules. `varying` globals differ from import to import."""
+    """What a process has after importing some modules. `summaries` are those of `Survey.summary_of`."""
 
-    digests: dict[Place, str]
+    summaries: dict[Place, list[int]]
     values: dict[str, dict[str, Any]]
     settings: dict[str, Any]
-    varying: set[Place] = field(default_factory=set)
 
 
 def import_users_modules(names: Collection[str], files: Mapping[str, str]) -> None:
@@ -53,14 +52,11 @@ def import_users_modules(names: Collection[str], files: Mapping[str, str]) -> No
             fresh_globals.setdefault(name, dict(vars(_imported[name])))
 
 
-def imported_value(
-    key: str, name: str, expected: str = "", reason: str = "", with_caches: bool = False
-) -> Any:
-    """A global of an imported module. With an `expected` digest, it is a placeholder if it has another."""
+def imported_value(key: str, name: str) -> Any:
+    """A global of an imported module."""
     if name not in fresh_globals[key]:
-        return Missing(reason or f"{key} has no {name} under the variant's env")
-    value = fresh_globals[key][name]
-    return Missing(reason) if expected and Survey(with_caches).digest_of(value)[0] != expected else value
+        return Missing(f"a new import of {key} has no {name}")
+    return fresh_globals[key][name]
 
 
 def describe_imports(
@@ -76,14 +72,14 @@ def describe_imports(
         importlib.import_module(package)
     sys.modules.update(_imported)
     survey = Survey(with_caches=False)
-    digests = {
-        (module, name): survey.digest_of(value)[0]
+    summaries = {
+        (module, name): survey.summary_of(value)
         for module in users
         for name, value in fresh_globals[module].items()
         if not name.startswith("__")
     }
     values = {name: ModuleValues(name).read() for name in third_party if name in sys.modules}
-    return Imported(digests, values, settings)
+    return Imported(summaries, values, settings)
 
 
 class _Finder:

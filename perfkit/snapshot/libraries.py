@@ -1,6 +1,8 @@
 """The C libraries in a process, and their global variables."""
 
+import _ctypes
 import ctypes
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -14,8 +16,8 @@ from perfkit.snapshot.origins import INSTALLED
 from perfkit.snapshot.shared import Opaque, SharedState
 
 _DELETED = " (deleted)"
-_SYMBOL_TABLE, _OBJECT = 2, 1
-_LINK_MAP = 2
+_SYMBOL_TABLE, _OBJECT, _THREAD_LOCAL = 2, 1, 6
+_LINK_MAP, _THREAD_LOCAL_ID = 2, 9
 # An extension's module and type definitions are at least this large, and hold reference counts.
 _PYTHON_TABLE_BYTES = 96
 # What compilers and Python's binding generators keep for themselves.
@@ -45,6 +47,11 @@ def loaded_libraries() -> dict[str, bool]:
     return {part.path: part.is_replaced for part in mappings() if re.search(r"\.so(\.|$)", part.path)}
 
 
+def is_address(value: Any) -> bool:
+    """Whether a number points into this process, as the handle that a C function returned does."""
+    return type(value) is int and value > 2**40 and any(part.start <= value < part.end for part in mappings())
+
+
 def is_users_library(path: str) -> bool:
     return not path.startswith((*INSTALLED, "/usr/local/cuda", "/usr/local/Ascend/", "/memfd:"))
 
@@ -71,7 +78,10 @@ class LibraryVariables(SharedState):
         self.name = path
         self._remap()
         base = next(part.start for part in self._mappings if part.path == path)
-        self._places = {name: (base + offset, size) for name, offset, size in _variables_in(path)}
+        self._places = {
+            name: (_thread_local_address(path, offset) if is_thread_local else base + offset, size)
+            for name, offset, size, is_thread_local in _variables_in(path)
+        }
         self._seen: dict[str, tuple[bytes, Any]] = {}
 
     def read(self) -> dict[str, Any]:
@@ -104,12 +114,20 @@ class LibraryVariables(SharedState):
         return Opaque("data with an address", words.tobytes() + content[words.nbytes :])
 
 
+def _thread_local_address(path: str, offset: int) -> int:
+    index = (ctypes.c_size_t * 2)(0, offset)
+    _dlinfo()(ctypes.c_void_p(_ctypes.dlopen(path, os.RTLD_NOLOAD)), _THREAD_LOCAL_ID, index)
+    address_of = ctypes.pythonapi["__tls_get_addr"]
+    address_of.restype = ctypes.c_size_t
+    return int(address_of(index))
+
+
 def _words(content: bytes) -> np.ndarray:
     return np.frombuffer(content, np.uint64, len(content) // 8)
 
 
-def _variables_in(path: str) -> Iterator[tuple[str, int, int]]:
-    """The name, offset and size of each variable in a 64-bit ELF file's `.data` and `.bss`."""
+def _variables_in(path: str) -> Iterator[tuple[str, int, int, bool]]:
+    """Each variable in a 64-bit ELF file: its name, offset and size, and whether each thread has its own."""
     file = Path(path).read_bytes()
     (table,) = struct.unpack_from("<Q", file, 0x28)
     size, count, names_section = struct.unpack_from("<3H", file, 0x3A)
@@ -129,10 +147,11 @@ def _variables_in(path: str) -> Iterator[tuple[str, int, int]]:
     is_extension = b"PyInit_" in file
     if not symbols and not is_extension:
         # A stripped library names no variable, so each section counts as one.
-        yield from ((name, sections[number][3], sections[number][5]) for number, name in data.items())
+        yield from ((name, sections[number][3], sections[number][5], False) for number, name in data.items())
     for *_, start, length, names in symbols:
         for name, kind, _, section, address, size in struct.iter_unpack("<I2BH2Q", file[start:][:length]):
-            is_variable = kind & 15 == _OBJECT and section in data and size
+            is_thread_local = kind & 15 == _THREAD_LOCAL and section != 0
+            is_variable = size and (is_thread_local or (kind & 15 == _OBJECT and section in data))
             is_pythons = is_extension and data.get(section) == ".data" and size >= _PYTHON_TABLE_BYTES
             if is_variable and not is_pythons and not _NOT_A_SETTING.search(text(names, name)):
-                yield f"{text(names, name)} at {address:#x}", address, size
+                yield f"{text(names, name)} at {address:#x}", address, size, is_thread_local

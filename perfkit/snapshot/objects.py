@@ -1,17 +1,17 @@
 """How to copy the objects that kernels are made of, where pickle would fail or lose something."""
 
 import _ctypes
-import contextlib
+import contextvars
 import ctypes
 import functools
 import gc
 import importlib
 import importlib.util
-import io
 import linecache
 import operator
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
@@ -20,13 +20,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba.core.compiler import CompileResult
-from numba.core.dispatcher import Dispatcher
 from numba.core.serialize import ReduceMixin
 from torch._library.custom_ops import OPDEFS, CustomOpDef
 
 from perfkit.snapshot.libraries import path_of
-from perfkit.snapshot.origins import INSTALLED, file_of, is_extension, is_installed, is_module
+from perfkit.snapshot.numba_code import numba_recipe
+from perfkit.snapshot.origins import (
+    INSTALLED,
+    file_of,
+    is_extension,
+    is_installed,
+    is_module,
+    is_users_callable,
+)
 
 Recipe = tuple[Any, ...]
 """What `__reduce__` returns: a function and its arguments, and optionally a state and its setter."""
@@ -38,22 +44,27 @@ _LOCKS: dict[type, Any] = {type(threading.Lock()): threading.Lock, type(threadin
 def recipe_for(value: Any, with_caches: bool) -> Recipe | None:
     """None if pickle's own way is right. `with_caches` adds stored results and compiled Numba code."""
     kind = type(value)
-    if kind is torch.Tensor:
-        # Pickled directly, the newer dtypes such as float8 do not load.
-        torch.save(value, stream := io.BytesIO())
-        return _tensor, (stream.getvalue(),)
     if kind in _LOCKS:
         return _LOCKS[kind], ()
-    if kind is ThreadPoolExecutor and not value._initializer:
-        return ThreadPoolExecutor, (value._max_workers,)
+    if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return kind, (dict(value),)
+    if kind is threading.local:
+        return kind, (), vars(value), None, None, _set_state
+    if kind is contextvars.ContextVar:
+        return _context_variable, (
+            value.name,
+            contextvars.Context().run(_values_of, value),
+            _values_of(value),
+        )
+    if kind is ThreadPoolExecutor and "_initializer" in vars(value):
+        return kind, (value._max_workers, value._thread_name_prefix, value._initializer, value._initargs)
+    if _drops_state(kind):
+        return object.__new__, (kind,), dict(vars(value)), None, None, _set_state
     if kind is CachedFunction and not is_importable(value):
         state = vars(value), _stored_results(value) if with_caches else []
         return _cached, (value.cache_parameters(),), state, None, None, _fill_cached
     if issubclass(kind, ReduceMixin):
-        # Numba's own way would give the function a separate copy of its globals.
-        made = _numba_object, (value._reduce_class(), value._reduce_states())
-        has_code = with_caches and issubclass(kind, Dispatcher)
-        return (*made, _compiled_by_numba(value), None, None, _add_compiled) if has_code else made
+        return numba_recipe(value, with_caches)
     if kind.__name__ in ("JITFunction", "InterpretedFunction"):
         lines = linecache.getlines(value.fn.__code__.co_filename)
         names = "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline"
@@ -85,8 +96,35 @@ def _member(module: ModuleType, name: str) -> Any:
     return getattr(module, name)
 
 
-def _tensor(saved: bytes) -> torch.Tensor:
-    return torch.load(io.BytesIO(saved), weights_only=False)
+def _drops_state(kind: type) -> bool:
+    """Whether a `__getstate__` may leave out something that a call uses, such as a module's compiled code."""
+    method = getattr(kind, "__getstate__", None)
+    is_plain = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
+    if (
+        type(method) is not FunctionType
+        or not is_plain
+        or any(vars(base).get("__slots__") for base in kind.__mro__)
+    ):
+        return False
+    return method is torch.nn.Module.__getstate__ or is_users_callable(method)
+
+
+def _set_state(target: Any, state: dict[str, Any]) -> None:
+    vars(target).update(state)
+
+
+def _values_of(variable: contextvars.ContextVar[Any]) -> list[Any]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
+
+
+def _context_variable(name: str, default: list[Any], current: list[Any]) -> Any:
+    variable = contextvars.ContextVar(name, default=default[0]) if default else contextvars.ContextVar(name)
+    if current:
+        variable.set(current[0])
+    return variable
 
 
 def _triton_kernel(function: FunctionType, source_lines: list[str], options: dict[str, Any]) -> Any:
@@ -133,31 +171,6 @@ def _fill_cached(cached: Any, state: tuple[dict[str, Any], list[Any]]) -> None:
         cached.__wrapped__ = lambda *_, _result=result, **__: _result
         cached(*arguments, **keywords)
     vars(cached).update(attributes)
-
-
-def _numba_object(kind: Any, state: dict[str, Any]) -> Any:
-    return kind._rebuild(**state)
-
-
-def _compiled_by_numba(function: Any) -> tuple[Any, list[Any]]:
-    """Numba fixes the values of globals when it compiles, so compiling again could give other code."""
-    compiled = []
-    for result in function.overloads.values():
-        # These are the cases that Numba's own disk cache leaves out.
-        if not (result.lifted or result.objectmode or result.library.has_dynamic_globals):
-            with contextlib.suppress(RuntimeError):
-                compiled.append(result._reduce())
-    return function.targetctx.codegen().magic_tuple(), compiled
-
-
-def _add_compiled(function: Any, state: tuple[Any, list[Any]]) -> None:
-    processor, compiled = state
-    if compiled and not function.overloads and processor == function.targetctx.codegen().magic_tuple():
-        function.targetctx.refresh()
-        for parts in compiled:
-            result = CompileResult._rebuild(function.targetctx, *parts)
-            function.targetctx.insert_user_function(result.entry_point, result.fndesc, [result.library])
-            function.add_overload(result)
 
 
 def _for_module(value: Any) -> Recipe | None:

@@ -6,12 +6,14 @@ These bytes only pass between a caller and its own workers. None is stored.
 import builtins
 import io
 import sys
+from enum import Enum
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
+from perfkit.snapshot.arrays import Buffers, array_recipe
 from perfkit.snapshot.objects import Recipe, is_importable, recipe_for
 from perfkit.snapshot.origins import is_installed, is_module
 
@@ -21,6 +23,8 @@ _FUNCTION_FIELDS = (
     *("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"),
     *("__annotations__", "__dict__"),
 )
+
+_HOOK = "__init_subclass__"
 
 _modules: dict[str, ModuleType] = {}
 
@@ -64,10 +68,11 @@ def recipe(value: Any, with_caches: bool) -> Recipe | None:
         is_empty = repr(value).endswith("empty>")
         return _cell, (), {} if is_empty else {"cell_contents": value.cell_contents}, None, None, _set_fields
     if issubclass(kind, type) and is_copied(value):
-        make, arguments, *rest = _dynamic_class_reduce(value)
-        is_tracked = isinstance(arguments[-2], str)
-        # With its tracking id, cloudpickle would give all variants one class.
-        return make, (*arguments[:-2], None, None) if is_tracked else arguments, *rest
+        make, arguments, state, *_, fill = _dynamic_class_reduce(value)
+        members = {member.name: vars(member) for member in value} if issubclass(value, Enum) else {}
+        # With its tracking id, which is next to last, cloudpickle would give all variants one class.
+        untracked = (*arguments[:-2], None, None)
+        return _class, (make, untracked, value.__mro__[1:]), (state, fill, members), None, None, _fill_class
     return None
 
 
@@ -85,6 +90,25 @@ def _function(code: Any, home: ModuleType, closure: tuple[CellType, ...] | None)
     return FunctionType(code, vars(home), None, None, closure)
 
 
+def _class(make: Any, arguments: tuple[Any, ...], ancestors: tuple[type, ...]) -> type:
+    """Leaves out the user's `__init_subclass__`, which ran in the caller, maybe with arguments."""
+    hooks = {base: vars(base)[_HOOK] for base in ancestors if _HOOK in vars(base) and is_copied(base)}
+    for base in hooks:
+        delattr(base, _HOOK)
+    try:
+        return make(*arguments)
+    finally:
+        for base, hook in hooks.items():
+            setattr(base, _HOOK, hook)
+
+
+def _fill_class(kind: Any, contents: tuple[Any, Any, dict[str, dict[str, Any]]]) -> None:
+    state, fill, members = contents
+    fill(kind, state)
+    for name, attributes in members.items():
+        vars(kind[name]).update(attributes)
+
+
 def _cell() -> CellType:
     return CellType()
 
@@ -100,7 +124,8 @@ class Pickler(cloudpickle.Pickler):
     def __init__(self, stream: io.BytesIO, with_caches: bool, replacements: dict[int, Recipe]) -> None:
         super().__init__(stream)
         self._with_caches, self._replacements = with_caches, replacements
+        self._buffers: Buffers = {}
 
     def reducer_override(self, value: Any) -> Any:
-        chosen = self._replacements.get(id(value)) or recipe(value, self._with_caches)
-        return chosen or super().reducer_override(value)
+        chosen = self._replacements.get(id(value)) or array_recipe(value, self._buffers)
+        return chosen or recipe(value, self._with_caches) or super().reducer_override(value)

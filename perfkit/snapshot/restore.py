@@ -15,13 +15,13 @@ from numba.core.dispatcher import Dispatcher
 
 from perfkit.snapshot import torch_operators
 from perfkit.snapshot.contents import Snapshot
-from perfkit.snapshot.imports import fresh_globals, import_users_modules
+from perfkit.snapshot.imports import fresh_globals, import_users_modules, imported_value
 from perfkit.snapshot.libraries import LibraryVariables, is_users_library, loaded_libraries, path_of
 from perfkit.snapshot.origins import is_installed
 from perfkit.snapshot.pickling import module_for
 from perfkit.snapshot.placeholders import ModuleNeeded, NotCopied
 from perfkit.snapshot.shared import Attributes, ModuleValues, ProcessSettings, SharedState
-from perfkit.snapshot.survey import Survey
+from perfkit.snapshot.survey import Place, Survey
 from perfkit.snapshot.switching import Switch
 from perfkit.snapshot.torch_settings import TorchSettings
 
@@ -158,8 +158,18 @@ class Copy(Context):
         for (owner, name), value in patches.items():
             setattr(owner, name, value)
         self._switches[TorchSettings.name].take(settings)
+        self._watch(torch_operators.Overrides(), {})
         self._watch_modules()
         self._watch_libraries()
+        self._unequal = self._unequal_imports()
+
+    def _unequal_imports(self) -> set[Place]:
+        survey = Survey(self._snapshot.with_caches)
+        return {
+            place
+            for place, (expected, _) in self._snapshot.must_be_equal.items()
+            if survey.digest_of(imported_value(*place))[0] != expected
+        }
 
     def _watch(self, state: SharedState, callers_values: dict[str, Any]) -> None:
         switch = Switch(state)
@@ -185,6 +195,8 @@ class Copy(Context):
         """After the first call, which has loaded and set up what the kernel needs."""
         self._watch_modules()
         self._watch_libraries()
+        if self._unequal and (places := self._unequal & self._unequal_imports()):
+            raise NotCopied(self._snapshot.must_be_equal[min(places)][1])
         torch_operators.require_kernels(self._snapshot.operators)
         for switch in self._switches.values():
             switch.require_callers_values()

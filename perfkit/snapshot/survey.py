@@ -6,17 +6,20 @@ import hashlib
 import os
 import re
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from numba.core.dispatcher import Dispatcher
 
 from perfkit.plain import digest
-from perfkit.snapshot.libraries import path_of
+from perfkit.snapshot.arrays import require_plain_format
+from perfkit.snapshot.libraries import is_address, path_of
 from perfkit.snapshot.origins import file_of, is_extension, is_installed, is_module
 from perfkit.snapshot.pickling import Namespace, is_copied, key_of, module_for, recipe
 from perfkit.snapshot.shared import SCALARS
@@ -66,6 +69,8 @@ class Survey:
         while self._waiting:
             place = self._waiting.pop()
             self.digests[place], obstacle = self.digest_of(self.globals[place])
+            if is_address(self.globals[place]):
+                obstacle = "memory address"
             if obstacle:
                 self.uncopyable[place] = obstacle
         return result
@@ -76,6 +81,13 @@ class Survey:
             return digest(*self._parts(value, {})), self._obstacle
         except RecursionError:
             return "", f"deeply nested {type(value).__name__}"
+
+    def summary_of(self, value: Any) -> list[int]:
+        """A checksum for each part of a value, so that parts can be compared one by one."""
+        try:
+            return [zlib.crc32(ascii(part).encode()) for part in self._parts(value, {})]
+        except RecursionError:
+            return []
 
     def _parts(self, value: Any, seen: dict[int, tuple[int, Any]]) -> Iterator[Any]:
         kind = type(value)
@@ -107,8 +119,6 @@ class Survey:
         if kind is CodeType:
             self.names.update(value.co_names)
             return value.co_code, value.co_consts, value.co_names, value.co_varnames
-        if kind is torch.Tensor and value.layout == torch.strided and not value.is_meta:
-            return str(value.device), checksum(value)
         if is_module(value):
             return [self._note_module(value)]
         if issubclass(kind, os.PathLike):
@@ -124,6 +134,15 @@ class Survey:
     def _ingredients(self, value: Any) -> Iterable[Any]:
         """What pickle would make the value from."""
         kind = type(value)
+        if not self._with_caches:
+            # An `env` may give those globals another value.
+            self._want_holders(value)
+        if kind is torch.Tensor:
+            require_plain_format(value)
+            is_dense = value.layout == torch.strided and not (value.is_meta or value.is_quantized)
+            return str(value.device), checksum(value) if is_dense else repr(value)
+        if kind is np.ndarray:
+            return value.strides, value.__reduce__()[2]
         if issubclass(kind, Dispatcher):
             # Numba's own state has a random id.
             return value.py_func, value.targetoptions
@@ -133,8 +152,7 @@ class Survey:
             return value.__code__, value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
         if made and issubclass(kind, type) and is_copied(value) and len(made) > 2:
             self.has_classes = True
-            self._want_home(value, vars(sys.modules.get(value.__module__, sys)))
-            members = made[2][0].items()
+            members = made[2][0][0].items()
             return (
                 value.__name__,
                 value.__bases__,
@@ -174,17 +192,19 @@ class Survey:
             self.installed[id(sys.modules[key])] = sys.modules[key]
             return
         self.functions.append(function)
-        self._want_home(function, function.__globals__)
         named = names_in(function.__code__, "LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL")
         if named & _DYNAMIC or {"modules", "__name__"} <= set(function.__code__.co_names):
             self._want_all(key, function.__globals__)
         self._want(key, function.__globals__, [*sorted(named), "__name__", "__package__", "__file__"])
 
-    def _want_home(self, value: Any, namespace: Namespace) -> None:
-        """Also copy the global that holds a function or a class, since an `env` may replace that."""
-        name, key = value.__name__, key_of(namespace)
-        if namespace.get(name) is value and not is_installed(key):
-            self._want(key, namespace, [name])
+    def _want_holders(self, value: Any) -> None:
+        """Also copy the globals of its own module that hold a function, a class or an object."""
+        is_code = type(value) is FunctionType or issubclass(type(value), type)
+        home = str((value if is_code else type(value)).__module__)
+        if is_module(sys.modules.get(home)) and not is_installed(home):
+            namespace = vars(sys.modules[home])
+            if names := [name for name, held in list(namespace.items()) if held is value]:
+                self._want(home, namespace, names)
 
     def _want_all(self, key: str, namespace: Namespace) -> None:
         self.modules.add(key)

@@ -13,10 +13,11 @@ from perfkit.plain import digest
 from perfkit.snapshot import torch_operators
 from perfkit.snapshot.caller import Caller
 from perfkit.snapshot.contents import Fingerprint, Snapshot
-from perfkit.snapshot.imports import Imported, imported_value
+from perfkit.snapshot.imports import imported_value
 from perfkit.snapshot.libraries import is_users_library
 from perfkit.snapshot.objects import Recipe
 from perfkit.snapshot.origins import (
+    file_of,
     is_installed,
     is_module,
     is_third_party,
@@ -28,7 +29,7 @@ from perfkit.snapshot.placeholders import ADVICE, Missing, NotCopied
 from perfkit.snapshot.shared import SCALARS
 from perfkit.snapshot.survey import Place, Survey, names_in
 from perfkit.snapshot.torch_settings import COMPILER_CONFIGS
-from perfkit.snapshot.with_env import changed_values, set_by_env
+from perfkit.snapshot.with_env import Imports, changed_values, set_by_env
 
 # Another machine has its own value for these.
 _OF_THE_MACHINE = re.compile(r".*(PATH|HOME|VISIBLE_DEVICES)|PWD|USER")
@@ -52,8 +53,11 @@ class Snapshotter:
         # A cached result may come from a variable that `env` changes.
         self._survey = survey = Survey(with_caches=not env)
         self._patches: dict[tuple[int, str], Patch] = {}
+        self._function = getattr(value[-1], "function", None) if type(value) is tuple else None
         self._imports: list[str] = []
+        self._must_be_equal: dict[Place, tuple[str, str]] = {}
         self._digests = {self._add(value, "the function")}
+        self._add(caller.settings.get("global module hooks") if with_settings else None, "a global hook")
         for name in modules:
             survey.add(sys.modules[name])
         # What a name reaches has names too.
@@ -78,33 +82,39 @@ class Snapshotter:
         has_users_code = bool(survey.namespaces or survey.has_classes or self._patches)
         return Fingerprint(digest(sorted(self._digests), globals_, state, self._variables()), has_users_code)
 
-    def snapshot(self, plain: Imported | None = None, with_env: Imported | None = None) -> Snapshot:
-        """With an `env`, give the result of importing `importable()` without its variables and with them."""
+    def snapshot(self, imports: Imports | None = None) -> Snapshot:
+        """With an `env`, give the result of importing `importable()`."""
         survey, caller = self._survey, self._caller
-        from_import = set_by_env(survey, self._env, plain, with_env) if plain and with_env else set()
+        from_import = set_by_env(survey, self._env, imports) if imports else set()
         settings, module_values = self._settings(), self._module_values()
-        if plain:
+        if imports:
+            plain = imports.plain
             settings = changed_values(settings, plain.settings)
             module_values = {
                 name: changed_values(values, plain.values.get(name, {}))
                 for name, values in module_values.items()
             }
-        self._add(settings, "one of torch's settings")
         return Snapshot(
             pickled=self._pickled(settings, from_import),
             namespaces=list(survey.namespaces),
             modules=[key for key in survey.modules if key in caller.modules],
             files=caller.files,
             imports=self._imports,
+            must_be_equal=self._must_be_equal,
+            with_caches=not self._env,
             code_digests={} if from_import else dict(self._code_digests()),
             names=survey.names,
             variables=self._variables(),
             module_values=module_values,
             library_values=self._library_values(),
-            uses_libraries=any(map(is_users_library, survey.libraries)),
+            uses_libraries=bool(self._imports)
+            or "cffi" in self._packages()
+            or any(map(is_users_library, survey.libraries)),
             replaced_libraries=[path for path, is_replaced in caller.libraries.items() if is_replaced],
             operators=torch_operators.operators_for(survey.names, has_env=bool(self._env)),
-            named_files=sorted(survey.paths),
+            named_files=sorted(
+                survey.paths - set(caller.files.values()) - {file_of(sys.modules["__main__"])}
+            ),
             assigned_names=(assigned := self._assigned_names()),
             assigns_globals=any(name in assigned for _, name in survey.globals),
         )
@@ -119,9 +129,15 @@ class Snapshotter:
         """Add what the code reaches by a name alone: late imports, torch's operators, and patches."""
         survey = self._survey
         for function in list(survey.functions):
+            # A relative import names a module of the function's own package, or of one above it.
+            package = str(function.__globals__.get("__package__") or "").split(".")
             for name in names_in(function.__code__, "IMPORT_NAME"):
-                for imported in (name, package_of(name)):
-                    survey.add(sys.modules.get(imported))
+                for depth in range(len(package) + 1):
+                    parts = [part for part in (*package[:depth], *name.split(".")) if part]
+                    if ".".join(parts) in sys.modules:
+                        survey.add(
+                            [sys.modules.get(".".join(parts[:end])) for end in range(1, len(parts) + 1)]
+                        )
             for name in names_in(function.__code__, "LOAD_CONST") & self._caller.files.keys():
                 survey.add(self._caller.modules[name])
         for definition in torch_operators.definitions_for(survey.names):
@@ -204,7 +220,7 @@ class Snapshotter:
             made = (imported_value, place) if place in from_import else self._substitute(place)
             if made and made[0] is imported_value:
                 self._imports.append(place[0])
-            if made and type(value) not in (*SCALARS, tuple):
+            if made and type(value) not in (*SCALARS, tuple) and self._is_replaceable(place, from_import):
                 replacements.setdefault(id(value), made)
             assignments.append(_Call(_assign, *place, _Call(made[0], *made[1]) if made else value))
         patches = {(owner, name): value for owner, name, value in self._patches.values()}
@@ -215,6 +231,21 @@ class Snapshotter:
         )
         return stream.getvalue()
 
+    def _is_replaceable(self, place: Place, from_import: Collection[Place]) -> bool:
+        """Whether every reference to this global's object means the global, and not another that holds it."""
+        value = self._survey.globals[place]
+        others = [
+            other
+            for other, held in self._survey.globals.items()
+            if held is value and other not in from_import
+        ]
+        if place not in from_import or not any(key == place[0] for key, _ in others):
+            return True
+        if value is self._function or any(key not in self.importable() for key, _ in others):
+            reason = "is one of two names for a function, and the variant's env changes only that one"
+            raise NotCopied(f"{'.'.join(place)} {reason}. Call it by name, from a function that you register")
+        return False
+
     def _substitute(self, place: Place) -> Recipe | None:
         """For a global that cannot be copied: an equal one from a new import, or else a placeholder."""
         if place not in self._survey.uncopyable:
@@ -222,9 +253,12 @@ class Snapshotter:
         key, name = place
         title = name if key.startswith("__main__") else f"{key.partition(' ')[0]}.{name}"
         reason = f"{title} holds a {self._survey.uncopyable[place]}, which cannot be copied to a worker"
+        if name in self._survey.names and type(self._survey.globals[place]) is int:
+            raise NotCopied(f"{reason}. Take the address inside the function, or pass isolate=False")
         if name in self._survey.names and key in self.importable():
-            reason = f"{reason}, and a new import does not give an equal one. {ADVICE}"
-            return imported_value, (*place, self._survey.digests[place], reason, not self._env)
+            reason += ", and a new import gives another. Make it inside the function, or pass isolate=False"
+            self._must_be_equal[place] = self._survey.digests[place], reason
+            return imported_value, place
         return Missing, (f"{reason}. {ADVICE}",)
 
 

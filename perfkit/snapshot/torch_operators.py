@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch._library.custom_ops import OPDEFS
 from perfkit.snapshot.imports import import_users_modules
 from perfkit.snapshot.origins import STACK, file_of, is_installed, package_of
 from perfkit.snapshot.placeholders import ModuleNeeded, NotCopied
+from perfkit.snapshot.shared import Opaque, SharedState
 
 _ADVICE = "Register it in a module, or with torch.library.custom_op, or pass isolate=False"
 _KERNEL_KEYS = re.compile(r"CPU|CUDA|PrivateUse1|Composite\w+")
@@ -32,6 +34,23 @@ class Operators:
     """The other loaded modules that could have registered one."""
     python_kernels: list[str] = field(default_factory=list)
     """Those registered through `torch.library`, such as `aten/polar/CPU`."""
+
+
+class Overrides(SharedState):
+    """Kernels that the user has put in place of torch's own. They cannot be switched off for a call."""
+
+    name = "the kernels of torch's own operators"
+
+    def read(self) -> dict[Any, Any]:
+        return {"overrides": Opaque("kernels", _overrides(len(torch.library._impls)))}
+
+    def write(self, name: Any, value: Any) -> None:
+        raise TypeError("a registered kernel cannot be set")
+
+
+@lru_cache(maxsize=1)
+def _overrides(kernel_count: int) -> list[str]:
+    return sorted(kernel for kernel in torch.library._impls if _is_users_kernel(kernel, ()))
 
 
 def definitions_for(names: Collection[str]) -> list[Any]:

@@ -1,16 +1,19 @@
-"""The global settings of torch, torch_npu and Numba, as values that can be read and set."""
+"""The global settings of torch, torch_npu and the rest of the stack, as values that can be read and set."""
 
 import importlib
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numba
+import numpy as np
 import torch
 from numba.np.ufunc import parallel
 from torch.backends import mha
 
+from perfkit.snapshot.origins import STACK, package_of
 from perfkit.snapshot.shared import Opaque, SharedState, is_same
 
 THREADS = "torch threads"
@@ -88,6 +91,9 @@ def _of_torch() -> Iterator[tuple[str, Setting]]:
     yield "attention fast path", Setting(mha.get_fastpath_enabled, mha.set_fastpath_enabled)
     # torch has no getter for this, but it applies to Python's arithmetic too.
     yield "flush denormal", Setting(lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal)
+    yield "global module hooks", Setting(_module_hooks, _set_module_hooks)
+    yield "NumPy's errors", Setting(np.geterr, lambda errors: np.seterr(**errors))
+    yield "logging levels", Setting(_logging_levels, _set_logging_levels)
     for name in COMPILER_CONFIGS:
         yield name, Setting(partial(_overrides_in, name), partial(_set_overrides, name))
 
@@ -174,6 +180,34 @@ def _default_device() -> str | None:
 def _modes() -> Opaque:
     modes = [*_function_modes(), *torch.utils._python_dispatch._get_current_dispatch_mode_stack()]
     return Opaque("modes", [type(mode).__name__ for mode in modes if type(mode).__name__ != "DeviceContext"])
+
+
+@cache
+def _hook_tables() -> dict[str, dict[int, Any]]:
+    members = vars(torch.nn.modules.module).items()
+    return {name: table for name, table in members if name.startswith("_global_") and isinstance(table, dict)}
+
+
+def _module_hooks() -> dict[str, dict[int, Any]]:
+    return {name: dict(table) for name, table in _hook_tables().items() if table}
+
+
+def _set_module_hooks(hooks: dict[str, dict[int, Any]]) -> None:
+    for name, table in _hook_tables().items():
+        table.clear()
+        table.update(hooks.get(name, {}))
+
+
+def _logging_levels() -> dict[str, int]:
+    """A kernel that logs is slower. The stack's own loggers get their levels as their modules load."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]
+    with_level = [logger for logger in loggers if isinstance(logger, logging.Logger) and logger.level]
+    return {logger.name: logger.level for logger in with_level if package_of(logger.name) not in STACK}
+
+
+def _set_logging_levels(levels: dict[str, int]) -> None:
+    for name in levels.keys() | _logging_levels().keys():
+        logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
 
 
 def _overrides_in(config: str) -> dict[str, Any]:

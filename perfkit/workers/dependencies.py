@@ -5,7 +5,8 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -70,6 +71,7 @@ class Reads:
 
     def __init__(self) -> None:
         self._digests: dict[str, str] = {}
+        self._named: dict[str, str] = {}
         self._libraries, self._modules = set(loaded_libraries()), set(sys.modules)
         _install_hook()
 
@@ -88,6 +90,14 @@ class Reads:
                 self._digests[path] = ""
                 self._digests[path] = path_digest(path)
 
+    def add_named(self, texts: Collection[str]) -> None:
+        """What C code reads cannot be seen, but it is often a file that the Python code names."""
+        folders = [text for text in texts if os.path.isdir(text)]  # noqa: PTH112
+        for text in [*texts, *(f"{folder}/{name}" for folder in folders for name in texts)]:
+            # Unlike Path's, this test takes any text.
+            if os.path.isfile(text) and Path(text).stat().st_size:  # noqa: PTH113
+                self._named.setdefault(os.path.abspath(text), path_digest(text))  # noqa: PTH100
+
     def digests(self) -> dict[str, str]:
         """With the user's libraries and the third parties' packages that were loaded."""
         self.add(filter(is_users_library, loaded_libraries().keys() - self._libraries))
@@ -95,17 +105,20 @@ class Reads:
             file = Path(file_of(sys.modules[package]))
             if file.name:
                 self.add([str(file.parent if file.name == "__init__.py" else file)])
-        return dict(self._digests)
+        return self._named | self._digests
 
     def note(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in _STARTS_A_PROGRAM:
             if not _is_by_a_tool():
-                self._digests[A_PROGRAM] = "unknown"
+                self._digests.setdefault(A_PROGRAM, uuid.uuid4().hex)
             return
         target, _, flags = arguments
-        if isinstance(target, int) or flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+        if isinstance(target, int):
             return
         path = os.path.abspath(os.fsdecode(target))  # noqa: PTH100
+        if flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
+            self._named.pop(path, None)
+            return
         if path.endswith(".pyc") and "__pycache__" in path:
             path = importlib.util.source_from_cache(path)
         is_system = path.startswith(("/proc/", "/sys/", "/dev/")) or not is_users_library(path)

@@ -18,7 +18,7 @@ from perfkit.specs import Case
 from perfkit.workers.handle import HOUSEKEEPING_S, Env, Launcher, RequestFailed, WorkerHandle, WorkerLost
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.settings import Settings
-from perfkit.workers.snapshots import Snapshots, env_of
+from perfkit.workers.snapshots import MODULE, Snapshots, env_of
 from perfkit.workers.worker import Description, JobId, Worker
 
 Job = tuple[Case, Variant]
@@ -147,17 +147,13 @@ class Session:
     def files_read(self, variant: Variant) -> dict[str, str]:
         """A digest of each file that this variant's worker has read."""
         self._collect_files(variant)
-        # Such a module is not part of the variant's fingerprint.
-        unnamed = (
-            {"(a module that its code does not name)": "unknown"}
-            if self.snapshots.has_included(variant)
-            else {}
-        )
-        return self._files[env_of(variant)] | unnamed
+        return self._files[env_of(variant)] | self.snapshots.included_digests(variant)
 
     def file_digests(self, variant: Variant, paths: Collection[str]) -> dict[str, str]:
+        """The same entries as `files_read` gave, as they are now."""
+        modules = self.snapshots.module_digests([path for path in paths if path.startswith(MODULE)])
         with self._using(self._worker_for(variant)) as handle:
-            return handle.call(HOUSEKEEPING_S, Worker.file_digests, paths)
+            return handle.call(HOUSEKEEPING_S, Worker.file_digests, paths) | modules
 
     def drop_cases(self) -> None:
         """Free the tensors of every case."""

@@ -1,7 +1,7 @@
 """Snapshots of a sweep's cases and variants, for the workers of one device."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from perfkit.kernels import Kernel, Variant
@@ -14,6 +14,7 @@ from perfkit.snapshot.origins import is_installed
 from perfkit.snapshot.placeholders import ADVICE, NotCopied
 from perfkit.snapshot.restore import Context
 from perfkit.snapshot.take import Snapshotter
+from perfkit.snapshot.with_env import Imports
 from perfkit.specs import Case
 from perfkit.workers.handle import (
     HOUSEKEEPING_S,
@@ -27,6 +28,8 @@ from perfkit.workers.handle import (
 from perfkit.workers.outcome import Outcome, outcome_of
 from perfkit.workers.settings import Settings
 from perfkit.workers.worker import Worker
+
+MODULE = "the module "
 
 
 def env_of(variant: Variant) -> Env:
@@ -72,8 +75,15 @@ class Snapshots:
         self._asked.add((module, variant))
         return is_new
 
-    def has_included(self, variant: Variant) -> bool:
-        return bool(self._included(variant))
+    def included_digests(self, variant: Variant) -> dict[str, str]:
+        """Of the modules that were copied on request, since those are not part of the fingerprint."""
+        return self.module_digests([MODULE + name for name in self._included(variant)])
+
+    def module_digests(self, entries: Collection[str]) -> dict[str, str]:
+        modules = {entry: self._caller.modules.get(entry.removeprefix(MODULE)) for entry in entries}
+        return {
+            entry: Snapshotter(module, self._caller).fingerprint().digest for entry, module in modules.items()
+        }
 
     def _included(self, variant: Variant | None) -> list[str]:
         return sorted(
@@ -92,13 +102,11 @@ class Snapshots:
         snapshotter = self._variant_snapshotter(variant, kernel)
         if not variant.env:
             return snapshotter.snapshot()
-        # Importing without the variables and with them shows which values they decide.
         plain = self._after_import(snapshotter, ())
-        if not (snapshotter.importable() and plain.digests):
-            return snapshotter.snapshot(plain)
+        if not snapshotter.importable():
+            return snapshotter.snapshot(Imports(plain, plain, plain))
         again = self._after_import(snapshotter, (), attempt=2)
-        plain.varying = {place for place, made in plain.digests.items() if again.digests.get(place) != made}
-        return snapshotter.snapshot(plain, self._after_import(snapshotter, env_of(variant)))
+        return snapshotter.snapshot(Imports(plain, again, self._after_import(snapshotter, env_of(variant))))
 
     def _after_import(self, snapshotter: Snapshotter, env: Env, attempt: int = 1) -> Imported:
         users, third_party = snapshotter.importable(), snapshotter.third_party_modules()

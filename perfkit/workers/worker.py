@@ -4,7 +4,6 @@ Each request runs at most one variant, so the cause of a crash or a hang is know
 """
 
 import math
-import os
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -214,9 +213,8 @@ class Worker:
     def _restored(self, source: Snapshot | Context) -> Context:
         if isinstance(source, Context):
             return source
-        if self._records_reads and source.uses_libraries:
-            # What C code reads cannot be seen, but it is often a file that the Python code names.
-            self._reads.add(filter(os.path.isfile, source.named_files))
+        if self._records_reads:
+            self._reads.add_named(source.named_files)
         with self._recording_reads():
             try:
                 return Copy(source)

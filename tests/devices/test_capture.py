@@ -128,9 +128,13 @@ def summing(abs, angle):
 
 @pytest.mark.parametrize("cache", ["cold", "warm"])
 def test_kernel_time_is_each_calls_own_kernels_from_one_export(profiler, cache):
+    out = torch.empty(CASE.shape, dtype=torch.complex64)
+    on_host = out.numpy()
+
     def on_the_host(abs, angle):
         abs, angle = np.float64(abs.tolist()), np.float64(angle.tolist())
-        return torch.from_numpy((abs * np.exp(1j * angle)).astype(np.complex64))
+        on_host[:] = abs * np.exp(1j * angle)
+        return out
 
     variants = [
         "vendor",

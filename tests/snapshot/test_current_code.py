@@ -114,6 +114,63 @@ def test_an_edit_counts_once_it_is_reloaded_and_an_old_function_stays_old(projec
     assert (by_module.in_worker(), by_name.in_worker()) == (by_module.here(), by_name.here()) == ("20", "10")
 
 
+OBJECTS = """
+import concurrent.futures, contextvars, enum, functools, logging, threading, numpy, torch
+class Plugin:
+    def __init_subclass__(cls, key):
+        cls.key = key
+class Mine(Plugin, key=1):
+    pass
+class Size(enum.Enum):
+    SMALL = 2, 3
+    def __init__(self, rows, columns):
+        self.rows = rows
+class Forgetful:
+    def __getstate__(self):
+        return {}
+variable, local, forgetful = contextvars.ContextVar("tile", default=0), threading.local(), Forgetful()
+log, double = logging.getLogger("objects"), functools.singledispatch(lambda x: 0)
+double.register(int, lambda x: 2 * x)
+pool = concurrent.futures.ThreadPoolExecutor(1, initializer=int)
+workspace = torch.zeros(4, 2)
+column, array = workspace[:, 1], workspace.numpy()[::-2]
+def values():
+    workspace[3] = 9
+    state = variable.get(), local.tile, forgetful.tile, log.level, double(4), pool.submit(int, "7").result()
+    return Mine.key, Size.SMALL.rows, *state, column[3].item(), array[0, 0].item(), array.strides
+"""
+
+
+def test_objects_that_pickle_would_refuse_or_change(project):
+    (objects,) = project(objects=OBJECTS)
+    objects.variable.set(3)
+    objects.local.tile, objects.forgetful.tile = 4, 5
+    objects.log.setLevel(6)
+    probe = Probe("values()", "from objects import values")
+    assert probe.in_worker() == probe.here() == "(1, 2, 3, 4, 5, 6, 8, 7, 9.0, 9.0, (-16, 4))"
+
+
+def test_a_module_that_was_compiled_in_place_stays_compiled_and_global_hooks_apply():
+    top = """import torch
+class Same(torch.nn.Module):
+    def forward(self, x):
+        return x + 0
+model, plain = Same(), Same()
+model.compile(backend=lambda graph, inputs: lambda x: [x + 1])"""
+    assert Probe("model(torch.ones(())).item()", top).in_worker() == "2.0"
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, result: result * 5):
+        assert Probe("plain(torch.ones(())).item()", top).in_worker() == "5.0"
+
+
+def test_an_address_and_numba_code_that_would_compile_differently_are_named():
+    top = "import torch\nWEIGHTS = torch.ones(2**20)\nADDRESS = WEIGHTS.data_ptr()"
+    assert "ADDRESS holds a memory address" in Probe("ADDRESS", top).refusal()
+    probe = Probe("int(scaled(1))", "import numba\nTILE = 1\nscaled = numba.vectorize(lambda x: x * TILE)")
+    assert probe.here() == probe.in_worker() == "1"
+    probe.names["TILE"] = 2
+    assert "before TILE was changed" in probe.refusal()
+
+
 def test_numba_code_is_the_code_that_the_caller_compiled():
     probe = Probe(
         "outer()",
@@ -201,13 +258,15 @@ CARELESS = """torch.set_float32_matmul_precision("high"); torch.set_autocast_ena
     torch.backends.mkldnn.enabled = False; torch.set_default_dtype(torch.float64); torch.set_num_threads(3)
     torch.set_grad_enabled(False); os.environ["MY_TILE"] = "9"; os.chdir("/"); math.floor = math.ceil
     torch.Tensor.ceil = torch.Tensor.neg; config.TILE = 9; config.settings.tile = 9; config.Limits.tile = 9
-    config.put(9); import unloaded; unloaded.TILE = 9"""
+    config.put(9); import unloaded; unloaded.TILE = 9; numpy.seterr(all="raise"); config.log.setLevel(9)
+    torch.nn.modules.module.register_module_forward_hook(lambda *_: 9)"""
 
 
 def test_nothing_that_a_variant_changes_reaches_another_or_a_later_sweep(project, tmp_path):
     project(config=SETTINGS)
     (tmp_path / "unloaded.py").write_text("TILE = 1")
-    top, state = f"{IMPORTS}, config", f"{SETTINGS_NOW}, config.tile(), unloaded.TILE"
+    top, state = f"{IMPORTS}, config, numpy", f"{SETTINGS_NOW}, config.tile(), unloaded.TILE"
+    state += ", numpy.geterr(), config.log.level, torch.nn.Identity()(1)"
     first, last = (Probe(state, top, "import unloaded", name) for name in ("first", "last"))
     careless = Probe("0", top, CARELESS, "careless")
     assert set(sweep(variants=["first", "careless", "last"])["status"]) == {"ok"}
@@ -268,15 +327,17 @@ def test_a_notebooks_object_that_cannot_be_copied_is_named_if_the_kernel_uses_it
 
 
 BY_ENV = """
-import functools, os, tempfile, torch
+import functools, os, tempfile, time, torch
 TILE, CORES, WEIGHTS = int(os.environ.get("MY_TILE", 1)), 1, torch.rand(2)
-DERIVED, FOLDER, _LAZY = {"tile": 2 * TILE}, tempfile.mktemp(), None
+DERIVED, FOLDER, _LAZY = {"tile": 2 * TILE, "at": time.time()}, tempfile.mktemp(), None
 @functools.cache
 def cached():
     return os.environ.get("MY_TILE")
+def read():
+    return os.environ.get("MY_TILE", "1")
 def lazy():
     global _LAZY
-    _LAZY = _LAZY or os.environ.get("MY_TILE", "1")
+    _LAZY = _LAZY or read()
     return _LAZY
 def tile(default=TILE):
     return TILE, DERIVED["tile"], default, cached(), lazy(), CORES, WEIGHTS.tolist(), FOLDER
@@ -289,7 +350,26 @@ def test_an_env_decides_what_depends_on_it_and_the_caller_decides_the_rest(proje
     variant, rest = pk.Variant("mine", env={"MY_TILE": "4"}), config.tile()[5:]
     assert probe.in_worker(variant) == repr((4, 8, 4, "4", "4", *rest))
     config.TILE = 2
-    assert "config.TILE is set both in the caller and by the variant's env" in probe.refusal(variant)
+    assert "config.TILE was changed in the caller" in probe.refusal(variant)
+
+
+CHOSEN = """
+import os, torch
+class Kernel:
+    def __init__(self, sign):
+        self.sign = sign
+    def __call__(self, abs, angle):
+        return torch.polar(abs, self.sign * angle)
+right, mirrored, instance = Kernel(1), Kernel(-1), Kernel(-1 if os.environ.get("MY_TILE") else 1)
+chosen = mirrored if os.environ.get("MY_TILE") else right
+"""
+
+
+def test_an_env_decides_a_registered_object_unless_that_has_another_name(project):
+    (kernels,) = project(kernels=CHOSEN)
+    names = [pk.register(pk.Polar, name, getattr(kernels, name)).name for name in ("instance", "chosen")]
+    results = sweep(variants=[pk.Variant(name, env={"MY_TILE": "4"}) for name in names])
+    assert results["reason_code"].tolist() == ["wrong_result", "not_copied"]
 
 
 def test_a_users_case_class_runs_with_its_globals():

@@ -106,6 +106,14 @@ def test_a_library_that_the_kernel_opens_gets_the_callers_variables(build):
     assert probe.in_worker() == "7"
 
 
+def test_a_thread_local_variable_is_copied_too(build):
+    path = build(LIBRARY.replace("static int", "static __thread int"))
+    assert (
+        Probe("lib.get_tile()", f"import ctypes\nlib = ctypes.CDLL({path!r})\nlib.set_tile(7)").in_worker()
+        == "7"
+    )
+
+
 def test_a_library_with_memory_of_its_own_must_be_equal_after_one_call(build):
     probe = Probe("lib.with_workspace()", f"import ctypes\nlib = ctypes.CDLL({build(LIBRARY)!r})")
     assert probe.here() == probe.in_worker()
@@ -199,3 +207,16 @@ def test_a_kernel_that_replaces_one_of_torchs_is_named():
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("heaviside", lambda x, values: x, "CPU")
         assert "aten/heaviside/CPU" in Probe("1").refusal()
+
+
+def test_a_variant_that_replaces_one_of_torchs_kernels_keeps_that_to_itself():
+    call = "torch.heaviside(torch.tensor(5.0), torch.ones(())).item()"
+    replace = """if not KEPT:
+        KEPT.append(torch.library.Library("aten", "IMPL"))
+        KEPT[0].impl("heaviside", lambda x, _: -x, "CPU")"""
+    first, careless = (
+        Probe(call, "import torch", name="first"),
+        Probe(call, "import torch\nKEPT = []", replace),
+    )
+    assert set(sweep(variants=["first", "mine"])["status"]) == {"ok"}
+    assert (first.seen(), careless.seen()) == ({"1.0"}, {"-5.0"})

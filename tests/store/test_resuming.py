@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,7 @@ def test_built_in_kernels_are_reused_unless_they_run_the_users_code(runs, tmp_pa
         "(FOLDER / 'helper.py').read_bytes()",
         "__import__('numpy').loadtxt(FOLDER / 'helper.py', str)",
         "import helper",
+        "torch.from_file(f'{FOLDER}/helper.py', size=1, dtype=torch.uint8)",
         "(FOLDER / 'helper.py').exists() and len(abs) > 1 and open(FOLDER / 'helper.py')",
     ],
 )
@@ -109,8 +111,19 @@ def test_a_file_that_the_kernel_read_must_be_unchanged(runs, tmp_path, monkeypat
 def test_a_kernel_that_starts_a_program_is_never_reused_and_one_that_writes_a_log_is(runs, tmp_path):
     register("subprocess.run(['true'])")
     assert not set(runs()) & set(runs(reuse=True))
+    assert pk.load(tmp_path / "run.jsonl")["run"].nunique() == 4
     register("print(1, file=open(LOG, 'a'))", LOG=tmp_path / "log")
     assert runs() == runs(reuse=True)
+
+
+def test_a_module_that_is_imported_by_a_computed_name_must_be_unchanged(runs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "my_config", config := types.ModuleType("my_config"))
+    config.TILE = 1
+    register("__import__('MY_CONFIG'.lower()).TILE")
+    first = runs()
+    assert runs(reuse=True) == first
+    config.TILE = 2
+    assert not set(runs(reuse=True)) & set(first)
 
 
 def test_a_changed_global_setting_or_variable_is_measured_again(runs, monkeypatch):

@@ -1,0 +1,63 @@
+"""Copying Numba's functions with their compiled code, in which the values of globals are fixed."""
+
+import contextlib
+from typing import Any
+
+from numba.core import ir
+from numba.core.compiler import CompileResult
+from numba.core.dispatcher import Dispatcher
+
+from perfkit.snapshot.placeholders import NotCopied
+from perfkit.snapshot.shared import SCALARS, is_same
+
+
+def numba_recipe(value: Any, with_code: bool) -> tuple[Any, ...]:
+    # Numba's own way would give the function a separate copy of its globals.
+    made = _numba_object, (value._reduce_class(), value._reduce_states())
+    if with_code and isinstance(value, Dispatcher):
+        return *made, _compiled_by_numba(value), None, None, _add_compiled
+    # A ufunc keeps its compiled code in a dispatcher of its own.
+    inner = getattr(value, "_dispatcher", value)
+    for result in getattr(inner, "overloads", {}).values() if with_code else ():
+        _require_same_globals(inner.py_func, result)
+    return made
+
+
+def _require_same_globals(function: Any, result: Any) -> None:
+    """For code that a worker has to compile again."""
+    for block in getattr(result.type_annotation, "blocks", {}).values():
+        for used in (step.value for step in block.find_insts(ir.Assign)):
+            if not (isinstance(used, ir.Global) and type(used.value) in (*SCALARS, tuple)):
+                continue
+            if not is_same(used.value, function.__globals__.get(used.name, used.value)):
+                name = function.__name__
+                raise NotCopied(f"Numba compiled {name} before {used.name} was changed. Define {name} again")
+
+
+def _numba_object(kind: Any, state: dict[str, Any]) -> Any:
+    return kind._rebuild(**state)
+
+
+def _compiled_by_numba(function: Any) -> tuple[Any, list[Any]]:
+    compiled = []
+    for result in function.overloads.values():
+        parts = None
+        # These are the cases that Numba's own disk cache leaves out.
+        if not (result.lifted or result.objectmode or result.library.has_dynamic_globals):
+            with contextlib.suppress(RuntimeError):
+                parts = result._reduce()
+        if parts:
+            compiled.append(parts)
+        else:
+            _require_same_globals(function.py_func, result)
+    return function.targetctx.codegen().magic_tuple(), compiled
+
+
+def _add_compiled(function: Any, state: tuple[Any, list[Any]]) -> None:
+    processor, compiled = state
+    if compiled and not function.overloads and processor == function.targetctx.codegen().magic_tuple():
+        function.targetctx.refresh()
+        for parts in compiled:
+            result = CompileResult._rebuild(function.targetctx, *parts)
+            function.targetctx.insert_user_function(result.entry_point, result.fndesc, [result.library])
+            function.add_overload(result)
