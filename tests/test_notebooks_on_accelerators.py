@@ -9,6 +9,7 @@ import pytest
 
 import perfkit as pk
 from perfkit.chips import Family
+from perfkit.errors import as_list
 from perfkit.kernels import find_kernel
 from perfkit.kernels.triton.target import Target, aiming_at
 from perfkit.kernels.variant import as_variant
@@ -50,7 +51,7 @@ def dry_row(case, variant, device, target):
 def test_only_the_device_parameter_changes(name, target, monkeypatch):
     def dry_sweep(cases, variants, device, **_):
         cases = cases if isinstance(cases, list) else [cases]
-        chosen = [as_variant(variant, "sweep") for variant in variants]
+        chosen = [as_variant(variant, "sweep") for variant in as_list(variants)]
         return results_table(dry_row(case, variant, device, target) for case in cases for variant in chosen)
 
     def small_loss(cases, *rest, real=pk.quantisation_loss):

@@ -27,6 +27,7 @@ _OF_THE_SHELL = re.compile(
 )
 # What these read and run follows from the kernel's code and from their own versions.
 _TOOLS = ("perfkit", "triton", "numba", "llvmlite", "torch_npu", "torch._inductor", "torch._dynamo")
+_FILE_NAME = re.compile(r"[\w./-]*\w\.[a-z]{2,4}")
 _STARTS_A_PROGRAM = {"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec"}
 
 _recording: list["Reads"] = []
@@ -55,7 +56,9 @@ def path_digest(path: str | Path) -> str:
     try:
         if path.is_dir():
             return digest(stamps(file for file in sorted(path.rglob("*")) if file.suffix != ".pyc"))
-        if not path.is_file() or path.stat().st_size > _LARGEST_HASHED_BYTES:
+        if not (path.is_file() and path.stat().st_size):
+            return "missing or empty"
+        if path.stat().st_size > _LARGEST_HASHED_BYTES:
             return digest(stamps([path]))
         return hashlib.sha256(path.read_bytes()).hexdigest()[:24]
     except OSError as error:
@@ -94,8 +97,9 @@ class Reads:
         """What C code reads cannot be seen, but it is often a file that the Python code names."""
         folders = [text for text in texts if os.path.isdir(text)]  # noqa: PTH112
         for text in [*texts, *(f"{folder}/{name}" for folder in folders for name in texts)]:
-            # Unlike Path's, this test takes any text.
-            if os.path.isfile(text) and Path(text).stat().st_size:  # noqa: PTH113
+            # A missing file counts too, as when a kernel looks for a tuned.json. These tests take any text.
+            may_appear = _FILE_NAME.fullmatch(text) and os.path.isdir(os.path.dirname(text) or ".")  # noqa: PTH112, PTH120
+            if os.path.isfile(text) or (may_appear and text not in sys.modules):  # noqa: PTH113
                 self._named.setdefault(os.path.abspath(text), path_digest(text))  # noqa: PTH100
 
     def digests(self) -> dict[str, str]:

@@ -108,6 +108,14 @@ def test_a_file_that_the_kernel_read_must_be_unchanged(runs, tmp_path, monkeypat
     assert runs(reuse=True)[1] != first[1]
 
 
+def test_a_file_that_the_kernel_looked_for_must_still_be_missing(runs, tmp_path):
+    register("(FOLDER / 'tuned.json').exists()", FOLDER=tmp_path)
+    first = runs()
+    assert runs(reuse=True) == first
+    (tmp_path / "tuned.json").write_text("{}")
+    assert not set(runs(reuse=True)) & set(first)
+
+
 def test_a_kernel_that_starts_a_program_is_never_reused_and_one_that_writes_a_log_is(runs, tmp_path):
     register("subprocess.run(['true'])")
     assert not set(runs()) & set(runs(reuse=True))
