@@ -92,7 +92,7 @@ class LoadedCase:
         return []
 
     def _check_on(self, input_set: InputSet, function: Callable[..., Any]) -> float:
-        self._memory.spoil_outputs()
+        self._memory.spoil_outputs(use_threads=True)
         self._spoil_free_memory()
         try:
             result = function(**self.inputs)
@@ -142,4 +142,4 @@ class LoadedCase:
             if name not in self._passed_in
         ]
         for block in blocks:
-            spoil(block)
+            spoil(block, use_threads=True)

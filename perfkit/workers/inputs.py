@@ -45,9 +45,9 @@ class InputMemory:
         for path, memory in self._bytes.items():
             memory.copy_(values[path])
 
-    def spoil_outputs(self) -> None:
+    def spoil_outputs(self, use_threads: bool = False) -> None:
         for view in self._output_views:
-            spoil(view)
+            spoil(view, use_threads)
 
     def were_touched(self) -> bool:
         """Return whether torch has written to an input since `repair`. A raw pointer leaves no such trace."""
@@ -98,10 +98,10 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def spoil(tensor: Tensor) -> None:
+def spoil(tensor: Tensor, use_threads: bool = False) -> None:
     """Fill a tensor with NaN, or with an integer that is neither a position nor -1."""
     byte = 0xFF if tensor.is_floating_point() or tensor.is_complex() else 0xFE
-    if tensor.is_cpu:
+    if tensor.is_cpu and not use_threads:
         # torch's own fill would leave its threads spinning during the next timed call.
         bytes_of(tensor).numpy().fill(byte)
     else:

@@ -1,7 +1,9 @@
 """Remembering the results that have passed, so that a repeat costs one pass over it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from perfkit.specs.accuracy import Checker
@@ -10,6 +12,7 @@ from perfkit.workers.inputs import bytes_of, same_bytes
 
 # Copying a result to the host is slow, so an accelerator keeps copies of repeated results, within limits.
 MOST_COPIES, MOST_COPIED_BYTES = 8, 2**29
+_PART_BYTES = 2**24
 
 
 class PassedResults:
@@ -30,7 +33,7 @@ class PassedResults:
             if all(map(_same_bits, tensors, copies)):
                 return error
         # The limit may depend on the device.
-        key = tuple((tensor.device, checksum(tensor)) for tensor in tensors)
+        key = tuple((tensor.device, *_checksums(tensor)) for tensor in tensors)
         if key not in self._errors:
             self.judged += 1
             error = self._checker.compare(tensors)
@@ -49,6 +52,14 @@ class PassedResults:
             self._revision = self._checker.revision
             self._errors.clear()
             self._copies.clear()
+
+
+def _checksums(tensor: Tensor) -> list[int]:
+    """One for each part of a large tensor, so that all cores can work on it."""
+    if tensor.nbytes <= _PART_BYTES:
+        return [checksum(tensor)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        return list(threads.map(checksum, bytes_of(_packed(tensor)).cpu().split(_PART_BYTES)))
 
 
 def _packed(tensor: Tensor) -> Tensor:
