@@ -11,6 +11,11 @@ _changed_for_good: dict[str, "Switch"] = {}
 """For each state that a variant changed in a way that cannot be undone, that variant's switch."""
 
 
+def forget_changes() -> None:
+    """In the caller's own process, what an earlier sweep changed for good is now the caller's state."""
+    _changed_for_good.clear()
+
+
 class Switch:
     def __init__(self, state: SharedState) -> None:
         self.state, self.is_watching = state, True

@@ -26,6 +26,7 @@ from perfkit.snapshot.contents import Snapshot
 from perfkit.snapshot.imports import Imported, describe_imports
 from perfkit.snapshot.placeholders import NotCopied
 from perfkit.snapshot.restore import Context, Copy
+from perfkit.snapshot.switching import forget_changes
 from perfkit.specs import Case
 from perfkit.specs.accuracy import Mismatch
 from perfkit.workers import dependencies
@@ -74,6 +75,7 @@ class Worker:
 
     def describe(self, threads: tuple[int, int] | None) -> Description:
         """`threads` is the number that torch is to use within an operator, and between operators."""
+        forget_changes()
         device, groups = self.device, self._settings.counter_groups
         timer = device.timers[0] if self._settings.timer is None else self._settings.timer
         require_among("sweep", "timer", timer, device.timers)

@@ -254,6 +254,17 @@ def test_a_mode_that_cannot_be_copied_is_named():
         assert "function and dispatch modes" in Probe("1").refusal()
 
 
+def test_a_mode_left_on_in_the_callers_process_does_not_fail_later_sweeps():
+    mode = torch.overrides.BaseTorchFunctionMode()
+    probe = Probe("1", "ENTERED = []", "ENTERED or ENTERED.append(MODE.__enter__())")
+    probe.names["MODE"] = mode
+    try:
+        probe.in_worker(isolate=False)
+    finally:
+        mode.__exit__(None, None, None)
+    assert sweep(variants="vendor", isolate=False)["status"].item() == "ok"
+
+
 CARELESS = """torch.set_float32_matmul_precision("high"); torch.set_autocast_enabled("cpu", True)
     torch.backends.mkldnn.enabled = False; torch.set_default_dtype(torch.float64); torch.set_num_threads(3)
     torch.set_grad_enabled(False); os.environ["MY_TILE"] = "9"; os.chdir("/"); math.floor = math.ceil
