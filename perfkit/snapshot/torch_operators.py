@@ -146,7 +146,9 @@ def _sources_of(operator: str, files: Mapping[str, str]) -> list[str]:
     if operator not in torch.library._defs:
         return []
     source = _source_of(operator, "debug")
-    if not (modules := [name for name, file in files.items() if file == source]):
+    modules = [name for name, file in files.items() if file == source]
+    # torch 2.7 records no file.
+    if not modules and source != "/dev/null":
         raise NotCopied(_not_registered(operator))
     return modules
 
