@@ -60,9 +60,9 @@ def recipe(value: Any, with_caches: bool) -> Recipe | None:
         return module_for, (key_of(vars(value)),)
     if kind is FunctionType and is_copied(value):
         key = key_of(value.__globals__)
-        home = (sys.modules[key],) if is_installed(key) else (_Lookup(key),)
+        home = sys.modules[key] if is_installed(key) else Call(module_for, key)
         fields = {name: getattr(value, name) for name in _FUNCTION_FIELDS}
-        return _function, (value.__code__, *home, value.__closure__), fields, None, None, _set_fields
+        return _function, (value.__code__, home, value.__closure__), fields, None, None, _set_fields
     if kind is CellType:
         # Filled afterwards, since a function may hold itself. Functions that share a cell still do.
         is_empty = repr(value).endswith("empty>")
@@ -76,14 +76,14 @@ def recipe(value: Any, with_caches: bool) -> Recipe | None:
     return None
 
 
-class _Lookup:
-    """Loads as the module of a namespace."""
+class Call:
+    """Loads as the result of a call."""
 
-    def __init__(self, key: str) -> None:
-        self.key = key
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._recipe = function, arguments
 
     def __reduce__(self) -> Recipe:
-        return module_for, (self.key,)
+        return self._recipe
 
 
 def _function(code: Any, home: ModuleType, closure: tuple[CellType, ...] | None) -> FunctionType:

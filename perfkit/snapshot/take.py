@@ -24,7 +24,7 @@ from perfkit.snapshot.origins import (
     package_of,
 )
 from perfkit.snapshot.patches import Patch, named_owners, renamed_functions
-from perfkit.snapshot.pickling import Pickler, module_for
+from perfkit.snapshot.pickling import Call, Pickler, module_for
 from perfkit.snapshot.placeholders import ADVICE, Missing, NotCopied
 from perfkit.snapshot.shared import SCALARS
 from perfkit.snapshot.survey import Place, Survey, names_in
@@ -222,7 +222,7 @@ class Snapshotter:
                 self._imports.append(place[0])
             if made and type(value) not in (*SCALARS, tuple) and self._is_replaceable(place, from_import):
                 replacements.setdefault(id(value), made)
-            assignments.append(_Call(_assign, *place, _Call(made[0], *made[1]) if made else value))
+            assignments.append(Call(_assign, *place, Call(made[0], *made[1]) if made else value))
         patches = {(owner, name): value for owner, name, value in self._patches.values()}
         assignments += torch_operators.definitions_for(survey.names)
         stream = io.BytesIO()
@@ -233,13 +233,15 @@ class Snapshotter:
 
     def _is_replaceable(self, place: Place, from_import: Collection[Place]) -> bool:
         """Whether every reference to this global's object means the global, and not another that holds it."""
+        if place not in from_import:
+            return True
         value = self._survey.globals[place]
         others = [
             other
             for other, held in self._survey.globals.items()
             if held is value and other not in from_import
         ]
-        if place not in from_import or not any(key == place[0] for key, _ in others):
+        if not any(key == place[0] for key, _ in others):
             return True
         if value is self._function or any(key not in self.importable() for key, _ in others):
             reason = "is one of two names for a function, and the variant's env changes only that one"
@@ -260,16 +262,6 @@ class Snapshotter:
             self._must_be_equal[place] = self._survey.digests[place], reason
             return imported_value, place
         return Missing, (f"{reason}. {ADVICE}",)
-
-
-class _Call:
-    """Loads as the result of a call."""
-
-    def __init__(self, function: Any, *arguments: Any) -> None:
-        self._recipe = function, arguments
-
-    def __reduce__(self) -> Recipe:
-        return self._recipe
 
 
 def _assign(key: str, name: str, value: Any) -> None:
