@@ -58,7 +58,7 @@ def pretend():
         ("/data/my runs/alice", "/data/my runs/<user>"),
         ("/data/run(1)/by=alice", "/data/run(1)/by=<user>"),
         ("无法打开/home/alice不存在", "无法打开/home/<user>不存在"),
-        ("\x1b[32m/work/alice\x1b[0m", "\x1b[32m/work/<user>\x1b[0m"),
+        ("\x1b[32m/data/alice\x1b[0m", "\x1b[32m/data/<user>\x1b[0m"),
         (r"b'a:\n/home/alice/a\nalice@lab7\talice'", r"b'a:\n~/a\n<user>@<host>\talice'"),
         ("<alice@lab7>", "<<user>@<host>>"),
         ("bob@lab7.corp.cn:22", "bob@<host.domain>:22"),

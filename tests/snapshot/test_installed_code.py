@@ -199,7 +199,7 @@ def test_a_notebooks_operator_is_copied_or_named():
         Probe(call.format("in_cell"), CUSTOM_OP.format(namespace="in_cell") + "TILE = 2").in_worker() == "2.0"
     )
     reason = Probe(call.format("in_cell_too"), BY_LIBRARY.format(namespace="in_cell_too")).refusal()
-    assert "no module or library registers torch.ops." in reason
+    assert "no module or library registers torch.ops.in_cell_too.tile" in reason
 
 
 @pytest.mark.filterwarnings("ignore:Warning only once")
