@@ -16,8 +16,8 @@ import perfkit as pk
 from benchmarks.ratios import checked_call, paired_us, report
 from perfkit.devices import find_device
 from perfkit.devices.sampling import copy_call
-from perfkit.kernels.cpu.trig import rotate
 from perfkit.kernels.products import dot_rows
+from perfkit.operators.polar.cpu_trig import rotate
 
 CPU = find_device("cpu")
 SIDE = 2048

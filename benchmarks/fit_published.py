@@ -14,7 +14,7 @@ from pathlib import Path
 import pandas as pd
 
 import perfkit as pk
-from perfkit.ascend.calibration import PUBLISHED_PATH
+from perfkit.ascend.model.calibration import PUBLISHED_PATH
 from perfkit.ascend.published import accuracy, fit_published, left_out, read_published
 
 TIMINGS = Path(__file__).parents[1] / "data/published/timings.csv"

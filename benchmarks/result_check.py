@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import perfkit as pk
+from perfkit.core.registry import find_kernel
 from perfkit.devices import find_device
-from perfkit.kernels import find_kernel
 
 ROOT = Path(__file__).parents[1]
 RELEASE = "0033cff"

@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import math
 import re
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import StrEnum
 from importlib.resources import files
 from typing import Any
 
-from perfkit.errors import ContractError, is_integer, is_real, require_among, spell
+import tomli
+
+from perfkit.enums import StrEnum
+from perfkit.errors import ContractError, format_choices, is_integer, is_real, require_among
 
 MAX_CORES = 4096
 USER = "set by the user"
@@ -100,7 +101,9 @@ def chip(soc: str | Chip, op: str = "chip", **figures: Any) -> Chip:
         return found
     for name, value in figures.items():
         if name not in ("name", *FIGURES):
-            raise ContractError(op, name, value, f"expected one of the figures {spell(('name', *FIGURES))}")
+            raise ContractError(
+                op, name, value, f"expected one of the figures {format_choices(('name', *FIGURES))}"
+            )
     if is_integer(figures.get("cube_cores")):
         figures.setdefault("vector_cores", 2 * figures["cube_cores"])
     sources = {**found.sources, **{name: USER for name in figures if name in FIGURES}}
@@ -118,7 +121,7 @@ def _find(soc: str, op: str) -> Chip:
     product = {"a2": "910b", "a3": "910c", "a5": "950"}.get(key or "", key)
     alike = [each.name for each in known_chips() if product and each.product.lower().startswith(product)]
     if alike:
-        reason = f"its chips differ in cores and memory, so name one: {spell(alike)}"
+        reason = f"its chips differ in cores and memory, so name one: {format_choices(alike)}"
     else:
         reason = (
             "expected a full SoC name such as 'Ascend910B4', 'Ascend910_9391' or 'Ascend950PR_9589'. "
@@ -133,7 +136,7 @@ def _key(soc: str) -> str:
 
 @functools.cache
 def _table() -> dict[str, Chip]:
-    data = tomllib.loads(files("perfkit").joinpath("chips.toml").read_text(encoding="utf-8"))
+    data = tomli.loads(files("perfkit").joinpath("chips.toml").read_text(encoding="utf-8"))
     chips = {}
     for product, rows in data["products"].items():
         family = family_of(product)

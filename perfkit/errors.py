@@ -16,8 +16,26 @@ class ContractError(ValueError):
         return f"{self.op}: invalid {self.argument} ({self.value!r}): {self.reason}"
 
 
+class Refused(ContractError):
+    """A request fails for a reason that is not the value of one argument. The message is free text."""
+
+    def __init__(self, op: str, reason: str) -> None:
+        super().__init__(op, "", None, reason)
+        self.args = op, reason
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.reason}"
+
+
+class TooLarge(Refused):
+    """The inputs would not fit in memory. A sweep skips the case."""
+
+
 class Unavailable(ContractError):
     """A valid request that this device, chip or install cannot serve. A sweep skips it."""
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.argument} ({self.value!r}) is not available: {self.reason}"
 
 
 class CaptureError(RuntimeError):
@@ -51,7 +69,7 @@ def as_list(items: Any) -> list[Any]:
     return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
-def spell(choices: Collection[Any]) -> str:
+def format_choices(choices: Collection[Any]) -> str:
     """Choices as a message shows them: `1 to 64`, or `8, 16 or 32`."""
     if isinstance(choices, range) and len(choices) > 2:
         span = f"{choices[0]} to {choices[-1]}"
@@ -62,7 +80,7 @@ def spell(choices: Collection[Any]) -> str:
 
 def require_among(op: str, argument: str, value: Any, choices: Collection[Any]) -> None:
     if not is_among(value, choices):
-        raise ContractError(op, argument, value, f"expected {spell(choices)}, got {value!r}")
+        raise ContractError(op, argument, value, f"expected {format_choices(choices)}, got {value!r}")
 
 
 def require_integer(op: str, argument: str, value: Any, least: int) -> int:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from perfkit.kernels.registry import KERNELS
+from perfkit.core.registry import CASE_TYPES, KERNELS, load_built_ins
 
 # The first example of a property may wait for Numba, hence no deadline.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -22,10 +22,13 @@ def shared():
 
 
 @pytest.fixture(autouse=True)
-def forget_registered_variants():
-    before = list(KERNELS)
+def forget_registered_variants_and_operators():
+    load_built_ins()
+    kernels, case_types = list(KERNELS), dict(CASE_TYPES)
     yield
-    KERNELS[:] = before
+    KERNELS[:] = kernels
+    CASE_TYPES.clear()
+    CASE_TYPES.update(case_types)
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 import perfkit as pk
-from perfkit.ascend import toolchain
 from perfkit.ascend.published import read_published
+from perfkit.ascend.tools import toolchain
 from perfkit.devices.folders import capture_folder
 from perfkit.suite.copying import copy_suite
 

@@ -9,11 +9,11 @@ import pytest
 
 import perfkit as pk
 from perfkit.chips import Family
+from perfkit.core.registry import find_kernel
+from perfkit.core.results import results_table
+from perfkit.core.variant import as_variant
 from perfkit.errors import as_list
-from perfkit.kernels import find_kernel
 from perfkit.kernels.triton.target import Target, aiming_at
-from perfkit.kernels.variant import as_variant
-from perfkit.results import results_table
 from perfkit.workers.outcome import outcome_of
 
 NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
@@ -29,7 +29,7 @@ def dry_row(case, variant, device, target):
     row |= {"device": device, "chip": target.name, "origin": "measured", "cache": "cold", "run": "one"}
     row["definition"] = variant.definition
     try:
-        arguments = case.operator.check(case.outline(), target.name if target.is_npu else None, False)
+        arguments = case.check_inputs(case.outline(), target.name if target.is_npu else None, False)
         with aiming_at(target):
             launch = find_kernel(type(case), variant.name, device, case.op).launch(
                 variant, case.op, arguments

@@ -1,1 +1,1 @@
-"""Ascend's own tools, run as child processes."""
+"""What is particular to Ascend chips, apart from timing on them."""

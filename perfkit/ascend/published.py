@@ -8,16 +8,16 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.ascend.calibration import Calibration, fitted
-from perfkit.ascend.costs import roofline_us
-from perfkit.ascend.fitting import Timing
-from perfkit.ascend.plan import plan
-from perfkit.ascend.predict import prediction_of, timed_row, untimed_row
+from perfkit.ascend.model.calibration import Calibration, fitted
+from perfkit.ascend.model.costs import roofline_us
+from perfkit.ascend.model.fitting import Timing
+from perfkit.ascend.model.plan import plan
+from perfkit.ascend.model.predict import prediction_of, timed_row, untimed_row
+from perfkit.core.results import ReasonCode, Status, require_columns, results_table
+from perfkit.core.text import case_from_text
 from perfkit.errors import ContractError, require_among
 from perfkit.files import expanded
 from perfkit.headers import NOT_UTF8, find_header
-from perfkit.results import ReasonCode, Status, require_columns, results_table
-from perfkit.specs.text import case_from_text
 
 OP = "read_published"
 COLUMNS = ("case", "soc", "timer", "time_us", "code", "source", "left_out")

@@ -9,14 +9,18 @@ from collections.abc import Iterator
 import torch
 
 from perfkit import software
-from perfkit.ascend import toolchain
+from perfkit.ascend.tools import toolchain
 from perfkit.checkup.checks import MISSING, OK, Check
 from perfkit.chips import Family, family_of
+from perfkit.core.case import Case
+from perfkit.core.registry import find_kernel
 from perfkit.devices import Device, find_device, has_npu
 from perfkit.errors import ContractError
-from perfkit.kernels import find_kernel, vendor
+from perfkit.kernels import vendor
 from perfkit.kernels.triton.target import INSTALL_TRITON, why_no_triton
-from perfkit.specs import Case, Indexer, Polar, SparseAttention
+from perfkit.operators.attention.case import SparseAttention
+from perfkit.operators.indexer.case import Indexer
+from perfkit.operators.polar.case import Polar
 
 _SOURCE_CANN = "install CANN's toolkit and ops packages, then source its set_env.sh"
 _SMALLEST = [

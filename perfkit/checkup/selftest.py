@@ -9,14 +9,19 @@ import pandas as pd
 from perfkit import ops
 from perfkit.checkup.checks import FAILED, OK, SKIPPED, Check
 from perfkit.checkup.doctor import versions
+from perfkit.core.case import Case
+from perfkit.core.registry import kernels_of
+from perfkit.core.results import Status
+from perfkit.core.variant import Variant
 from perfkit.devices import Device, find_device
 from perfkit.devices.capture import profile
 from perfkit.errors import CaptureError, ContractError
-from perfkit.kernels import Variant, kernels_of
 from perfkit.measure.sweep import sweep
+from perfkit.operators.attention.case import SparseAttention
+from perfkit.operators.indexer.case import Indexer
+from perfkit.operators.pipeline.case import Pipeline
+from perfkit.operators.polar.case import Polar
 from perfkit.profiles.columns import counter_names
-from perfkit.results import Status
-from perfkit.specs import Case, Indexer, Pipeline, Polar, SparseAttention
 from perfkit.workers.settings import Effort
 
 # Long enough that launching it is a small part of its time, on any device.
@@ -72,7 +77,7 @@ def cases_for(device: Device) -> list[Case]:
 
 def _is_allowed(case: Case, device: Device) -> bool:
     try:
-        case.operator.check(case.outline(), device.soc, contents=False)
+        case.check_inputs(case.outline(), device.soc, contents=False)
     except ContractError:
         return False
     return True

@@ -130,7 +130,7 @@ def report(
 
 
 def _cases(text: str, only: str, kernels: Path | None, op: str) -> list[Any]:
-    from perfkit.specs.text import case_from_text
+    from perfkit.core.text import case_from_text
 
     if kernels:
         kernels = checked_path(kernels, op, "kernels")
@@ -158,7 +158,7 @@ def _tags(texts: list[str] | None, op: str) -> dict[str, str]:
 
 
 def _variant(text: str, op: str) -> Any:
-    from perfkit.specs.text import parse_call
+    from perfkit.core.text import parse_call
 
     name, fields = parse_call(text, op, "variant", "simd(tile=256)")
     if "name" in fields:

@@ -71,6 +71,6 @@ def selftest(device: Device = None) -> None:
 
 def install() -> None:
     """Put the compiler (700 MB) in your cache folder. Your environment is left alone."""
-    from perfkit.ascend import toolchain
+    from perfkit.ascend.tools import toolchain
 
     show(f"Huawei's compiler is in {toolchain.install()}")

@@ -13,9 +13,8 @@ from perfkit.devices.cpu import Cpu
 from perfkit.devices.npu import Npu
 from perfkit.errors import ContractError
 
-__all__ = ["DEVICE_KINDS", "Device", "find_device", "has_npu"]
+__all__ = ["Device", "find_device", "has_npu"]
 
-DEVICE_KINDS = ("cpu", "cuda", "npu")
 _DEVICE_NODES = Path("/dev")
 
 

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, Self
+from typing import Any
 
 import pandas as pd
 import torch
+from typing_extensions import Self
 
 from perfkit.devices import find_device
 from perfkit.devices.folders import capture_folder

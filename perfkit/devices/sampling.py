@@ -34,6 +34,14 @@ class Sample(NamedTuple):
     """How much of `time_us` may have been spent waiting for a core."""
 
 
+Reset = Callable[[], None]
+"""Restores the inputs that a call has updated in place."""
+
+
+def _nothing() -> None:
+    pass
+
+
 def copy_call(moved_bytes: int, device: Device) -> Callable[[], torch.Tensor]:
     """A preallocated copy that reads half of `moved_bytes` and writes the other half."""
     source = torch.ones(moved_bytes // 8, dtype=torch.float32, device=device.name)
@@ -48,9 +56,13 @@ def let_threads_rest() -> None:
         time.sleep(POLL_S)
 
 
-def prepare_cache(device: Device, call: Callable[[], Any], cache: str) -> None:
-    # Warm means warm from this call, not from whichever variant happened to run before it.
-    (device.flush_cache if cache == "cold" else call)()
+def prepare_cache(device: Device, call: Callable[[], Any], cache: str, reset: Reset = _nothing) -> None:
+    if cache == "cold":
+        device.flush_cache()
+    else:
+        # Warm means warm from this call, not from whichever variant happened to run before it.
+        call()
+        reset()
 
 
 def take_sample(
@@ -59,6 +71,7 @@ def take_sample(
     cache: str,
     before: Callable[[], Any] | None = None,
     after: Callable[[Any], Any] | None = None,
+    reset: Reset = _nothing,
 ) -> Sample:
     """Time one call. If it waited for a core, repeat it, and keep the attempt that waited least.
 
@@ -68,6 +81,7 @@ def take_sample(
         cache: "cold" or "warm".
         before: Runs in every attempt, before the cache is prepared.
         after: Gets every attempt's result, once the clock has stopped. It may raise.
+        reset: Runs after the call that warms the cache.
 
     `spent_s` counts all attempts, without `before` and `after`.
     """
@@ -76,7 +90,7 @@ def take_sample(
     while len(attempts) < MAX_ATTEMPTS and spent_s < MAX_REPEATING_S:
         if before:
             before()
-        attempt, result, have_others_run = _attempt(device, call, cache, rests)
+        attempt, result, have_others_run = _attempt(device, call, cache, rests, reset)
         if after:
             after(result)
         # Free it now, so that the next attempt can use the same memory.
@@ -93,7 +107,9 @@ def take_sample(
     return min(attempts, key=lambda attempt: attempt.wait_us)._replace(spent_s=spent_s)
 
 
-def _attempt(device: Device, call: Callable[[], Any], cache: str, rests: bool) -> tuple[Sample, Any, bool]:
+def _attempt(
+    device: Device, call: Callable[[], Any], cache: str, rests: bool, reset: Reset
+) -> tuple[Sample, Any, bool]:
     """Prepare the cache and time one call. Returns the sample, the result, and whether other threads ran."""
     result = None
 
@@ -105,7 +121,7 @@ def _attempt(device: Device, call: Callable[[], Any], cache: str, rests: bool) -
     # A warm call's own threads stay awake, as they do in an attempt with no rest.
     if rests and cache == "warm":
         let_threads_rest()
-    prepare_cache(device, call, cache)
+    prepare_cache(device, call, cache, reset)
     if rests and cache == "cold":
         let_threads_rest()
     first_reading = read_threads()
@@ -119,10 +135,12 @@ def _attempt(device: Device, call: Callable[[], Any], cache: str, rests: bool) -
     return sample, result, bool(others)
 
 
-def warm_up(device: Device, call: Callable[[], Any], budget_s: float) -> float:
+def warm_up(device: Device, call: Callable[[], Any], budget_s: float, reset: Reset = _nothing) -> float:
     """Call until the time stops falling, since a compiler may need several calls. Returns the last, in µs."""
+    reset()
     times_us = [device.time_us(call)]
     while True:
+        reset()
         times_us.append(device.time_us(call))
         is_speeding_up = times_us[-1] < STILL_SPEEDING_UP * min(times_us[:-1])
         if not is_speeding_up and (len(times_us) >= WARM_UP_CALLS or sum(times_us) > budget_s * 1e6 / 2):

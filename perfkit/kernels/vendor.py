@@ -1,4 +1,4 @@
-"""The vendor's operators, through torch and whichever torch_npu is installed."""
+"""Calling the vendor's operators through the installed torch_npu."""
 
 import importlib
 import re
@@ -6,40 +6,9 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from perfkit.chips import Family, family_of
-from perfkit.errors import ContractError, Unavailable, is_among
-from perfkit.kernels.variant import Variant
-from perfkit.specs.attention.contract import attention_of
-from perfkit.specs.indexer.contract import indexer_of
-from perfkit.specs.polar import POLAR
-from perfkit.specs.rules import Arguments, Operator, soc_holding
-
-
-def polar(abs: Tensor, angle: Tensor, out: Tensor | None = None) -> Tensor:
-    return torch.polar(abs, angle) if out is None else torch.polar(abs, angle, out=out)
-
-
-def indexer(**arguments: Any) -> Any:
-    return _call(indexer_of(arguments), arguments)
-
-
-def attention(**arguments: Any) -> Any:
-    return _call(attention_of(arguments), arguments)
-
-
-def require_build(variant: Variant, op: str, arguments: Arguments) -> None:
-    """A build is compiled in, so naming one must not silently time another."""
-    if op != POLAR.name:
-        raise ContractError(op, "build", variant.build, "expected None, since only polar has two builds")
-    soc = soc_holding(arguments["abs"])
-    if soc is None:
-        raise Unavailable(op, "build", variant.build, "upstream's builds run only on an NPU")
-    ships = variant.build == "simt" and family_of(soc, op) == Family.ASCEND_950
-    if not (ships or "ASCEND_CUSTOM_OPP_PATH" in variant.env):
-        reason = f"{soc} does not ship it; name its package with env={{'ASCEND_CUSTOM_OPP_PATH': ...}}"
-        raise Unavailable(op, "build", variant.build, reason)
+from perfkit.core.rules import Arguments, Operator
+from perfkit.errors import Unavailable, is_among
 
 
 @cache
@@ -53,7 +22,8 @@ def installed(operator: Operator) -> tuple[Any, set[str]]:
     return function, {argument.name for argument in function._schema.arguments}
 
 
-def _call(operator: Operator, arguments: Arguments) -> Any:
+def call_vendor(operator: Operator, arguments: Arguments) -> Any:
+    """Call torch_npu's function for an operator. Raises `Unavailable` if this release lacks it."""
     torch_npu = importlib.import_module("torch_npu")
     function, schema = installed(operator)
     passed = {}

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from perfkit.core.case import Case
+from perfkit.core.registry import kernel_for, kernels_of
+from perfkit.core.tiling import require_fields
+from perfkit.core.variant import Variant, as_variant
 from perfkit.devices import find_device
-from perfkit.errors import ContractError, as_list, require_among
-from perfkit.kernels import Variant, kernels_of
-from perfkit.kernels.variant import as_variant, require_fields
+from perfkit.errors import ContractError, as_list, format_choices, require_among
 from perfkit.plain import plain
-from perfkit.specs import Case
 from perfkit.workers.cluster import PREFIX, cluster_launchers
 from perfkit.workers.handle import InProcess, Launcher
 from perfkit.workers.process import LocalLauncher
@@ -64,19 +65,29 @@ def checked_cases(cases: Case | Iterable[Case], op: str = "sweep") -> list[Case]
 
 def checked_variants(variants: Any, cases: Sequence[Case]) -> list[Variant]:
     """A mistyped name or field would spoil every row, so it raises before any is measured."""
-    listed = [as_variant(variant, "sweep") for variant in as_list(variants)]
+    listed = [
+        as_variant(variant, "sweep") for variant in ([variants] if callable(variants) else as_list(variants))
+    ]
     if not listed:
         raise ContractError("sweep", "variants", listed, "expected at least one variant, or None for all")
     labels = [variant.label for variant in listed]
-    kernels = [kernel for case_type in dict.fromkeys(map(type, cases)) for kernel in kernels_of(case_type)]
+    examples = list({type(case): case for case in cases}.values())
+    registered = [kernel for case in examples for kernel in kernels_of(case)]
     for variant in listed if cases else ():
         if labels.count(variant.label) > 1:
-            reason = "expected each label once; Variant(..., label=...) tells two apart"
+            reason = "expected each label once; pk.Variant(name_or_function, label=...) tells two apart"
             raise ContractError("sweep", "variants", variant.label, reason)
-        require_among(cases[0].op, "variant", variant.name, dict.fromkeys(kernel.name for kernel in kernels))
-        require_fields(
-            [kernel.tiling for kernel in kernels if kernel.name == variant.name], variant, cases[0].op
-        )
+        if variant.function is None:
+            kernels = [kernel for kernel in registered if kernel.name == variant.name]
+        else:
+            kernels = [kernel_for(case, variant, "cpu", case.op) for case in examples]
+        if not kernels:
+            names = dict.fromkeys(kernel.name for kernel in registered)
+            choices = f"{format_choices(names)}, or " if names else ""
+            reason = f"expected {choices}the function itself, got {variant.name!r}"
+            raise ContractError(cases[0].op, "variant", variant.name, reason)
+        fields = [field for kernel in kernels for field in kernel.fields(variant.tiling)]
+        require_fields(fields, variant, cases[0].op)
     return listed
 
 

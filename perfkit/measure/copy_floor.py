@@ -3,11 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from perfkit.core.results import require_columns
 from perfkit.devices import find_device
 from perfkit.devices.sampling import copy_call
 from perfkit.errors import ContractError
 from perfkit.measure.rounds import time_calls
-from perfkit.results import require_columns
 from perfkit.workers.settings import Effort
 
 

@@ -5,15 +5,16 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 import pandas as pd
+from typing_extensions import Self
 
+from perfkit.core.results import Row, Status
 from perfkit.errors import ContractError, require_among
 from perfkit.measure.rows import job_columns, with_env_values, without_env_values
 from perfkit.plain import digest, plain
 from perfkit.privacy import unmasked
-from perfkit.results import Row, Status
 from perfkit.snapshot.contents import Fingerprint
 from perfkit.store.file import Record, Store, StorePath, table_of
 from perfkit.store.resume import StoredRuns
@@ -75,7 +76,9 @@ class Recorder:
             print(self._reuse_message(self._store), file=sys.stderr)
         if error and self._records:
             resume = ", and the same call resumes from the store" if self._store else ""
-            error.add_note(f"pk.last_results() returns the rows that were finished{resume}.")
+            # Python 3.10 has no `add_note`.
+            note = f"pk.last_results() returns the rows that were finished{resume}."
+            vars(error).setdefault("__notes__", []).append(note)
 
     def table(self) -> pd.DataFrame:
         return table_of(self._records)

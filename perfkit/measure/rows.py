@@ -1,9 +1,10 @@
 """The results row of one job."""
 
-from perfkit.kernels import Variant
+from perfkit.core.case import Case
+from perfkit.core.case_data import case_columns
+from perfkit.core.results import Row
+from perfkit.core.variant import Variant
 from perfkit.measure.rounds import Series
-from perfkit.results import Row
-from perfkit.specs import Case
 from perfkit.stats.intervals import estimate
 from perfkit.workers.outcome import Outcome
 
@@ -12,11 +13,12 @@ _SHORTEST_SECRET = 4
 
 
 def job_columns(case: Case, variant: Variant) -> Row:
-    """The columns that say what was measured."""
-    return {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns()}
+    """Return the columns that say what was measured."""
+    return case_columns(case) | {"variant": variant.label}
 
 
 def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Row:
+    moved_bytes = case.stated_bytes if outcome.moved_bytes is None else outcome.moved_bytes
     row = job_columns(case, variant) | {
         "status": outcome.status.value,
         "reason": without_env_values(outcome.reason, variant),
@@ -24,7 +26,7 @@ def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Ro
         "tiling": outcome.tiling,
         "definition": variant.definition,
         "flops": case.flops,
-        "bytes": case.bytes,
+        "bytes": moved_bytes,
         "max_error": outcome.max_error,
         "samples_us": series.samples_us,
         "waits_us": tuple(series.waits_us),
@@ -32,7 +34,7 @@ def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Ro
     if series.samples_us:
         time_us, lo_us, hi_us = estimate(series.samples_us)
         row |= {"time_us": time_us, "time_lo_us": lo_us, "time_hi_us": hi_us}
-        row |= {"tflops": case.flops / time_us / 1e6, "gb_per_s": case.bytes / time_us / 1e3}
+        row |= {"tflops": case.flops / time_us / 1e6, "gb_per_s": moved_bytes / time_us / 1e3}
     return row
 
 

@@ -4,14 +4,14 @@ import math
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
+from perfkit.core.results import ReasonCode, Row
 from perfkit.devices.markers import kernel_columns
 from perfkit.measure.rounds import Series, sample_in_rounds
 from perfkit.measure.rows import row_of
-from perfkit.results import ReasonCode, Row
 from perfkit.workers.limits import why_too_slow
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.session import Job, Session
@@ -56,7 +56,7 @@ def measure(
     shared = {
         "origin": "measured",
         "run": uuid.uuid4().hex[:12],
-        "measured_at": datetime.now(UTC).isoformat(timespec="seconds"),
+        "measured_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "tolerance": math.nan if session.settings.tolerance is None else session.settings.tolerance,
     }
     return [

@@ -8,7 +8,8 @@ import pandas as pd
 import torch
 from tqdm.auto import tqdm
 
-from perfkit.kernels import Variant
+from perfkit.core.case import Case
+from perfkit.core.variant import VariantLike
 from perfkit.measure.arguments import (
     Tags,
     checked_cases,
@@ -23,7 +24,6 @@ from perfkit.measure.run import measure
 from perfkit.measure.scheduler import Share, share
 from perfkit.profiles.passes import Counters
 from perfkit.snapshot.caller import Caller
-from perfkit.specs import Case
 from perfkit.store.file import StorePath
 from perfkit.workers.handle import Launcher
 from perfkit.workers.session import open_session
@@ -32,7 +32,7 @@ from perfkit.workers.settings import Effort, checked_settings
 
 def sweep(
     cases: Case | Iterable[Case],
-    variants: str | Variant | Iterable[str | Variant] | None = None,
+    variants: VariantLike | Iterable[VariantLike] | None = None,
     device: str | torch.device | Sequence[str | torch.device] | None = None,
     cache: str = "cold",
     counters: Counters = None,
@@ -54,7 +54,7 @@ def sweep(
 
     Args:
         cases: What to compute.
-        variants: Names or `Variant`s. Unset, every one that the device has.
+        variants: Functions, registered names or `Variant`s. Unset, every registered one that the device has.
         device: Unset, the first of NPU, CUDA and CPU. A list shares the cases, and so does `"ray:npu"`.
         cache: `"cold"` empties the cache before each sample, and `"warm"` fills it with a call.
         counters: Groups of an NPU's counters for the main kernel. Each group is one more pass.

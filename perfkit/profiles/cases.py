@@ -7,11 +7,14 @@ from typing import Any
 
 import pandas as pd
 
+from perfkit.core.case import Case
 from perfkit.errors import ContractError
+from perfkit.operators.attention.case import SparseAttention
+from perfkit.operators.batch.case import BatchCase, Lengths
+from perfkit.operators.indexer.case import Indexer
+from perfkit.operators.polar.case import Polar
+from perfkit.operators.polar.contract import Shape
 from perfkit.profiles.columns import mapped
-from perfkit.specs import Case, Indexer, Polar, SparseAttention
-from perfkit.specs.batch_case import BatchCase, Lengths
-from perfkit.specs.polar import Shape
 
 GivenLengths = Lengths | Mapping[int, Lengths] | None
 """Lengths for every launch, or for each by its number of query tokens."""

@@ -12,8 +12,8 @@ from perfkit.profiles.diagnosis import diagnose
 from perfkit.profiles.summary import compare_summaries, summarise
 
 if TYPE_CHECKING:
+    from perfkit.core.case import Case
     from perfkit.profiles.cases import GivenLengths
-    from perfkit.specs import Case
 
 _SHOWN_ROWS = 10
 _SHOWN_COLUMNS = ["device", "op", "input_shapes", "core", "calls", "total_us", "median_us", "share"]

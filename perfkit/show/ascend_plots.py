@@ -11,8 +11,8 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from perfkit import chips
 from perfkit.chips import Chip
+from perfkit.core.results import require_columns
 from perfkit.errors import ContractError
-from perfkit.results import require_columns
 from perfkit.show.series import Columns, origin_of, points, require_prediction, text
 from perfkit.show.style import (
     BESIDE,
@@ -28,7 +28,7 @@ from perfkit.show.style import (
 )
 
 if TYPE_CHECKING:
-    from perfkit.ascend.predict import Prediction
+    from perfkit.ascend.model.predict import Prediction
 
 
 def roofline(

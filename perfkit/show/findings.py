@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from perfkit.core.results import NOT_AN_NPU, Status, require_columns
 from perfkit.display import without_maths
 from perfkit.errors import as_list
 from perfkit.profiles.profile import Profile
-from perfkit.results import NOT_AN_NPU, Status, require_columns
 from perfkit.show.series import (
     Columns,
     listed,
@@ -25,7 +25,7 @@ from perfkit.stats.codes import why_withheld
 from perfkit.stats.contenders import cell_text
 
 if TYPE_CHECKING:
-    from perfkit.ascend.predict import Prediction
+    from perfkit.ascend.model.predict import Prediction
 
 _NOTHING = "Nothing was timed."
 _WORDING = {"faster": "faster", "slower": "slower", "same": "the same", "unclear": "unclear"}

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
+from perfkit.core.results import provenance, require_columns
 from perfkit.display import text
 from perfkit.errors import ContractError, is_real, require_among
-from perfkit.results import provenance, require_columns
 from perfkit.stats.contenders import BY_VARIANT, cell_text, compared_by, find_contender
 
 Columns = str | Sequence[str]

@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.patches import Rectangle
 
+from perfkit.core.results import provenance
 from perfkit.errors import ContractError, require_among
 from perfkit.privacy import masked
-from perfkit.results import provenance
 from perfkit.show.series import text
 from perfkit.show.style import colour_of, finish, new_axes, plain
 from perfkit.tuner.space import ordered

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
+from perfkit.core.tensors import checksum
 from perfkit.snapshot.origins import is_module, package_of
-from perfkit.specs.tensors import checksum
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 ABSENT = "<absent>"

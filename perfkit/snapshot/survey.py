@@ -17,13 +17,13 @@ import numpy as np
 import torch
 from numba.core.dispatcher import Dispatcher
 
+from perfkit.core.tensors import checksum
 from perfkit.plain import digest
 from perfkit.snapshot.arrays import require_plain_format
 from perfkit.snapshot.libraries import is_address, path_of
 from perfkit.snapshot.origins import file_of, is_extension, is_installed, is_module
 from perfkit.snapshot.pickling import Namespace, is_copied, key_of, module_for, recipe
 from perfkit.snapshot.shared import SCALARS
-from perfkit.specs.tensors import checksum
 
 Place = tuple[str, str]
 """A namespace's key, and the name of a global in it."""

@@ -38,7 +38,8 @@ _OF_THE_MACHINE = re.compile(r".*(PATH|HOME|VISIBLE_DEVICES)|PWD|USER")
 class Snapshotter:
     """Surveys a value, and then pickles it. `modules` are copied although its code does not name them.
 
-    Without `with_settings`, torch's settings and patches to installed code are left out.
+    Without `with_settings`, patches to installed code and torch's settings are left out, apart from the
+    default dtype. `function` is the kernel that the value holds, if it holds one.
     """
 
     def __init__(
@@ -48,12 +49,13 @@ class Snapshotter:
         env: Collection[str] = (),
         modules: Collection[str] = (),
         with_settings: bool = True,
+        function: Any = None,
     ) -> None:
         self._value, self._caller, self._env, self._with_settings = value, caller, env, with_settings
         # A cached result may come from a variable that `env` changes.
         self._survey = survey = Survey(with_caches=not env)
         self._patches: dict[tuple[int, str], Patch] = {}
-        self._function = getattr(value[-1], "function", None) if type(value) is tuple else None
+        self._function = function
         self._imports: list[str] = []
         self._must_be_equal: dict[Place, tuple[str, str]] = {}
         self._digests = {self._add(value, "the function")}
@@ -186,7 +188,9 @@ class Snapshotter:
         return values
 
     def _settings(self) -> dict[str, Any]:
-        settings = dict(self._caller.settings) if self._with_settings else {}
+        settings = dict(self._caller.settings)
+        if not self._with_settings:
+            settings = {"default dtype": settings["default dtype"]}
         homes = [str(getattr(item, "__module__", "")) for item in self._survey.installed.values()]
         compiles = "compile" in self._survey.names or any(home.startswith("torch._dynamo") for home in homes)
         if compiles or self.third_party_modules():

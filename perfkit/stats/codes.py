@@ -1,8 +1,8 @@
 """Why a timed row has no verdict, as a code for programs and as a sentence for people."""
 
-from enum import StrEnum
-
 import pandas as pd
+
+from perfkit.enums import StrEnum
 
 
 class VerdictCode(StrEnum):

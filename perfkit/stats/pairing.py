@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from perfkit.core.results import LEADING_COLUMNS, TRAILING_COLUMNS, Row, Status, conditions_among
 from perfkit.errors import ContractError
-from perfkit.results import LEADING_COLUMNS, TRAILING_COLUMNS, Row, Status, conditions_among
 from perfkit.stats.contenders import BY_VARIANT, cell_text, contender_name
 
 _MEASURED_ALIKE = ("device", "cache", "origin")

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from perfkit.core.results import ReasonCode, Row, Status, conditions_among, require_columns, with_reason_code
 from perfkit.errors import ContractError, require_real
 from perfkit.plain import plain
 from perfkit.privacy import masked
-from perfkit.results import ReasonCode, Row, Status, conditions_among, require_columns, with_reason_code
 from perfkit.stats.codes import VerdictCode, why_withheld, with_verdict_reason
 from perfkit.stats.contenders import cell_text
 from perfkit.stats.judging import (

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from perfkit.core.results import Row
 from perfkit.devices.sampling import DISTURBED_SHARE
 from perfkit.errors import ContractError
-from perfkit.results import Row
 
 MIN_PAIRS = 7
 # A wait costs a little more than its length, since the other process also empties the caches.

@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from perfkit.core.results import Row, Status, require_columns
 from perfkit.errors import ContractError, as_list, require_among, require_real
-from perfkit.results import Row, Status, require_columns
 from perfkit.stats.codes import VerdictCode, with_verdict_reason
 from perfkit.stats.contenders import BY_VARIANT, contender_name, find_contender
 from perfkit.stats.judging import (

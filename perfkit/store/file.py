@@ -14,11 +14,11 @@ from typing import Any
 
 import pandas as pd
 
+from perfkit.core.results import Row, Status, results_table, with_reason_code
 from perfkit.errors import ContractError, is_integer, is_real
 from perfkit.files import checked_path
 from perfkit.plain import json_object, plain
 from perfkit.privacy import masked
-from perfkit.results import Row, Status, results_table, with_reason_code
 
 FORMAT, VERSION = "perfkit-results", 2
 StorePath = str | os.PathLike[str]

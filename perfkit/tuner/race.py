@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from perfkit.kernels import Variant
+from perfkit.core.case import Case
+from perfkit.core.variant import Variant
 from perfkit.measure.rounds import Series
-from perfkit.specs import Case
 from perfkit.stats.codes import VerdictCode
 from perfkit.stats.judging import FALSE_DISCOVERY_RATE, Judgement, judge_paired, judge_unpaired
 from perfkit.stats.runs import WALL_DRIFT

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from perfkit.kernels import Variant
+from perfkit.core.case import Case
+from perfkit.core.results import ReasonCode, Row, Status
+from perfkit.core.variant import Variant
 from perfkit.measure.recorder import Recorder
 from perfkit.measure.run import measure
-from perfkit.results import ReasonCode, Row, Status
-from perfkit.specs import Case
 from perfkit.tuner.race import CONFIRM, FINAL, PRECISE_ROUNDS, PRECISION, RACE, Stage, staying_jobs
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.session import Job, Session

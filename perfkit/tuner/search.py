@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from perfkit.core.results import Row, Status
+from perfkit.core.variant import Variant
 from perfkit.errors import ContractError
-from perfkit.kernels import Variant
-from perfkit.results import Row, Status
 from perfkit.stats.codes import VerdictCode
 from perfkit.stats.judging import Judgement, judge_paired
 from perfkit.stats.samples import Samples, samples_in, samples_of

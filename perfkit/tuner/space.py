@@ -7,9 +7,10 @@ import random
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from perfkit.core.kernel import Kernel
+from perfkit.core.tiling import require_fields
+from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, is_among, is_integer, is_real
-from perfkit.kernels import Variant
-from perfkit.kernels.variant import require_fields
 
 Point = tuple[int, ...]
 """A place on each axis."""
@@ -93,36 +94,48 @@ class Space:
                 yield point
 
 
-def users_space(space: SpaceArgument, base: Variant, tiling_types: Sequence[type | None]) -> Space:
+def users_space(space: SpaceArgument, base: Variant, kernel: Kernel) -> Space:
     if isinstance(space, Mapping) and space:
         axes = {name: _first_values(values) for name, values in space.items()}
         for name, values in axes.items():
             if not 0 < len(values) <= MAX_AXIS:
                 reason = f"expected 1 to {MAX_AXIS:,} values, got {'more' if values else 'none'}"
                 raise ContractError("tune", "space", name, reason)
-            require_fields(tiling_types, base.with_tiling(**{str(name): 0}), "tune")
+            require_fields(kernel.fields([str(name)]), base.with_tiling(**{str(name): 0}), "tune")
             for value in values:
                 base.with_tiling(**{name: value})
         return Space(base, axes)
     listed: list[Any] = list(space) if isinstance(space, Iterable) else []
-    how = base.name, base.build, base.env
+    how = base.name, base.function, base.build, base.env
     if not listed or not all(
-        isinstance(variant, Variant) and (variant.name, variant.build, variant.env) == how
+        isinstance(variant, Variant) and (variant.name, variant.function, variant.build, variant.env) == how
         for variant in listed
     ):
         reason = f"expected a dict of each field's values, or a list of variants of {base.name!r}"
         raise ContractError("tune", "space", space, reason)
     listed = [base.with_tiling(**variant.tiling) for variant in listed]
     for variant in listed:
-        require_fields(tiling_types, variant, "tune")
+        require_fields(kernel.fields(variant.tiling), variant, "tune")
     names = dict.fromkeys(name for variant in listed for name in variant.tiling)
     return Space(base, {name: [variant.tiling.get(name) for variant in listed] for name in names}, listed)
 
 
-def own_space(tiling_type: type, base: Variant, defaults: Sequence[Mapping[str, Any]]) -> Space:
+def with_required_fields(default: Variant, kernel: Kernel, space: Space) -> Variant:
+    """Give each searched field that has no default the first of its values."""
+    required = {
+        field.name: space.axes[field.name][0]
+        for field in kernel.fields()
+        if field.name in space.axes and field.default is field.default_factory is dataclasses.MISSING
+    }
+    return default.with_tiling(**required | default.tiling)
+
+
+def default_space(
+    fields: Sequence[dataclasses.Field[Any]], base: Variant, defaults: Sequence[Mapping[str, Any]]
+) -> Space:
     """A space around the tilings that the cases get by default. A field that `base` sets stays as it is."""
     axes = {}
-    for field in dataclasses.fields(tiling_type):
+    for field in fields:
         # A field that no default tiling records is another device's.
         if any(defaults) and not any(field.name in tiling for tiling in defaults):
             continue

@@ -5,18 +5,19 @@ from collections.abc import Iterable
 
 import torch
 
+from perfkit.core.case import Case
+from perfkit.core.registry import kernel_for
+from perfkit.core.results import ReasonCode
+from perfkit.core.variant import VariantLike
 from perfkit.errors import ContractError, require_real
-from perfkit.kernels import Variant, find_kernel
 from perfkit.measure.arguments import Tags, checked_cases, checked_launchers, checked_tags, checked_variants
 from perfkit.measure.recorder import Recorder
 from perfkit.measure.sweep import progress_bar
-from perfkit.results import ReasonCode
 from perfkit.snapshot.caller import Caller
-from perfkit.specs import Case
 from perfkit.store.file import StorePath
 from perfkit.tuner.runner import Runner
 from perfkit.tuner.search import Search
-from perfkit.tuner.space import SpaceArgument, own_space, users_space
+from perfkit.tuner.space import SpaceArgument, default_space, users_space, with_required_fields
 from perfkit.tuner.tuning import Tuning
 from perfkit.workers.session import open_session
 from perfkit.workers.settings import Effort, checked_settings
@@ -28,7 +29,7 @@ LEAST_TIMEOUT_S = 20
 
 def tune(
     case: Case | Iterable[Case],
-    variant: str | Variant,
+    variant: VariantLike,
     device: str | torch.device | None = None,
     store: StorePath | None = None,
     *,
@@ -50,10 +51,11 @@ def tune(
 
     Args:
         case: A case, or several of one class.
-        variant: The variant to tune. Fields that it sets stay as they are.
+        variant: A function, a registered name or a `Variant`. Fields that it sets stay as they are.
         device: One device. Unset, the first of NPU, CUDA and CPU.
         store: A file that gets each race. The same call resumes from it.
-        space: A dict of each field's values, or a list of variants. Unset, it comes from the tiling class.
+        space: A dict of each field's values, or a list of variants. Unset, it comes from the tiling class,
+            or from the function's keyword arguments whose defaults are integers or bools.
         budget_s: The time for the search, from when the default has been compiled and checked.
         call_limit_s: A tiling whose one call takes longer is skipped.
         timeout_s: A tiling that gives no answer for this long fails.
@@ -69,10 +71,14 @@ def tune(
     launcher = checked_launchers(device, isolate, "tune")[0]
     if isinstance(device, list | tuple) and len(device) > 1:
         raise ContractError("tune", "device", device, "expected one device, since candidates race on it")
-    tiling_type = find_kernel(type(cases[0]), default.name, launcher.kind, cases[0].op).tiling
-    if tiling_type is None:
-        raise ContractError("tune", "variant", variant, "expected a variant that has a tiling class")
-    given = None if space is None else users_space(space, default, [tiling_type])
+    kernel = kernel_for(cases[0], default, launcher.kind, cases[0].op)
+    if not kernel.fields(["any"]):
+        raise ContractError(
+            "tune", "variant", variant, "expected a variant that has tiling fields or keyword arguments"
+        )
+    given = None if space is None else users_space(space, default, kernel)
+    if given:
+        default = with_required_fields(default, kernel, given)
     with (
         Recorder(
             "tune", store, [launcher], (cases, default.label, settings), checked_tags(tags, "tune"), reuse
@@ -87,7 +93,7 @@ def tune(
         if timeout_s is None:
             # The kernel is compiled now, so use a shorter timeout. One hang must not take several budgets.
             session.timeout_s = min(session.timeout_s, max(LEAST_TIMEOUT_S, budget_s / 2))
-        searched = given or own_space(tiling_type, default, tilings)
+        searched = given or default_space(kernel.fields(), default, tilings)
         for share in search.races(searched, tilings, random.Random(seed)):
             bar.update(int(100 * share) - bar.n)
         verdict = search.finish()

@@ -4,20 +4,20 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from perfkit.core.results import Status, provenance, with_reason_code
+from perfkit.core.variant import Variant
 from perfkit.display import as_html
+from perfkit.enums import StrEnum
 from perfkit.errors import ContractError, is_integer
 from perfkit.files import checked_path, replace_file
-from perfkit.kernels import Variant
 from perfkit.plain import json_object, plain
 from perfkit.privacy import masked, unmasked
-from perfkit.results import Status, provenance, with_reason_code
 from perfkit.store.file import StorePath
 
 FORMAT, VERSION = "perfkit-tuning", 2

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from perfkit.core.case import Case
+from perfkit.core.checker import Mismatch
+from perfkit.core.tensors import Path, copied, same_view
 from perfkit.devices import Device
 from perfkit.devices.sampling import let_threads_rest
 from perfkit.errors import ContractError
-from perfkit.specs import Case
-from perfkit.specs.accuracy import Mismatch
-from perfkit.specs.tensors import copied
-from perfkit.workers.inputs import InputMemory, Path, spoil
+from perfkit.workers.inputs import InputMemory, spoil
+from perfkit.workers.limits import refusing_large_inputs
 from perfkit.workers.passed import PassedResults
 from perfkit.workers.settings import Settings
 
@@ -33,16 +34,18 @@ class LoadedCase:
     """`inputs` are the timed inputs on the device. They stay the same tensor objects."""
 
     def __init__(self, case: Case, device: Device, settings: Settings) -> None:
-        self.case, self._device = case, device
-        timed = case.operator.check(case.inputs("cpu", settings.seed), settings.soc or device.soc)
+        self._device = device
+        with refusing_large_inputs(case):
+            timed = case.check_inputs(case.inputs("cpu", settings.seed), settings.soc or device.soc)
         self.inputs = copied(timed, device.name)
         hard = case.hard_inputs(timed, settings.seed)
         checker = case.checker(timed).using(settings.seed, settings.tolerance)
         # Another seed, so that the two sets are checked on different rows.
         hard_checker = case.checker(hard).using(settings.seed + 1, settings.tolerance)
+        self.moved_bytes = case.bytes_for(timed, checker)
         self._outputs = checker.outputs
         self._passed_in = [output.name for output in self._outputs if output.name in timed]
-        self._memory = InputMemory(self.inputs, self._passed_in)
+        self._memory = InputMemory(self.inputs, self._passed_in, {*checker.updated, *hard_checker.updated})
         self._timed = InputSet("timed", self._memory.values_in(timed), PassedResults(checker))
         self._hard = InputSet("hard", self._memory.values_in(hard), PassedResults(hard_checker))
         self._compares_every_call = self._memory.nbytes <= ALWAYS_COMPARED_BYTES
@@ -73,6 +76,11 @@ class LoadedCase:
         """Overwrite the outputs that are passed in, so that a call cannot pass on an earlier result."""
         self._has_uncompared_calls = True
         self._memory.spoil_outputs()
+        self.reset_updated()
+
+    def reset_updated(self) -> None:
+        """Restore the inputs that the operator updates in place, so that every call does the same work."""
+        self._memory.reset_updated(self._timed.values)
 
     def check_timed(self, result: Any) -> None:
         """Raise `Mismatch` if a timed call's `result` is wrong, or if the call changed its inputs."""
@@ -93,6 +101,7 @@ class LoadedCase:
 
     def _check_on(self, input_set: InputSet, function: Callable[..., Any]) -> float:
         self._memory.spoil_outputs(use_threads=True)
+        self._memory.reset_updated(input_set.values)
         self._spoil_free_memory()
         try:
             result = function(**self.inputs)
@@ -123,15 +132,16 @@ class LoadedCase:
             raise Mismatch(f"a timed call's output was wrong: {error}") from None
 
     def _error_of(self, result: Any, input_set: InputSet, keep_copy: bool = False) -> float:
-        error = input_set.results.error_of(result, keep_copy)
+        checker = input_set.results.checker
+        returned, updated = checker.tensors_of(result), checker.updated_in(self.inputs)
+        error = input_set.results.error_of([*returned, *updated], keep_copy)
         # An output that is passed in must hold the result too, whatever the variant returned.
-        returned = result if isinstance(result, tuple | list) else [result]
-        expected = [
-            self.inputs[output.name] if output.name in self._passed_in else tensor
-            for output, tensor in zip(self._outputs, returned, strict=True)
+        passed_in = [
+            self.inputs[output.name].detach() if output.name in self._passed_in else tensor
+            for output, tensor in zip(checker.outputs, returned, strict=True)
         ]
-        if any(tensor is not other for tensor, other in zip(expected, returned, strict=True)):
-            error = max(error, input_set.results.error_of(expected, keep_copy))
+        if not all(map(same_view, passed_in, returned)):
+            error = max(error, input_set.results.error_of([*passed_in, *updated], keep_copy))
         return error
 
     def _spoil_free_memory(self) -> None:

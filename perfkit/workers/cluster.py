@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from perfkit.devices import DEVICE_KINDS
+from perfkit.core.kernel import DEVICE_KINDS
 from perfkit.errors import ContractError, require_among
 from perfkit.workers.handle import POLL_S, Cancelled, Channel, DeviceLost, Env, Launcher, RequestFailed
 from perfkit.workers.process import WorkerProcess

@@ -1,16 +1,14 @@
 """The tensors that variants are called with: writing a set of values into them, and finding changes."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perfkit.specs.rules import Arguments
-from perfkit.specs.tensors import same_view, span
-
-Path = tuple[str, ...]
+from perfkit.core.rules import Arguments
+from perfkit.core.tensors import Path, path_name, same_view, span, tensors_in, walk
 
 _BLOCK_BYTES = 2**20
 
@@ -21,17 +19,22 @@ class InputMemory:
     Addresses and `_version` counters stay as they are, so a cache that is keyed on them goes stale.
     """
 
-    def __init__(self, arguments: dict[str, Any], outputs: Collection[str]) -> None:
-        self._dicts = [
-            (path, value, dict(value)) for path, value in _walk(arguments) if isinstance(value, dict)
+    def __init__(
+        self, arguments: dict[str, Any], outputs: Collection[str], updated: Collection[Path] = ()
+    ) -> None:
+        self._containers = [
+            (path, value, value.copy())
+            for path, value in walk(arguments)
+            if path and isinstance(value, dict | list)
         ]
-        self._tensors = {path: value for path, value in _walk(arguments) if isinstance(value, Tensor)}
+        self._tensors = tensors_in(arguments)
         # `.data` shares the memory, but has its own shape and version counter.
         self._views = {path: tensor.data for path, tensor in self._tensors.items()}
+        self._updated = {path: bytes_of(self._views[path]) for path in updated}
         self._bytes: dict[Path, Tensor] = {}
         for path, view in self._views.items():
-            is_repeat = any(same_view(view, self._views[earlier]) for earlier in self._bytes)
-            if path[0] not in outputs and not is_repeat:
+            is_repeat = any(same_view(view, self._views[earlier]) for earlier in (*self._bytes, *updated))
+            if path[0] not in outputs and path not in updated and not is_repeat:
                 self._bytes[path] = bytes_of(view)
         self._output_views = [self._views[name,] for name in outputs]
         self._versions = self._read_versions()
@@ -39,11 +42,21 @@ class InputMemory:
 
     def values_in(self, arguments: Arguments) -> dict[Path, Tensor]:
         """Return the bytes of another set of arguments, as `write` and `repair` take them."""
-        return {path: bytes_of(value) for path, value in _walk(arguments) if path in self._bytes}
+        tensors = tensors_in(arguments)
+        return {path: bytes_of(tensors[path]) for path in (*self._bytes, *self._updated)}
 
     def write(self, values: Mapping[Path, Tensor]) -> None:
         for path, memory in self._bytes.items():
             memory.copy_(values[path])
+
+    def reset_updated(self, values: Mapping[Path, Tensor]) -> None:
+        """Restore the inputs that each call updates in place."""
+        for path, memory in self._updated.items():
+            if memory.is_cpu:
+                # torch's own copy would leave its threads spinning during the next timed call.
+                np.copyto(memory.numpy(), values[path].numpy())
+            else:
+                memory.copy_(values[path])
 
     def spoil_outputs(self, use_threads: bool = False) -> None:
         for view in self._output_views:
@@ -56,10 +69,10 @@ class InputMemory:
     def repair(self, values: Mapping[Path, Tensor]) -> list[str]:
         """Restore whatever differs from `values` or has been reshaped, and return its names."""
         changed = []
-        for path, arguments, items in self._dicts:
-            if arguments.keys() != items.keys() or any(arguments[name] is not items[name] for name in items):
-                arguments.clear()
-                arguments.update(items)
+        for path, container, original in self._containers:
+            if _identities(container) != _identities(original):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(original)
                 changed.append(path)
         for path, tensor in self._tensors.items():
             if not same_view(tensor, self._views[path]):
@@ -70,7 +83,7 @@ class InputMemory:
                 memory.copy_(values[path])
                 changed.append(path)
         self._versions = self._read_versions()
-        return [".".join(path) for path in dict.fromkeys(changed)]
+        return [path_name(path) for path in dict.fromkeys(changed)]
 
     def _read_versions(self) -> list[int]:
         tensors = (self._tensors[path] for path in self._bytes)
@@ -108,9 +121,6 @@ def spoil(tensor: Tensor, use_threads: bool = False) -> None:
         bytes_of(tensor).fill_(byte)
 
 
-def _walk(arguments: Arguments, parent: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Yield every argument, and those inside a dict of arguments."""
-    for name, value in arguments.items():
-        yield (*parent, name), value
-        if isinstance(value, Mapping):
-            yield from _walk(value, (*parent, name))
+def _identities(container: dict[Any, Any] | list[Any]) -> list[tuple[Any, int]]:
+    items = container.items() if isinstance(container, dict) else enumerate(container)
+    return [(key, id(item)) for key, item in items]

@@ -1,22 +1,37 @@
 """Refusing, before anything is allocated, a call that is too large for the memory or the time budget."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
+from perfkit.core.case import Case
+from perfkit.core.kernel import Kernel
+from perfkit.core.results import ReasonCode
 from perfkit.devices import Device, find_device
 from perfkit.devices.sampling import copy_call
-from perfkit.kernels import Kernel
+from perfkit.errors import TooLarge
 from perfkit.kernels.products import dot_rows
-from perfkit.results import ReasonCode
-from perfkit.specs import Case
-from perfkit.specs.tensors import held_bytes
 from perfkit.workers.outcome import Outcome
 
 TOO_SLOW = "over the time budget"
 # Any device does this much, so a smaller call needs no probe of its rates.
 _LEAST_FLOPS_PER_S, _LEAST_BYTES_PER_S = 2e9, 2e8
+_ALLOCATING: tuple[Any, ...] = (
+    torch.empty,
+    torch.zeros,
+    torch.ones,
+    torch.full,
+    torch.rand,
+    torch.randn,
+    torch.randint,
+)
+# Two sets of inputs, the kernel's copy, the reference's copy, and the expected outputs of both sets.
+_COPIES_OF_AN_INPUT = 6
 _PROBE_SIDE = 1024
 _PROBE_BYTES = 2**26
 
@@ -25,27 +40,50 @@ def refusal_by_size(
     case: Case, kernel: Kernel, tiling: Any, device: Device, budget_s: float, is_loaded: bool
 ) -> Outcome | None:
     """Return why this call must be skipped, with the estimate, or None."""
-    needed = kernel.scratch_bytes(case, tiling)
+    needed = kernel.scratch_bytes(case, tiling) if kernel.scratch_bytes else 0
     if not is_loaded:
-        # A user's own cache may be far larger than the part that the case reads.
-        needed += case.memory_bytes + (held_bytes(case.given.arguments) if case.given else 0)
+        needed += case.memory_bytes
     # Inputs are made and results are checked on the host, so it needs the room too.
     for holder in {device, find_device("cpu")}:
         if needed > (free := holder.free_bytes()):
             has = f"{holder.name} has {free / 1e9:,.1f} GB free"
             return Outcome(ReasonCode.TOO_LARGE, f"needs about {needed / 1e9:,.1f} GB of memory, and {has}")
-    flops = kernel.flops(case)
-    if flops < budget_s * _LEAST_FLOPS_PER_S and case.bytes < budget_s * _LEAST_BYTES_PER_S:
+    flops, moved_bytes = np.nan_to_num(
+        [float(kernel.flops(case) if kernel.flops else case.flops), float(case.stated_bytes)]
+    )
+    if flops < budget_s * _LEAST_FLOPS_PER_S and moved_bytes < budget_s * _LEAST_BYTES_PER_S:
         return None
     flops_per_s, bytes_per_s = _rates(device)
-    call_s = max(flops / flops_per_s, case.bytes / bytes_per_s)
+    call_s = max(flops / flops_per_s, moved_bytes / bytes_per_s)
     if call_s > budget_s:
         reason = (
-            f"one call ({flops / 1e9:,.1f} GFLOP, {case.bytes / 1e9:,.2f} GB) would take about "
+            f"one call ({flops / 1e9:,.1f} GFLOP, {moved_bytes / 1e9:,.2f} GB) would take about "
             f"{call_s:,.3g} s on {device.name}, {TOO_SLOW} of {budget_s:g} s"
         )
         return Outcome(ReasonCode.TOO_SLOW, reason)
     return None
+
+
+def refusing_large_inputs(case: Case) -> AbstractContextManager[Any]:
+    """For a case that cannot say how much memory it needs, look at each tensor before it is made."""
+    return nullcontext() if case.memory_bytes else _AllocationLimit(case.op)
+
+
+class _AllocationLimit(TorchFunctionMode):
+    def __init__(self, op: str) -> None:
+        super().__init__()
+        self._op, self._free_bytes = op, find_device("cpu").free_bytes()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _ALLOCATING:
+            needed = _COPIES_OF_AN_INPUT * func(*args, **kwargs | {"device": "meta"}).nbytes
+            if needed > self._free_bytes:
+                free = f"cpu has {self._free_bytes / 1e9:,.1f} GB free"
+                raise TooLarge(self._op, f"needs about {needed / 1e9:,.1f} GB of memory, and {free}")
+        return func(*args, **kwargs)
 
 
 def why_too_slow(call_us: float, budget_s: float) -> str:

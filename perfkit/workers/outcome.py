@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from perfkit.errors import CaptureError, ContractError, Unavailable
-from perfkit.results import ReasonCode, Status
+from perfkit.core.checker import Mismatch
+from perfkit.core.results import ReasonCode, Status
+from perfkit.errors import CaptureError, ContractError, TooLarge, Unavailable
 from perfkit.snapshot.placeholders import NotCopied
-from perfkit.specs.accuracy import Mismatch
 
 _STATUS_OF = {
     ReasonCode.NONE: Status.OK,
@@ -21,6 +21,7 @@ _STATUS_OF = {
 }
 _CODE_OF = {
     Mismatch: ReasonCode.WRONG_RESULT,
+    TooLarge: ReasonCode.TOO_LARGE,
     Unavailable: ReasonCode.UNAVAILABLE,
     ContractError: ReasonCode.INVALID,
     NotCopied: ReasonCode.NOT_COPIED,
@@ -35,6 +36,7 @@ class Outcome:
     tiling: dict[str, Any] = field(default_factory=dict)
     max_error: float = math.nan
     call_us: float = math.nan
+    moved_bytes: int | None = None
 
     @property
     def status(self) -> Status:

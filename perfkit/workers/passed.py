@@ -1,13 +1,12 @@
 """Remembering the results that have passed, so that a repeat costs one pass over it."""
 
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from perfkit.specs.accuracy import Checker
-from perfkit.specs.tensors import checksum
+from perfkit.core.checker import Checker
+from perfkit.core.tensors import checksum
 from perfkit.workers.inputs import bytes_of, same_bytes
 
 # Copying a result to the host is slow, so an accelerator keeps copies of repeated results, within limits.
@@ -19,15 +18,14 @@ class PassedResults:
     """Judges results for one set of inputs, and skips only those whose bits have passed before."""
 
     def __init__(self, checker: Checker) -> None:
-        self._checker, self._revision = checker, checker.revision
+        self.checker, self._revision = checker, checker.revision
         self._errors: dict[tuple[object, ...], float] = {}
         self._copies: list[tuple[list[Tensor], float]] = []
         self.judged = 0
         """How many results were new, and went to the checker."""
 
-    def error_of(self, result: Any, keep_copy: bool = False) -> float:
-        """Return the largest scaled error in `result`. Raises `Mismatch` if the result is wrong."""
-        tensors = self._checker.tensors_of(result)
+    def error_of(self, tensors: list[Tensor], keep_copy: bool = False) -> float:
+        """Return the largest scaled error in a call's outputs. Raises `Mismatch` if they are wrong."""
         self._forget_if_stricter()
         for copies, error in self._copies:
             if all(map(_same_bits, tensors, copies)):
@@ -36,7 +34,7 @@ class PassedResults:
         key = tuple((tensor.device, *_checksums(tensor)) for tensor in tensors)
         if key not in self._errors:
             self.judged += 1
-            error = self._checker.compare(tensors)
+            error = self.checker.compare(tensors)
             self._forget_if_stricter()
             self._errors[key] = error
         elif keep_copy and self._has_room_for(tensors):
@@ -48,8 +46,8 @@ class PassedResults:
         return count <= MOST_COPIES and count * sum(tensor.nbytes for tensor in tensors) <= MOST_COPIED_BYTES
 
     def _forget_if_stricter(self) -> None:
-        if self._revision != self._checker.revision:
-            self._revision = self._checker.revision
+        if self._revision != self.checker.revision:
+            self._revision = self.checker.revision
             self._errors.clear()
             self._copies.clear()
 

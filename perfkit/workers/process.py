@@ -20,7 +20,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from perfkit.results import ReasonCode
+from perfkit.core.results import ReasonCode
 from perfkit.workers.handle import POLL_S, Cancelled, Channel, Env, Launcher, WorkerLost
 from perfkit.workers.operator_packages import variables_with
 from perfkit.workers.outcome import Outcome

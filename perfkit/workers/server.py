@@ -36,7 +36,10 @@ def _import_everything() -> None:
     autoload, os.environ[AUTOLOAD] = os.environ.get(AUTOLOAD), "0"
     from numba.core.registry import cpu_target
 
+    from perfkit.core.registry import load_built_ins
     from perfkit.workers import dependencies, handle  # noqa: F401
+
+    load_built_ins()
 
     del os.environ[AUTOLOAD]
     if autoload is not None:

@@ -7,14 +7,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
+from perfkit.core.case import Case
+from perfkit.core.kernel import Kernel
+from perfkit.core.registry import kernel_for
+from perfkit.core.results import ReasonCode, Status
+from perfkit.core.variant import Variant
 from perfkit.devices.sampling import Sample, let_threads_rest
 from perfkit.errors import ContractError
-from perfkit.kernels import Kernel, Variant, find_kernel
 from perfkit.plain import plain
-from perfkit.results import ReasonCode, Status
 from perfkit.snapshot.caller import Caller
 from perfkit.snapshot.placeholders import ModuleNeeded, WorkerNeeded
-from perfkit.specs import Case
 from perfkit.workers.handle import HOUSEKEEPING_S, Env, Launcher, RequestFailed, WorkerHandle, WorkerLost
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.settings import Settings
@@ -96,7 +98,7 @@ class Session:
     def kernel_of(self, job: Job) -> Kernel | None:
         """None for a built-in kernel. Raises `ContractError` if this case and device have no such variant."""
         case, variant = job
-        kernel = find_kernel(type(case), variant.name, self.kind, case.op)
+        kernel = kernel_for(case, variant, self.kind, case.op)
         return None if kernel.built_in else kernel
 
     def worker_count(self, jobs: Collection[Job]) -> int:
@@ -290,7 +292,7 @@ class Session:
 
     def _id_of(self, job: Job) -> JobId:
         # One variant may stand for a different kernel on each operator.
-        return JobId(self._numbers[job[0]], self._numbers[job[1], id(self.kernel_of(job))])
+        return JobId(self._numbers[job[0]], self._numbers[job[1], self.kernel_of(job)])
 
     def _key_of(self, variant: Variant) -> Env | Variant:
         return variant if variant in self._alone else env_of(variant)

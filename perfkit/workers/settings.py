@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from perfkit.chips import family_of
+from perfkit.core.checker import checked_tolerance
 from perfkit.devices.sampling import CACHE_MODES
 from perfkit.errors import ContractError, require_among, require_integer, require_real
 from perfkit.profiles.passes import Counters, counter_groups
-from perfkit.specs.accuracy import checked_tolerance
 
 
 @dataclass(frozen=True)

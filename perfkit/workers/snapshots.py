@@ -4,9 +4,11 @@ import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from perfkit.kernels import Kernel, Variant
+from perfkit.core.case import Case
+from perfkit.core.kernel import Kernel
+from perfkit.core.results import ReasonCode
+from perfkit.core.variant import Variant
 from perfkit.plain import digest
-from perfkit.results import ReasonCode
 from perfkit.snapshot.caller import Caller
 from perfkit.snapshot.contents import Fingerprint, Snapshot
 from perfkit.snapshot.imports import Imported
@@ -15,7 +17,6 @@ from perfkit.snapshot.placeholders import ADVICE, NotCopied
 from perfkit.snapshot.restore import Context
 from perfkit.snapshot.take import Snapshotter
 from perfkit.snapshot.with_env import Imports
-from perfkit.specs import Case
 from perfkit.workers.handle import (
     HOUSEKEEPING_S,
     Cancelled,
@@ -61,7 +62,7 @@ class Snapshots:
             with _reported_as_not_copied():
                 if case not in self._fingerprints:
                     self._fingerprints[case] = self._case_snapshotter(case).fingerprint()
-                if (key := (variant, id(kernel))) not in self._fingerprints:
+                if (key := (variant, kernel)) not in self._fingerprints:
                     self._fingerprints[key] = self._variant_snapshotter(variant, kernel).fingerprint()
         except RequestFailed:
             # Code that cannot be told from other code must match no stored row.
@@ -96,7 +97,13 @@ class Snapshots:
         return Snapshotter(case, self._caller, modules=modules, with_settings=False)
 
     def _variant_snapshotter(self, variant: Variant, kernel: Kernel | None) -> Snapshotter:
-        return Snapshotter((variant, kernel), self._caller, variant.env, self._included(variant))
+        return Snapshotter(
+            (variant, kernel),
+            self._caller,
+            variant.env,
+            self._included(variant),
+            function=kernel and kernel.function,
+        )
 
     def _of_variant(self, variant: Variant, kernel: Kernel | None) -> Snapshot:
         snapshotter = self._variant_snapshotter(variant, kernel)

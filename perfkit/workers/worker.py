@@ -7,28 +7,30 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 
+from perfkit.core.case import Case
+from perfkit.core.checker import Mismatch
+from perfkit.core.kernel import Kernel
+from perfkit.core.registry import find_kernel
+from perfkit.core.results import ReasonCode
+from perfkit.core.variant import Variant
 from perfkit.devices import Device, find_device
 from perfkit.devices.folders import capture_folder
 from perfkit.devices.markers import Markers, split_by_call
 from perfkit.devices.sampling import Sample, let_threads_rest, prepare_cache, take_sample, warm_up
 from perfkit.errors import require_among
-from perfkit.kernels import Kernel, Variant, find_kernel
-from perfkit.kernels.variant import build_tiling
 from perfkit.plain import plain
-from perfkit.results import ReasonCode
 from perfkit.snapshot.contents import Snapshot
 from perfkit.snapshot.imports import Imported, describe_imports
 from perfkit.snapshot.placeholders import NotCopied
 from perfkit.snapshot.restore import Context, Copy
 from perfkit.snapshot.switching import forget_changes
-from perfkit.specs import Case
-from perfkit.specs.accuracy import Mismatch
 from perfkit.workers import dependencies
 from perfkit.workers.checking import LoadedCase
 from perfkit.workers.limits import refusal_by_size, why_too_slow
@@ -110,7 +112,7 @@ class Worker:
         """Return why this job must be skipped, or None. Allocates nothing."""
         case, variant, kernel = self._parts_of(job)
         with self._case_context(job.case):
-            tiling = self._variants[job.variant].run(build_tiling, kernel.tiling, variant, case.op)
+            tiling = self._variants[job.variant].run(kernel.checked_tiling, variant, case.op)
             is_loaded, budget_s = job.case in self._loaded, self._settings.effort.budget_s
             return refusal_by_size(case, kernel, tiling, self.device, budget_s, is_loaded)
 
@@ -122,6 +124,9 @@ class Worker:
 
     def check(self, job: JobId, warm: bool) -> Outcome:
         """Check a job's result. With `warm`, warm it up and check it again."""
+        return replace(self._check(job, warm), moved_bytes=self._loaded[job.case].moved_bytes)
+
+    def _check(self, job: JobId, warm: bool) -> Outcome:
         case, variant, kernel = self._parts_of(job)
         context, loaded, tiling = self._variants[job.variant], self._loaded[job.case], plain(variant.tiling)
         try:
@@ -132,7 +137,9 @@ class Worker:
                 if not warm:
                     return Outcome(tiling=tiling, max_error=max_error)
                 budget_s = self._settings.effort.budget_s
-                call_us = context.run(warm_up, self.device, self._call_of(job), budget_s)
+                call_us = context.run(
+                    warm_up, self.device, self._call_of(job), budget_s, loaded.reset_updated
+                )
                 self._require_intact_inputs(loaded)
                 if reason := why_too_slow(call_us, budget_s):
                     return Outcome(ReasonCode.TOO_SLOW, reason, tiling)
@@ -154,7 +161,9 @@ class Worker:
 
         with self._timing(job):
             call, cache = self._call_of(job), self._settings.cache
-            return take_sample(self.device, call, cache, loaded.spoil_outputs, check_result)
+            return take_sample(
+                self.device, call, cache, loaded.spoil_outputs, check_result, loaded.reset_updated
+            )
 
     def start_capture(self, group: str | None) -> None:
         # The markers are made first: filling one is itself a kernel on it, and would read as a mark.
@@ -171,7 +180,7 @@ class Worker:
 
         def prepare() -> None:
             loaded.spoil_outputs()
-            prepare_cache(self.device, call, self._settings.cache)
+            prepare_cache(self.device, call, self._settings.cache, loaded.reset_updated)
 
         with self._timing(job):
             result = self._markers.around(call, before=prepare)

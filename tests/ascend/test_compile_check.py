@@ -10,7 +10,7 @@ import torch
 
 import perfkit as pk
 from perfkit import Variant
-from perfkit.ascend import compiler, toolchain
+from perfkit.ascend.tools import compiler, toolchain
 from perfkit.show.report import review
 
 A2, A3, A5 = "Ascend910B4", "Ascend910_9391", "Ascend950PR_9589"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit import Indexer, Polar, SparseAttention
-from perfkit.specs.attention.reference import AttentionCall
+from perfkit.operators.attention.reference import AttentionCall
 
 A3, A5 = "Ascend910_9391", "Ascend950DT_9582"
 SIMT, SIMD = (pk.Variant("vendor", build=build) for build in ("simt", "simd"))

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.kernels import kernels_of
-from perfkit.specs.tensors import checksum, copied
+from perfkit.core.registry import kernels_of
+from perfkit.core.tensors import checksum, copied
 from tests.checking.common import load
 
 LAYOUTS = [("BSND", "BSND"), ("BSND", "PA_BSND"), ("TND", "TND"), ("TND", "PA_BSND")]
@@ -63,10 +63,10 @@ def check_built_in_kernels(case, seed=0):
 
 @given(batch_cases() | polar_cases, seeds)
 def test_hard_inputs_keep_the_layout_and_the_contract_and_follow_the_seed(case, seed):
-    inputs = case.operator.check(case.inputs(seed=seed))
+    inputs = case.check_inputs(case.inputs(seed=seed))
     before = checksum(inputs)
     hard = case.hard_inputs(inputs, seed)
-    case.operator.check(hard)
+    case.check_inputs(hard)
     assert layout_of(hard) == layout_of(inputs)
     assert checksum(inputs) == before != checksum(hard) == checksum(case.hard_inputs(inputs, seed))
 
@@ -83,7 +83,7 @@ def test_triton_kernels_pass(case, target):
 
     if getattr(case, "block_size", 1) > 1:
         target = "A2"
-    inputs = case.hard_inputs(case.operator.check(case.inputs()))
+    inputs = case.hard_inputs(case.check_inputs(case.inputs()))
     for variant in ("simd", "simt") if isinstance(case, pk.Polar) else ("tiled",):
         case.check(inputs, interpreter.interpret(case.op, inputs, variant, getattr(interpreter, target)))
 
@@ -114,7 +114,7 @@ def test_a_users_strided_shared_and_separate_tensors():
         ("quant_lightning_indexer", scaled | in_float16),
     ]:
         case = pk.Case.from_inputs(op, **arguments)
-        hard = case.operator.check(case.hard_inputs(case.inputs()))
+        hard = case.check_inputs(case.hard_inputs(case.inputs()))
         assert layout_of(hard) == layout_of(copied(case.given.arguments, "cpu"))
         check_built_in_kernels(case)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import perfkit as pk
-from perfkit.specs.tensors import checksum
+from perfkit.core.tensors import checksum
 from perfkit.workers.passed import PassedResults
 from tests.checking.attention_kernels import attention
 from tests.checking.common import load
@@ -74,7 +74,7 @@ def test_a_pipelines_dicts_and_tensors_are_repaired():
 def test_a_case_with_no_hard_set_of_its_own_gets_a_second_draw():
     @dataclass(frozen=True, repr=False)
     class Mine(pk.Polar):
-        _hard_values = pk.Case._hard_values
+        hard_values = pk.Case.hard_values
 
     loaded = load(Mine((40, 8), (8,), preallocate=True))
     loaded.check(plain)
@@ -120,7 +120,7 @@ def test_only_the_same_bits_skip_the_checker(keep_copy):
 )
 @pytest.mark.parametrize("wrong_comes_first", [False, True])
 def test_a_race_in_any_row_shows_beside_a_right_result(case, kernel, output, wrong_comes_first):
-    with mock.patch("perfkit.specs.batch_case.CHECK_FLOPS", 0):
+    with mock.patch("perfkit.operators.batch.case.CHECK_FLOPS", 0):
         right, passed_alone = kernel(**load(case).inputs), 0
         for row in range(20, 60, 7):
             loaded, wrong = load(case), [tensor.clone() for tensor in right]

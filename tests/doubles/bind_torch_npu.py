@@ -11,13 +11,13 @@ import torch_npu
 
 import perfkit as pk
 from perfkit.checkup.doctor import examine
+from perfkit.core.registry import find_kernel
+from perfkit.core.tensors import copied
 from perfkit.devices.npu import Npu
 from perfkit.errors import Unavailable
-from perfkit.kernels import find_kernel
+from perfkit.operators.batch.quant import HIFLOAT8_NAMES
 from perfkit.profiles.passes import GROUPS
 from perfkit.snapshot.torch_settings import TorchSettings
-from perfkit.specs.quant import HIFLOAT8_NAMES
-from perfkit.specs.tensors import copied
 
 assert torch_npu.hifloat8 in HIFLOAT8_NAMES
 
@@ -40,7 +40,7 @@ for name in ("get_device_name", "get_device_properties", "mem_get_info", "synchr
 
 
 def call(case, **more):
-    inputs = case.operator.check(case.inputs() | more)
+    inputs = case.check_inputs(case.inputs() | more)
     result = find_kernel(type(case), "vendor", "npu", case.op).function(**copied(inputs, "meta"))
     found = [(tensor.shape, tensor.dtype) for tensor in (result if isinstance(result, tuple) else [result])]
     assert found == [(output.shape, output.dtype) for output in case.checker(inputs).outputs], (case, found)

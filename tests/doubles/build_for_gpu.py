@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import perfkit as pk
-from perfkit.kernels import find_kernel
+from perfkit.core.registry import find_kernel
 from perfkit.kernels.triton.target import Target, aiming_at
 
 # Compute capability, multiprocessors and opt-in shared memory, from NVIDIA's CUDA programming guide.
@@ -58,7 +58,7 @@ def build(case, variant, gpu):
         multi_processor_count=count,
         shared_memory_per_block_optin=shared_bytes,
     )
-    arguments = case.operator.check(case.outline(), contents=False)
+    arguments = case.check_inputs(case.outline(), contents=False)
     with aiming_at(Target.of_gpu(properties, compile_step)):
         kernel = find_kernel(type(case), variant.name, "cuda", case.op)
         kernel.launch(variant, case.op, arguments).function(**arguments)

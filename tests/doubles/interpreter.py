@@ -12,10 +12,9 @@ import torch
 
 import perfkit as pk
 from perfkit.chips import Family
-from perfkit.kernels import find_kernel
+from perfkit.core.registry import built_in_case_types, find_kernel
+from perfkit.core.variant import as_variant
 from perfkit.kernels.triton.target import Target, aiming_at
-from perfkit.kernels.variant import as_variant
-from perfkit.specs import CASE_TYPES
 
 # Triton reads this as it defines or runs a kernel. Other tests' child processes must not inherit it.
 interpreting = partial(mock.patch.dict, os.environ, TRITON_INTERPRET="1")
@@ -24,7 +23,7 @@ with interpreting():
         pytest.importorskip("triton", "3.7", "needs stock Triton, which `make test` puts in .venv")
     tl, interpreter = map(importlib.import_module, ("triton.language", "triton.runtime.interpreter"))
     for module in ("polar", "indexer", "attention"):
-        importlib.import_module(f"perfkit.kernels.triton.source.{module}")
+        importlib.import_module(f"perfkit.operators.{module}.triton_kernel")
 
 
 def widened(handle):
@@ -71,8 +70,13 @@ def poisoned_memory():
 
 def interpret(op, arguments, variant, target):
     """What `pk.ops` would return on that target."""
-    case_type, variant = CASE_TYPES[op], as_variant(variant, op)
-    arguments = next(own for own in case_type.operators if own.name == op).check(arguments)
+    ((case_type, operator),) = [
+        (case_type, operator)
+        for case_type in built_in_case_types()
+        for operator in case_type.operators
+        if operator.name == op
+    ]
+    variant, arguments = as_variant(variant, op), operator.check(arguments)
     kernel = find_kernel(case_type, variant.name, "npu" if target.is_npu else "cuda", op)
     with aiming_at(target), poisoned_memory():
         return kernel.launch(variant, op, arguments).function(**arguments)

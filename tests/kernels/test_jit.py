@@ -10,7 +10,10 @@ import numpy as np
 import pytest
 
 import perfkit
-from perfkit.kernels.cpu import floats, gather, jit, polar_simd, trig
+from perfkit.kernels.cpu import floats, jit
+from perfkit.operators.batch import cpu_gather as gather
+from perfkit.operators.polar import cpu_simd as polar_simd
+from perfkit.operators.polar import cpu_trig as trig
 
 PROGRAM = """
 import sys, pathlib, numpy as np

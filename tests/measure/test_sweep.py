@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import perfkit as pk
-from perfkit.kernels import registry
-from perfkit.specs.rules import Operator
+from perfkit.core import registry
+from perfkit.core.rules import Operator
 from perfkit.workers import worker
 from tests.brief import CASE, sweep
 

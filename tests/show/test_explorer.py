@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.ascend.compile_check import CompileCheck
+from perfkit.ascend.tools.compile_check import CompileCheck
 from perfkit.show.explorer import sections
 from perfkit.show.explorer.form import case_form, read_case
 

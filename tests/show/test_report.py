@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit import privacy
-from perfkit.results import results_table
+from perfkit.core.results import results_table
 from perfkit.show.report import files, render, reproduce
 from perfkit.show.report.parts import Table
 from perfkit.show.report.privacy import Mask

@@ -389,8 +389,8 @@ import dataclasses, perfkit as pk
 SCALE = 0
 @dataclasses.dataclass(frozen=True, repr=False)
 class Scaled(pk.Polar):
-    def _generate(self, generator):
-        inputs = super()._generate(generator)
+    def make_inputs(self, generator):
+        inputs = super().make_inputs(generator)
         return inputs | {"abs": inputs["abs"] / SCALE if SCALE else 1 / SCALE}
 """
     exec(cell, names := {"__name__": "__main__"})

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.results import with_reason_code
+from perfkit.core.results import with_reason_code
 from perfkit.stats.runs import summary
 from tests.brief import CASES, sweep
 

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 import pandas as pd
@@ -98,10 +98,10 @@ def test_load_hides_a_run_only_behind_a_true_repeat(sweep, store):
 
 @pytest.mark.parametrize("tags", [{"commit": "a1b2", "try": 2}, "a1b2", ("nightly", "a1b2")])
 def test_a_row_has_its_time_its_tags_and_its_tolerance(sweep, store, tags):
-    before = datetime.now(UTC).replace(microsecond=0)
+    before = datetime.now(timezone.utc).replace(microsecond=0)
     sweep(tags=tags, tolerance=1e-3)
     row = pk.load(store).iloc[0]
-    assert before <= datetime.fromisoformat(row["measured_at"]) <= datetime.now(UTC)
+    assert before <= datetime.fromisoformat(row["measured_at"]) <= datetime.now(timezone.utc)
     assert (row["tags"], row["tolerance"], row["reason_code"]) == (tags, 1e-3, "")
 
 

@@ -18,9 +18,9 @@ import pytest
 import torch
 
 import perfkit as pk
+from perfkit.core.tensors import checksum
 from perfkit.devices import find_device
 from perfkit.devices.cpu import Cpu
-from perfkit.specs.tensors import checksum
 from perfkit.workers import worker
 from perfkit.workers.output import SHOWN_BYTES
 from perfkit.workers.process import LocalLauncher

@@ -1,1 +1,1 @@
-"""perfkit's own kernels for the CPU: Numba, and PyTorch's matrix products."""
+"""Tools for CPU kernels that are written with Numba."""

@@ -1,1 +1,1 @@
-"""perfkit's own kernels for NPU and CUDA. Only `source/`, the device code, imports Triton."""
+"""Tools for tiling and launching Triton kernels. Nothing here imports Triton."""

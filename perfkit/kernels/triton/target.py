@@ -13,6 +13,7 @@ import torch
 from perfkit.chips import Family, family_of
 from perfkit.errors import Unavailable
 
+TRITON_DEVICES = ("cuda", "npu")
 # A GPU hides memory latency by keeping several programs on each multiprocessor.
 VECTOR_PROGRAMS_PER_SM = 8
 INSTALL_TRITON = {
@@ -22,7 +23,7 @@ INSTALL_TRITON = {
 
 
 class Step(NamedTuple):
-    """One launch of the function `kernel` of `source/`, named as `module.function`."""
+    """One launch of a Triton function. `kernel` is its full name, so only a run imports Triton."""
 
     kernel: str
     programs: int
@@ -30,8 +31,8 @@ class Step(NamedTuple):
     arguments: dict[str, Any]
 
     def function(self) -> Any:
-        module, name = self.kernel.split(".")
-        return getattr(importlib.import_module(f"{__package__}.source.{module}"), name)
+        module, _, name = self.kernel.rpartition(".")
+        return getattr(importlib.import_module(module), name)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """What the Triton tilings share: the program count, and each backend's own launch options."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
+from typing_extensions import Self
+
+from perfkit.core.tiling import knob
 from perfkit.errors import Unavailable
 from perfkit.kernels.triton.target import Target
-from perfkit.kernels.variant import knob
 
 # triton-ascend's limit on a grid.
 PROGRAM_COUNTS = range(1, 65536)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from perfkit import chips
-from perfkit.ascend.plan import DEFAULT_SOC
+from perfkit.ascend.model.plan import DEFAULT_SOC
+from perfkit.core.case import Case
+from perfkit.core.registry import case_types
+from perfkit.core.variant import Variant
 from perfkit.devices import find_device
 from perfkit.errors import ContractError
-from perfkit.kernels import Variant
-from perfkit.kernels.registry import KERNELS
 from perfkit.measure.arguments import checked_variants
-from perfkit.specs import Case
 from perfkit.workers.settings import Effort, checked_settings
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def explore(
     from perfkit.show.explorer.form import first_case
     from perfkit.show.explorer.panel import Explorer
 
-    case = first_case(KERNELS[0].case_type) if case is None else case
+    case = first_case(case_types()["Polar"]) if case is None else case
     if not isinstance(case, Case):
         raise ContractError("explore", "case", case, "expected one case, such as pk.Indexer(kv_len=8192)")
     checked_settings("explore", cache, None, None, effort, 0, None)

@@ -9,11 +9,10 @@ from typing import Any, get_origin
 
 import ipywidgets as widgets
 
+from perfkit.core.case import CHOICES, Case
+from perfkit.core.cells import read_cell
 from perfkit.display import short, without_maths
 from perfkit.errors import ContractError, Unavailable
-from perfkit.specs import Case
-from perfkit.specs.case import CHOICES
-from perfkit.specs.workloads import read_cell
 
 LONGEST_MENU = 24
 # What a field without a default starts at.
@@ -109,7 +108,7 @@ def read_case(case_type: type[Case], form: Form) -> Case:
     """Text is read as a workload file's cell is, so `8,192` is refused and not taken for two lengths."""
     fields, op = _fields(case_type), case_type.__name__
     try:
-        values = form.read(lambda name, typed: read_cell(fields[name], typed))
+        values = form.read(lambda name, typed: read_cell(case_type, fields[name], typed))
     except ContractError as error:
         raise ContractError(op, error.argument, error.value, error.reason) from None
     for name, field in fields.items():

@@ -7,13 +7,14 @@ import ipywidgets as widgets
 import pandas as pd
 from IPython.display import display
 
-from perfkit.ascend.predict import Prediction
+from perfkit.ascend.model.predict import Prediction
 from perfkit.chips import Chip, known_chips
+from perfkit.core import registry
+from perfkit.core.case import Case
+from perfkit.core.variant import Variant
 from perfkit.devices import Device
-from perfkit.kernels import Variant
 from perfkit.show.explorer.form import Form, Notice, case_form, read_case
 from perfkit.show.explorer.sections import Compiled, Measured, Predicted
-from perfkit.specs import CASE_TYPES, Case
 from perfkit.workers.settings import Effort
 
 _STYLE = """
@@ -37,7 +38,7 @@ class Explorer(widgets.VBox):
         effort: Effort,
     ) -> None:
         super().__init__()
-        case_types = dict.fromkeys([*CASE_TYPES.values(), type(case)])
+        case_types = dict.fromkeys([*registry.case_types().values(), type(case)])
         operators = [(own.__name__, own) for own in case_types]
         chips = [(own.label, own) for own in dict.fromkeys([*known_chips(), chip])]
         look = {"style": {"description_width": "7.5em"}}
@@ -82,7 +83,7 @@ class Explorer(widgets.VBox):
             case = read_case(case_type, form)
             # A case made from the user's tensors keeps them for as long as its fields are left alone.
             case = first if (case_type, case.fields()) == (type(first), first.fields()) else case
-            case.operator.check(case.outline(), chip.family, contents=False)
+            case.check_inputs(case.outline(), chip.family, contents=False)
             self.case = case
         for section in sections:
             section.case, section.chip = self.case, chip

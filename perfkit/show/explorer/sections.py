@@ -7,20 +7,22 @@ from typing import Any
 import ipywidgets as widgets
 import pandas as pd
 
-from perfkit.ascend.compile_check import OWN_KERNELS, compile_check
-from perfkit.ascend.predict import Prediction, predict
+from perfkit.ascend.model.predict import Prediction, predict
+from perfkit.ascend.tools.compile_check import TRITON_KERNELS, compile_check
 from perfkit.chips import Chip
+from perfkit.core.case import Case
+from perfkit.core.kernel import Kernel
+from perfkit.core.registry import kernels_of
+from perfkit.core.results import provenance, results_table
+from perfkit.core.tiling import build_tiling
+from perfkit.core.variant import BUILDS, Variant
 from perfkit.devices import Device
 from perfkit.display import as_html, without_maths
 from perfkit.errors import ContractError, Unavailable
-from perfkit.kernels import Kernel, Variant, kernels_of
-from perfkit.kernels.variant import BUILDS, build_tiling
 from perfkit.measure.sweep import sweep
-from perfkit.results import provenance, results_table
+from perfkit.operators.batch.case import BatchCase
 from perfkit.show import findings
 from perfkit.show.explorer.form import Form, Notice, switch, tiling_form
-from perfkit.specs import Case
-from perfkit.specs.batch_case import BatchCase
 from perfkit.stats.codes import why_withheld
 from perfkit.stats.verdicts import compare
 from perfkit.workers.settings import Effort
@@ -196,7 +198,7 @@ class Compiled(Section):
         # A verdict must not outlive the controls that it was for.
         self.answer.value = self.notice.value = ""
         if self.case:
-            kernels = [own for own in kernels_of(type(self.case), "npu") if own.name in OWN_KERNELS]
+            kernels = [own for own in kernels_of(type(self.case), "npu") if own.name in TRITON_KERNELS]
             for kernel in kernels:
                 if kernel not in self._choices:
                     self._choices[kernel] = Choice(Variant(kernel.name), kernel, True, self.refresh)

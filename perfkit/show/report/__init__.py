@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from perfkit.core.variant import Variant, as_variant
 from perfkit.errors import ContractError
 from perfkit.files import checked_path
-from perfkit.kernels.variant import Variant, as_variant
 from perfkit.show.report.files import require_writable, save
 from perfkit.show.report.privacy import Mask
 from perfkit.show.report.render import page_of

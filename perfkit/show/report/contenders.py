@@ -4,7 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from perfkit.results import Status
+from perfkit.core.results import Status
 from perfkit.show import findings
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.figures import MOST_INTERVALS, MOST_VARIANTS, shortened, speedups

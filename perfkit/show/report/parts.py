@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.results import Status, conditions_among
+from perfkit.core.results import Status, conditions_among
 
 MOST_ROWS = 64
 

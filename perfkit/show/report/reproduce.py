@@ -9,11 +9,13 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 
 from perfkit.chips import known_chips
+from perfkit.core.case import Case
+from perfkit.core.case_data import case_data_of
+from perfkit.core.registry import built_in_case_types, kernels_of
+from perfkit.core.text import parse_call
+from perfkit.core.variant import Variant
 from perfkit.errors import ContractError
-from perfkit.kernels import Variant, kernels_of
 from perfkit.show.report.parts import Code, count
-from perfkit.specs import CASE_TYPES, Case
-from perfkit.specs.text import case_from_text, parse_call
 
 _OWN_INPUTS = re.compile(r"(, )?inputs=<[0-9a-f]{8}>")
 ENV_MARK = re.compile(r"(, )?env=<[0-9a-f]{8}>")
@@ -22,7 +24,7 @@ ENV_MARK = re.compile(r"(, )?env=<[0-9a-f]{8}>")
 def case_of(text: str) -> Case | None:
     """None unless it is of a class that perfkit ships."""
     try:
-        case = case_from_text(text, "report")
+        case = case_data_of({"case": text}, "report").build("report")
     except ContractError:
         return None
     return case if type(case) in _shipped().values() else None
@@ -103,5 +105,5 @@ def chip_code(label: str) -> str | None:
 
 
 def _shipped() -> dict[str, type[Case]]:
-    kinds = CASE_TYPES.values()
+    kinds = built_in_case_types()
     return {kind.__name__: kind for kind in kinds if kind.__module__.startswith("perfkit.")}

@@ -5,19 +5,18 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.ascend.compile_check import CAVEAT, NO_SIZE_VERDICT, OWN_KERNELS, compile_check
-from perfkit.ascend.predict import predictions
+from perfkit.ascend.model.predict import predictions
+from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, TRITON_KERNELS, compile_check
 from perfkit.chips import chip
+from perfkit.core.case import Case
+from perfkit.core.variant import BUILDS, Variant, as_variant
 from perfkit.errors import ContractError, ToolchainError
-from perfkit.kernels import Variant
-from perfkit.kernels.variant import BUILDS, as_variant
 from perfkit.show.findings import Finding, together
 from perfkit.show.report import reproduce
 from perfkit.show.report.parts import Code, count
 from perfkit.show.report.privacy import Mask
 from perfkit.show.report.runs import two_runs
 from perfkit.show.report.sources import parts_of
-from perfkit.specs import Case
 from perfkit.stats.runs import compare_runs
 from perfkit.store.file import StorePath, load
 from perfkit.workers.operator_packages import PATH_VARIABLE
@@ -62,7 +61,7 @@ def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Fi
     """Whether each variant compiles for the chip and fits in its buffers."""
     lines = []
     for variant in variants:
-        if variant.name not in OWN_KERNELS:
+        if variant.name not in TRITON_KERNELS:
             lines.append(f"{variant.label} is not one of perfkit's Triton kernels, so it was not compiled.")
             continue
         try:

@@ -5,7 +5,7 @@ from functools import partial
 import pandas as pd
 from matplotlib.axes import Axes
 
-from perfkit.results import NOT_AN_NPU, Status, require_columns
+from perfkit.core.results import NOT_AN_NPU, Status, require_columns
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.figures import MOST_BARS, shortened, speedups
 from perfkit.show.report.parts import Figure, Part, Table, count

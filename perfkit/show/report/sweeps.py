@@ -6,8 +6,8 @@ from itertools import combinations
 
 import pandas as pd
 
+from perfkit.core.results import LEADING_COLUMNS, TRAILING_COLUMNS, Status, require_columns
 from perfkit.errors import is_real
-from perfkit.results import LEADING_COLUMNS, TRAILING_COLUMNS, Status, require_columns
 from perfkit.show import findings
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.contenders import contenders_part

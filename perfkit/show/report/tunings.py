@@ -5,10 +5,10 @@ from functools import partial
 
 import pandas as pd
 
-from perfkit.kernels import Variant
+from perfkit.core.results import NOT_AN_NPU
+from perfkit.core.variant import Variant
 from perfkit.plain import plain
 from perfkit.privacy import masked
-from perfkit.results import NOT_AN_NPU
 from perfkit.show import plot
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.parts import Figure, Part, Table, count

@@ -1,1 +1,0 @@
-"""Upstream's host tiling, one module for each operator."""

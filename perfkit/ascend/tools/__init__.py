@@ -1,0 +1,1 @@
+"""Running msprof and Huawei's compiler as child processes."""

@@ -1,0 +1,126 @@
+"""The results table: one row for each case and variant."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+import pandas as pd
+
+from perfkit.enums import StrEnum
+from perfkit.errors import ContractError
+
+Row = dict[str, Any]
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    REJECTED = "rejected"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
+class ReasonCode(StrEnum):
+    """Why a row is not `ok`, for programs. `reason` says it for people, and may be reworded."""
+
+    NONE = ""
+    WRONG_RESULT = "wrong_result"
+    INVALID = "invalid"
+    RAISED = "raised"
+    CRASHED = "crashed"
+    TIMED_OUT = "timed_out"
+    DEVICE_FAULT = "device_fault"
+    NOT_COPIED = "not_copied"
+    CAPTURE_FAILED = "capture_failed"
+    UNAVAILABLE = "unavailable"
+    TOO_LARGE = "too_large"
+    TOO_SLOW = "too_slow"
+    NO_KERNEL = "no_kernel"
+    NOT_TRIED = "not_tried"
+
+
+LEADING_COLUMNS = ("case", "op", "variant", "status", "time_us", "time_lo_us", "time_hi_us")
+TRAILING_COLUMNS = (
+    *("tiling", "tflops", "gb_per_s", "max_error", "tolerance", "flops", "bytes", "reason", "reason_code"),
+    *("samples_us", "waits_us", "device", "chip", "origin", "timer", "cache", "run", "measured_at", "tags"),
+    "case_json",
+)
+RESERVED_COLUMNS = (
+    *LEADING_COLUMNS,
+    *TRAILING_COLUMNS,
+    *("definition", "stage", "torch_threads", "baseline", "speedup", "verdict", "kernels"),
+)
+"""Names that a case's field must not have."""
+NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."
+_CONDITIONS = ("origin", "device", "chip", "timer", "cache", "torch_threads", "custom_op_path")
+_MEASURES = (
+    *("time_us", "time_lo_us", "time_hi_us", "tflops", "gb_per_s"),
+    *("max_error", "tolerance", "flops", "bytes"),
+)
+
+
+def with_reason_code(row: Row) -> Row:
+    """Return a row of a version 1 file with the `reason_code` that its status and its sentence imply."""
+    if isinstance(row.get("reason_code"), str) and row["reason_code"]:
+        return row
+    # These are version 1's words. They must not follow later changes to the messages.
+    by_words = (
+        (Status.SKIPPED, "ran out before its turn", ReasonCode.NOT_TRIED),
+        (Status.SKIPPED, "over the time budget", ReasonCode.TOO_SLOW),
+        (Status.SKIPPED, "GB of memory, and", ReasonCode.TOO_LARGE),
+        (Status.SKIPPED, "launched no kernel", ReasonCode.NO_KERNEL),
+        (Status.SKIPPED, "no kernel is launched", ReasonCode.NO_KERNEL),
+        (Status.FAILED, "it faulted the device", ReasonCode.DEVICE_FAULT),
+        (Status.FAILED, "its worker exited", ReasonCode.CRASHED),
+        (Status.FAILED, "its worker was killed", ReasonCode.CRASHED),
+        (Status.FAILED, "its worker crashed", ReasonCode.CRASHED),
+        (Status.FAILED, "it timed out: no answer", ReasonCode.TIMED_OUT),
+        (Status.FAILED, "its worker was stopped", ReasonCode.CRASHED),
+        (Status.FAILED, "cannot be sent to a worker", ReasonCode.NOT_COPIED),
+        (Status.FAILED, "a worker could not load it", ReasonCode.NOT_COPIED),
+        (Status.FAILED, "CaptureError: ", ReasonCode.CAPTURE_FAILED),
+        (Status.FAILED, "the capture lacks", ReasonCode.CAPTURE_FAILED),
+        (Status.SKIPPED, "", ReasonCode.UNAVAILABLE),
+        (Status.FAILED, "", ReasonCode.RAISED),
+        (Status.WRONG, "", ReasonCode.WRONG_RESULT),
+        (Status.REJECTED, "", ReasonCode.INVALID),
+    )
+    for status, words, code in by_words:
+        if row.get("status") == status and words in str(row.get("reason", "")):
+            return row | {"reason_code": code.value}
+    return row | {"reason_code": ReasonCode.NONE.value}
+
+
+def results_table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
+    """Rows as a table. What is missing is NaN.
+
+    A row's other keys are its case's fields if they come before `status`, and a capture's columns if after.
+    """
+    rows, fixed = list(rows), (*LEADING_COLUMNS, *TRAILING_COLUMNS)
+    fields = {name: None for row in rows for name in takewhile("status".__ne__, row) if name not in fixed}
+    captured = {name: None for row in rows for name in row if name not in fixed and name not in fields}
+    table = pd.DataFrame(rows, columns=[*LEADING_COLUMNS, *fields, *TRAILING_COLUMNS, *captured])
+    return table.astype(dict.fromkeys(_MEASURES, float))
+
+
+def require_columns(op: str, results: pd.DataFrame, names: Sequence[str]) -> None:
+    if not isinstance(results, pd.DataFrame):
+        raise ContractError(op, "results", type(results), "expected a DataFrame such as pk.sweep returns")
+    for name in names:
+        if name not in results:
+            reason = f"expected a column {name!r}, got {', '.join(map(str, results.columns))}"
+            raise ContractError(op, "results", name, reason)
+
+
+def conditions_among(columns: Iterable[Any]) -> list[str]:
+    """The columns that say how a row was measured."""
+    return [name for name in columns if name in _CONDITIONS or str(name).endswith("_version")]
+
+
+def provenance(results: pd.DataFrame) -> str:
+    """Where the numbers came from, such as `measured on cpu (AMD EPYC), cold cache`."""
+    sources = results.reindex(columns=["origin", "device", "chip", "cache"], fill_value="").drop_duplicates()
+    return "; ".join(
+        f"{origin} on {device}" + (chip and f" ({chip})") + (cache and f", {cache} cache")
+        for origin, device, chip, cache in sources.itertuples(index=False)
+    )

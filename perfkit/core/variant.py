@@ -1,0 +1,158 @@
+"""A variant says how a case is computed: an implementation's name and its tiling overrides."""
+
+import dataclasses
+import os
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from perfkit.errors import ContractError, is_integer, require_among
+
+BUILDS = ("simd", "simt")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Variant:
+    """An implementation with tiling overrides: `Variant("simd", tile=4096)` or `Variant(fused, rows=16)`.
+
+    Args:
+        name: A registered name, or a function that takes the case's inputs by keyword.
+        label: The variant's name in tables. Unset, it is the name with the overrides.
+        build: Which of upstream's builds a `vendor` variant is.
+        env: Environment variables for the process that runs it. The repr shows `...` for their values.
+        tiling: Fields of the kernel's tiling class, or else keyword arguments of its function. One that is
+            left out, or None, keeps its default.
+    """
+
+    name: str
+    label: str
+    build: str | None
+    function: Callable[..., Any] | None = dataclasses.field(hash=False)
+    _env: tuple[tuple[str, str], ...]
+    _overrides: tuple[tuple[str, Any], ...]
+
+    def __init__(
+        self,
+        /,
+        name: str | Callable[..., Any],
+        *,
+        label: str | None = None,
+        build: str | None = None,
+        env: Mapping[str, str | os.PathLike[str]] | None = None,
+        **tiling: Any,
+    ) -> None:
+        function = name if callable(name) else None
+        name = _name_of(name) if callable(name) else name
+        for argument, text in (("name", name), ("label", name if label is None else label)):
+            if not (isinstance(text, str) and text):
+                shown = _without_values(text)
+                raise ContractError("Variant", argument, shown, f"expected text, got {shown!r}")
+        require_among("Variant", "build", build, (None, *BUILDS))
+        if build and name != "vendor":
+            raise ContractError("Variant", "build", build, f"expected None, since {name!r} is not 'vendor'")
+        for field, value in tiling.items():
+            try:
+                hash(value)
+            except TypeError:
+                reason = "expected one value; pk.grid expands lists"
+                raise ContractError("Variant", field, _without_values(value), reason) from None
+        overrides = tuple(
+            (field, _as_python(value)) for field, value in sorted(tiling.items()) if value is not None
+        )
+        for field, value in {
+            "name": name,
+            "function": function,
+            "build": build,
+            "_env": _checked_env(env),
+        }.items():
+            object.__setattr__(self, field, value)
+        object.__setattr__(self, "_overrides", overrides)
+        object.__setattr__(self, "label", label or self.definition)
+
+    @property
+    def tiling(self) -> dict[str, Any]:
+        return dict(self._overrides)
+
+    @property
+    def env(self) -> dict[str, str]:
+        return dict(self._env)
+
+    def with_tiling(self, **tiling: Any) -> "Variant":
+        """Return this variant with more overrides, and the default label for them."""
+        for field in tiling.keys() & {"name", "label", "build", "env"}:
+            reason = "expected a field of the tiling instead"
+            raise ContractError("Variant", field, _without_values(tiling[field]), reason)
+        return Variant(
+            self.name if self.function is None else self.function,
+            build=self.build,
+            env=self.env,
+            **self.tiling | tiling,
+        )
+
+    def __repr__(self) -> str:
+        shown = [repr(self.name) if self.function is None else self.name, *self._settings()]
+        if self._env:
+            # A repr ends up in saved notebooks, scripts and errors, and a value may be a token.
+            hidden = ", ".join(f"{name!r}: ..." for name in self.env)
+            shown.append(f"env={{{hidden}}}")
+        shown += [f"label={self.label!r}"] if self.label != self.definition else []
+        return f"Variant({', '.join(shown)})"
+
+    def _settings(self) -> list[str]:
+        build = [("build", self.build)] if self.build else []
+        return [f"{field}={_as_code(value)}" for field, value in (*build, *self._overrides)]
+
+    @property
+    def definition(self) -> str:
+        """The name with the overrides, whatever the label is. It is also the default label."""
+        # A label is written to stores and reports, and a variable's value may be a path or a token.
+        env = [f"env=<{zlib.crc32(repr(self._env).encode()):08x}>"] if self._env else []
+        settings = ", ".join([*self._settings(), *env])
+        return f"{self.name}({settings})" if settings else self.name
+
+
+def _as_python(value: Any) -> Any:
+    """Convert NumPy's numbers, which print differently from equal Python numbers."""
+    return value.item() if isinstance(value, np.generic) else int(value) if is_integer(value) else value
+
+
+def _as_code(value: Any) -> str:
+    return f"{type(value).__name__}.{value.name}" if isinstance(value, Enum) else repr(value)
+
+
+def _without_values(value: Any) -> Any:
+    """Return what an error may quote. A dict in the wrong place may be an `env`, so it shows only keys."""
+    return dict.fromkeys(value, ...) if isinstance(value, Mapping) else value
+
+
+def _checked_env(env: Any) -> tuple[tuple[str, str], ...]:
+    if not isinstance(env, Mapping | None):
+        raise ContractError("Variant", "env", type(env), "expected a dict of environment variables")
+    for name, value in (env or {}).items():
+        if value is ...:
+            reason = f"perfkit never prints a variable's value: write the value of {name} in place of `...`"
+            raise ContractError("Variant", "env", name, reason)
+        if not (isinstance(name, str) and name and "=" not in name and isinstance(value, str | os.PathLike)):
+            reason = f"expected a variable's name with text or a path, got it with {type(value).__name__}"
+            raise ContractError("Variant", "env", str(name).partition("=")[0], reason)
+    return tuple(sorted((name, os.fspath(value)) for name, value in (env or {}).items()))
+
+
+def _name_of(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else function
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+VariantLike = str | Variant | Callable[..., Any]
+
+
+def as_variant(variant: VariantLike, op: str) -> Variant:
+    if not (isinstance(variant, str | Variant) or callable(variant)):
+        reason = f"expected a name, a function or a Variant, got {type(variant).__name__}"
+        raise ContractError(op, "variant", _without_values(variant), reason)
+    return variant if isinstance(variant, Variant) else Variant(variant)

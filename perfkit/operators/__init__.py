@@ -1,0 +1,1 @@
+"""The built-in operators. Each folder has a `registration.py`, which `core/registry.py` finds and runs."""

@@ -1,0 +1,1 @@
+"""SparseFlashAttention and its quantised form."""

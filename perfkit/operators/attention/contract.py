@@ -1,0 +1,177 @@
+"""The attention operators' arguments and rules, in the vendor's order of checking."""
+
+import math
+
+import torch
+
+from perfkit.chips import Family
+from perfkit.core.rules import Arguments, Operator, Rules
+from perfkit.core.tensors import same_view
+from perfkit.errors import is_real
+from perfkit.operators.attention.reference import NAMES, AttentionCall
+from perfkit.operators.batch.contract import LayoutRules
+from perfkit.operators.batch.layout import WINDOW_ARGUMENTS
+from perfkit.operators.batch.quant import (
+    HALF_DTYPES,
+    LATENT_DIM,
+    PACKED_BYTES,
+    QUANT_OF,
+    ROPE_DIM,
+    SCALE_GROUP,
+    check_declared_dtype,
+)
+
+ABSORBED_MLA = 2
+QUANT_ATTRIBUTES = {
+    "key_quant_mode": 2,
+    "value_quant_mode": 2,
+    "quant_scale_repo_mode": 1,
+    "tile_size": SCALE_GROUP,
+    "rope_head_dim": ROPE_DIM,
+}
+_POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
+
+
+def _plain(rules: Rules) -> None:
+    layout = _single_arguments(rules)
+    dtype = rules.tensor("query").dtype
+    rules.dtype("key", (dtype,))
+    rules.dtype("value", (dtype,))
+    rules.attribute("sparse_block_size", _POWERS_OF_TWO, on_950=(1,))
+    rules.attribute("return_softmax_lse", (False, True))
+
+    layout.optional_inputs()
+    for name in ("query_rope", "key_rope"):
+        rules.present(name, "in MLA mode")
+        rules.dtype(name, (dtype,))
+
+    rules.size("query", -2, "head count", _POWERS_OF_TWO, on_950=range(1, 129))
+    rules.size("query", -1, "head size", (LATENT_DIM,))
+    rules.size("key", -1, "head size", (LATENT_DIM,))
+    if layout.paged and rules.arguments["return_softmax_lse"]:
+        reason = "expected False for the key layout PA_BSND, got True"
+        rules.rule_out("return_softmax_lse", True, {Family.A2_A3: reason})
+
+    _agreement(rules, layout)
+    rules.shape("value", rules.shape_of("key"))
+    rules.shape("query_rope", (*rules.shape_of("query")[:-1], ROPE_DIM))
+    rules.shape("key_rope", (*rules.shape_of("key")[:-1], ROPE_DIM))
+    if rules.check_contents:
+        _contents(rules, layout)
+        _value_is_key(rules)
+
+
+def _quantised(rules: Rules) -> None:
+    layout = _single_arguments(rules)
+    rules.dtype("key", (torch.int8,), on_950=QUANT_OF)
+    dtype = rules.tensor("key").dtype
+    rules.dtype("value", (dtype,))
+    check_declared_dtype(rules, "key")
+    check_declared_dtype(rules, "value")
+    rules.attribute("sparse_block_size", (1, 2, 4, 8, 16), on_950=(1,))
+
+    layout.optional_inputs()
+    rules.absent("key_dequant_scale", "since scales are packed in the key rows")
+    rules.absent("value_dequant_scale", "since scales are packed in the key rows")
+
+    rules.size("query", -2, "head count", _POWERS_OF_TWO, on_950=sorted((*_POWERS_OF_TWO, 48)))
+    rules.size("query", -1, "head size", (LATENT_DIM + ROPE_DIM,))
+    rules.size("key", -1, "packed row size", (PACKED_BYTES,))
+    for name, value in QUANT_ATTRIBUTES.items():
+        rules.attribute(name, (value,))
+    if dtype == torch.uint8:
+        rules.size("sparse_indices", -1, "hifloat8's top-k of", (2048,))
+
+    _agreement(rules, layout)
+    if rules.check_contents:
+        _contents(rules, layout)
+
+
+def _single_arguments(rules: Rules) -> LayoutRules:
+    layout = LayoutRules(rules, NAMES)
+    layout.ranks()
+    rules.dtype("query", HALF_DTYPES)
+    rules.dtype("sparse_indices", (torch.int32,))
+    rules.rank("sparse_indices", (rules.tensor("query").ndim,))
+    rules.not_empty("sparse_indices")
+    layout.mask()
+    scale = rules.arguments["scale_value"]
+    if not (is_real(scale) and math.isfinite(scale)):
+        rules.fail("scale_value", scale, f"expected a finite number, got {scale!r}")
+    return layout
+
+
+def _agreement(rules: Rules, layout: LayoutRules) -> None:
+    rules.attribute("attention_mode", (ABSORBED_MLA,))
+    layout.key_heads()
+    layout.page_size()
+    block_size, page_size = rules.arguments["sparse_block_size"], rules.shape_of("key")[1]
+    if layout.paged and page_size % block_size:
+        reason = f"expected a divisor of the page size {page_size}, got {block_size}"
+        rules.fail("sparse_block_size", block_size, reason)
+    *query_dims, heads, _ = rules.shape_of("query")
+    if rules.arguments["sinks"] is not None:
+        shape = rules.shape_of("sinks")
+        rules.rule_out("sinks", shape, {Family.A2_A3: f"expected None, got a tensor of shape {shape}"})
+        rules.dtype("sinks", (torch.float32,))
+        rules.shape("sinks", (heads,))
+    layout.request_counts()
+    rules.shape("sparse_indices", (*query_dims, 1, rules.shape_of("sparse_indices")[-1]))
+    layout.strides("key")
+
+
+def _contents(rules: Rules, layout: LayoutRules) -> None:
+    layout.contents()
+    if rules.tensor("sparse_indices").min() >= -1:
+        return
+    # Padding may hold anything, so only an entry that would be read is at fault.
+    call = AttentionCall(rules.arguments)
+    for request, row in call.batch.seeing_rows():
+        entries = call.entries(request, row)
+        for entry in entries[entries < 0][:1].tolist():
+            if entry != -1:
+                reason = f"expected a position, or -1 to end the row, got {entry} in query row {row}"
+                rules.fail("sparse_indices", entry, reason)
+
+
+def _value_is_key(rules: Rules) -> None:
+    """Implementations disagree on whether they read `value`, so a different one has no defined result."""
+    key, value = rules.tensor("key").view(torch.int16), rules.tensor("value").view(torch.int16)
+    if same_view(key, value) or torch.equal(key, value):
+        return
+    call = AttentionCall(rules.arguments)
+    differs = call.batch.by_page((key != value).any(-1))
+    for request, row in call.batch.seeing_rows():
+        positions = call.selected(request, row)
+        for position in positions[differs[call.batch.locate(request, positions)]][:1].tolist():
+            reason = (
+                "expected the key tensor, since absorbed MLA takes its values from it, "
+                f"got other values at position {position} of request {request.number}"
+            )
+            rules.fail("value", rules.shape_of("value"), reason)
+
+
+_DEFAULTS = {**NAMES.defaults, "sparse_block_size": 1, "attention_mode": 0, "sinks": None}
+
+ATTENTION = Operator(
+    "sparse_flash_attention",
+    ("query", "key", "value", "sparse_indices", "scale_value"),
+    {**_DEFAULTS, "query_rope": None, "key_rope": None, "return_softmax_lse": False},
+    _plain,
+    WINDOW_ARGUMENTS,
+)
+QUANT_ATTENTION = Operator(
+    "kv_quant_sparse_flash_attention",
+    (*ATTENTION.required, "key_quant_mode", "value_quant_mode"),
+    {
+        **_DEFAULTS,
+        **dict.fromkeys(("key_dequant_scale", "value_dequant_scale", "key_dtype", "value_dtype")),
+        **{name: QUANT_ATTRIBUTES[name] for name in ("quant_scale_repo_mode", "tile_size", "rope_head_dim")},
+    },
+    _quantised,
+    WINDOW_ARGUMENTS,
+)
+
+
+def attention_of(arguments: Arguments) -> Operator:
+    return QUANT_ATTENTION if "key_quant_mode" in arguments else ATTENTION

@@ -1,0 +1,149 @@
+"""Attention's hard inputs: rows that list hidden keys and end in -1, and very large logits."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perfkit.core.rules import Arguments
+from perfkit.core.sizes import ceil_div
+from perfkit.core.tensors import POOL_SIZE, repeated
+from perfkit.operators.attention.reference import NAMES, AttentionCall
+from perfkit.operators.batch.layout import Batch, Request
+from perfkit.operators.batch.quant import LATENT_DIM, QUANT_OF, ROPE_DIM, SCALE_GROUP, pack_kv
+
+# How many different keys there are. A prime, so that no page size repeats with it.
+_POOL_KEYS = 2039
+# The last two rope values of a key. One is the same in all keys, so a query can shift all its logits at
+# once. The other is one of a few levels, so a query can make large logits that are equal or far apart.
+_COMMON, _COMMON_VALUE = -1, 4.0
+_LEVEL, _LEVELS, _LOGIT_PER_LEVEL = -2, 5, 70.0
+# Logits far beyond exp's range of 88. They are also far apart, so that rounding cannot change the winner,
+# and a correct 16-bit kernel stays accurate.
+_HIDDEN_LOGIT, _WINNER_LOGIT, _SECOND_LOGIT, _NEGATIVE_SHIFT = 600.0, 300.0, 130.0, -600.0
+# With a smaller scale the logits shrink, since larger dot products would overflow float16.
+_SMALLEST_SCALE = 1 / 32
+_HEAD_KINDS = 4
+
+
+def hard_values(inputs: Arguments, generator: torch.Generator, makes_indices: bool = True) -> dict[str, Any]:
+    """Return new values for an attention call's queries, keys and sinks, and for its indices if asked."""
+    values = _keys(inputs, generator)
+    if "sinks" in inputs:
+        values["sinks"] = 4 * torch.randn(inputs["sinks"].shape, generator=generator, dtype=torch.float32)
+    if makes_indices:
+        values["sparse_indices"] = _indices(inputs, np.random.default_rng(generator.initial_seed()))
+    call = AttentionCall({**inputs, **values})
+    aims = torch.zeros(call.batch.row_count, _HEAD_KINDS, LATENT_DIM + ROPE_DIM, dtype=torch.float32)
+    if makes_indices:
+        for request in call.batch.requests:
+            if rows := request.seeing_rows:
+                aims[rows.start : rows.stop] = _aims(call, request)
+    else:
+        aims[:, [0, 2], _LEVEL] = _LOGIT_PER_LEVEL
+    # Beside a sink, a head with only negative logits would have an output of 0 and show nothing.
+    if call.sinks is None:
+        aims[:, 2, _COMMON] = _NEGATIVE_SHIFT / _COMMON_VALUE
+    query = _queries(call, aims, generator).view(*inputs["query"].shape[:-1], -1)
+    if "query_rope" in inputs:
+        return values | {"query": query[..., :LATENT_DIM], "query_rope": query[..., LATENT_DIM:]}
+    return values | {"query": query}
+
+
+def _keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
+    key, dtype = inputs["key"], inputs["query"].dtype
+    count = min(_POOL_KEYS, math.prod(key.shape[:-1]))
+    latent = torch.randn(count, LATENT_DIM, generator=generator, dtype=torch.float32)
+    # No value is quantised to 0, because a 0 in the result makes the check compute that row's reference.
+    latent += 0.05 * latent.sign()
+    # Each group of a quantised key gets a clearly different scale.
+    groups = latent.view(count, -1, SCALE_GROUP)
+    groups *= 0.5 + torch.rand(*groups.shape[:2], 1, generator=generator, dtype=torch.float32)
+    rope = torch.randn(count, ROPE_DIM, generator=generator, dtype=dtype)
+    rope[:, _COMMON] = _COMMON_VALUE
+    rope[:, _LEVEL] = torch.randint(_LEVELS, (count,), generator=generator)
+    if quant := QUANT_OF.get(key.dtype):
+        values = {"key": repeated(pack_kv(latent, rope, quant).view(torch.uint8), key.shape).view(key.dtype)}
+    else:
+        values = {
+            "key": repeated(latent.to(dtype), key.shape),
+            "key_rope": repeated(rope, inputs["key_rope"].shape),
+        }
+    # `value` is the key. The quantised operator also takes its latent part, or a tensor that is not read.
+    value = values["key"][..., : inputs["value"].shape[-1]] if inputs["value"].ndim else None
+    if value is not None and value.shape == inputs["value"].shape:
+        values["value"] = value
+    return values
+
+
+def _indices(inputs: Arguments, rng: np.random.Generator) -> Tensor:
+    batch, shape = Batch(inputs, NAMES), inputs["sparse_indices"].shape
+    block_size, topk = inputs["sparse_block_size"], shape[-1]
+    indices = np.full((batch.row_count, topk), -1, np.int32)
+    for number, (request, row) in enumerate(batch.seeing_rows()):
+        visible = ceil_div(request.visible(row), block_size)
+        hidden = batch.capacity(request) // block_size - visible
+        # The vendor's implementations disagree on a row with more entries than visible blocks.
+        most = min(topk, visible)
+        length = min(most, _row_length(number, most, rng))
+        hidden_count = max(0, min(hidden, length // 2))
+        # The blocks on both sides of the mask's edge are always listed.
+        older = rng.choice(visible - 1, length - hidden_count - 1, replace=False)
+        entries = np.concatenate([visible + np.arange(hidden_count), older, [visible - 1]])
+        # A row that is not shuffled starts with its hidden keys, so a whole tile may be masked.
+        indices[row, :length] = rng.permutation(entries) if number % 3 else entries
+    return torch.from_numpy(indices).view(shape)
+
+
+def _row_length(number: int, most: int, rng: np.random.Generator) -> int:
+    """Return how many entries a row lists. Most are short: each key then matters, and the check is quick."""
+    if number % 16 == 0:
+        return max(3, (2 * most // 3) | 1)
+    if number % 16 == 2:
+        return most
+    return int(rng.integers(2, 8 if number % 2 else 80))
+
+
+def _queries(call: AttentionCall, aims: Tensor, generator: torch.Generator) -> Tensor:
+    """Return `[rows, heads, 576]` queries. Each head takes one of its row's aims, or noise if that is 0."""
+    dtype, rows = call.query.dtype, torch.arange(call.batch.row_count)
+    dot_per_logit = math.copysign(1 / max(abs(call.scale), _SMALLEST_SCALE), call.scale)
+    # Noise gives logits of about 1, so that every listed key counts.
+    noise = torch.randn(POOL_SIZE, generator=generator, dtype=torch.float32) * (dot_per_logit / 32)
+    query = repeated(noise.to(dtype), (len(rows), call.heads, aims.shape[-1]))
+    aims = (aims * dot_per_logit).to(dtype)
+    for head in range(min(_HEAD_KINDS, call.heads)):
+        # The kinds move from row to row, so that even a single head meets all of them.
+        aim = aims[rows, (head + rows // 4) % _HEAD_KINDS]
+        has_aim = (aim != 0).any(1)
+        query[has_aim, head::_HEAD_KINDS] = aim[has_aim, None]
+    return query
+
+
+def _aims(call: AttentionCall, request: Request) -> Tensor:
+    """Return four vectors for each row of a request, whose dot products with the keys are logits.
+
+    Three of them favour keys that kernels often miss: the newest, the last listed and the first listed.
+    """
+    rows, size = request.seeing_rows, call.block_size
+    visible = np.array([request.visible(row) for row in rows])
+    entries = call.indices[rows.start : rows.stop].numpy()
+    is_visible = (entries >= 0) & (entries < ceil_div(visible, size)[:, None])
+    first_entry = entries[np.arange(len(rows)), is_visible.argmax(1)]
+    last_entry = entries[np.arange(len(rows)), -1 - is_visible[:, ::-1].argmax(1)]
+    has_hidden = visible < call.batch.capacity(request)
+
+    def towards(positions: np.ndarray) -> Tensor:
+        keys = call.keys(request, torch.from_numpy(positions).long())
+        keys[:, [_LEVEL, _COMMON]] = 0
+        return keys / keys.square().sum(1, keepdim=True)
+
+    newest, first = towards(visible - 1), towards(first_entry * size)
+    last = towards(np.minimum((last_entry + 1) * size, visible) - 1)
+    hidden = _HIDDEN_LOGIT * towards(visible - 1 + has_hidden) * torch.from_numpy(has_hidden)[:, None]
+    at_edge = hidden + _WINNER_LOGIT * newest + _SECOND_LOGIT * first
+    at_start = hidden + _WINNER_LOGIT * first + _SECOND_LOGIT * last
+    at_end = _WINNER_LOGIT * last + _SECOND_LOGIT * first
+    return torch.stack([at_edge, torch.zeros_like(newest), at_end, at_start], 1)

@@ -1,0 +1,109 @@
+"""Sparse attention's mathematics in plain PyTorch, one query at a time."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from perfkit.core.checker import Output
+from perfkit.core.rules import Arguments
+from perfkit.operators.batch.layout import Batch, KeyNames, Request
+from perfkit.operators.batch.quant import LATENT_DIM, QUANT_OF, unpack_kv
+
+NAMES = KeyNames("layout_kv", "actual_seq_lengths_kv")
+
+
+class Attended(NamedTuple):
+    """The output and the softmax statistics, by head. The log-sum-exp is `max + log(sum)`."""
+
+    out: Tensor
+    max: Tensor
+    sum: Tensor
+
+
+class AttentionCall:
+    """One call's arguments by row and by page, whatever their layout."""
+
+    def __init__(self, arguments: Arguments) -> None:
+        batch = self.batch = Batch(arguments, NAMES)
+        self.query, self.key = batch.by_row(arguments["query"]), batch.by_page(arguments["key"])
+        self.heads = self.query.shape[1]
+        self.indices = batch.by_row(arguments["sparse_indices"])[:, 0]
+        self.block_size, self.scale = arguments["sparse_block_size"], float(arguments["scale_value"])
+        self.sinks: Tensor | None = arguments.get("sinks")
+        self.returns_statistics = arguments.get("return_softmax_lse", False)
+        self.quant = QUANT_OF.get(self.key.dtype)
+        if not self.quant:
+            self.query_rope = batch.by_row(arguments["query_rope"])
+            self.key_rope = batch.by_page(arguments["key_rope"])
+
+    def entries(self, request: Request, row: int) -> Tensor:
+        """The part of a row of `sparse_indices` that may be read: one entry for each visible block."""
+        return self.indices[row, : -(-request.visible(row) // self.block_size)]
+
+    def selected(self, request: Request, row: int) -> Tensor:
+        """The key positions that a query attends to. A repeated entry counts twice."""
+        positions = self.entries(request, row).long()
+        for (end,) in (positions < 0).nonzero()[:1].tolist():
+            positions = positions[:end]
+        if self.block_size > 1:
+            within = torch.arange(self.block_size, device=positions.device)
+            positions = (positions[:, None] * self.block_size + within).flatten()
+        return positions[positions < request.visible(row)]
+
+    def queries(self, rows: int | slice) -> Tensor:
+        """Latent and rope parts side by side, as float32."""
+        query = self.query[rows]
+        return (query if self.quant else torch.cat([query, self.query_rope[rows]], -1)).float()
+
+    def keys(self, request: Request, positions: Tensor) -> Tensor:
+        """Latent and rope parts side by side, as float32. The latent part is also the value."""
+        place = self.batch.locate(request, positions)
+        if not self.quant:
+            return torch.cat([self.key[place], self.key_rope[place]], -1).float()
+        # Moved as bytes, because rope and scale bytes can look like float8 NaNs.
+        packed = self.key.view(torch.uint8)[place].view(self.key.dtype)
+        return torch.cat(unpack_kv(packed, self.query.dtype), -1).float()
+
+    def attend(self, request: Request, row: int) -> Attended:
+        keys = self.keys(request, self.selected(request, row))
+        return self.weigh(self.scale * (self.queries(row) @ keys.T), keys)
+
+    def weigh(self, logits: Tensor, keys: Tensor) -> Attended:
+        """The softmax of one query's logits, applied to its keys. Overwrites `logits`."""
+        if self.sinks is not None:
+            logits = torch.cat([logits, self.sinks[:, None]], 1)
+        if logits.shape[1] == 0:
+            return Attended(*(part[0] for part in self.blank(1)))
+        largest = logits.amax(1)
+        weights = logits.sub_(largest[:, None]).exp_()
+        total = weights.sum(1)
+        return Attended(weights[:, : len(keys)] @ keys[:, :LATENT_DIM] / total[:, None], largest, total)
+
+    @property
+    def outputs(self) -> list[Output]:
+        *requests, tokens = dims = self.batch.query_dims
+        out = Output("attention_out", (*dims, self.heads, LATENT_DIM), self.query.dtype)
+        shape = (*requests, 1, tokens, self.heads) if self.returns_statistics else (0,)
+        statistics = [Output(name, shape, torch.float32) for name in ("softmax_max", "softmax_sum")]
+        return [out] if self.quant else [out, *statistics]
+
+    def blank(self, rows: int) -> Attended:
+        """Results by row, as they are for rows with no key."""
+        statistic = self.query.new_zeros((rows, self.heads), dtype=torch.float32)
+        return Attended(self.query.new_zeros((rows, self.heads, LATENT_DIM)), statistic, statistic.clone())
+
+    def result(self, attended: Attended) -> Tensor | tuple[Tensor, ...]:
+        shaped = [
+            tensor.new_empty(0) if output.shape == (0,) else tensor.view(output.shape)
+            for tensor, output in zip(attended, self.outputs, strict=False)
+        ]
+        return shaped[0] if self.quant else tuple(shaped)
+
+
+def reference(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
+    call = AttentionCall(arguments)
+    result = call.blank(call.batch.row_count)
+    for request, row in call.batch.seeing_rows():
+        result.out[row], result.max[row], result.sum[row] = call.attend(request, row)
+    return call.result(result)

@@ -1,0 +1,202 @@
+"""What the indexer and attention cases share: a batch of requests, and its tensors' layout."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from perfkit.core.case import Case
+from perfkit.core.rules import Arguments, Operator
+from perfkit.core.sizes import ceil_div
+from perfkit.errors import ContractError
+from perfkit.operators.batch.layout import (
+    CAUSAL,
+    KEY_LAYOUTS,
+    QUERY_LAYOUTS,
+    QUERY_LENGTHS,
+    UNMASKED,
+    Batch,
+    KeyNames,
+)
+from perfkit.operators.batch.quant import QUANT_OF, STORAGE
+
+Lengths = int | tuple[int, ...]
+
+# A result check spends about this much work on the reference, within these row counts.
+CHECK_FLOPS = 8e9
+CHECKED_ROWS = range(16, 1025)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class BatchCase(Case):
+    """One length applies to every request. A tuple gives each its own, and also sets `batch`."""
+
+    batch: int = 1
+    q_len: Lengths = 1
+    kv_len: Lengths
+    heads: int
+    topk: int = 2048
+    dtype: str = "bfloat16"
+    quant: str | None = None
+    causal: bool = True
+    layout_query: str = "TND"
+    layout_kv: str = "PA_BSND"
+    page_size: int = 128
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("batch", "heads", "topk", "page_size"):
+            self._integer(name, 1)
+        if isinstance(self.dtype, torch.dtype):
+            self._set("dtype", str(self.dtype).removeprefix("torch."))
+        self._among("dtype", ("bfloat16", "float16"))
+        self._among("quant", (None, *STORAGE))
+        self._among("causal", (True, False))
+        self._among("layout_query", QUERY_LAYOUTS)
+        self._among("layout_kv", KEY_LAYOUTS)
+        ragged = {name: getattr(self, name) for name in ("q_len", "kv_len")}
+        ragged = {name: value for name, value in ragged.items() if isinstance(value, tuple | list)}
+        if self.batch == 1:
+            self._set("batch", max([1, *map(len, ragged.values())]))
+        for name, lengths in ragged.items():
+            if len(lengths) != self.batch:
+                reason = f"expected {self.batch} lengths, one for each request, got {len(lengths)}"
+                raise ContractError(type(self).__name__, name, lengths, reason)
+        self._integers("q_len", 0)
+        self._integers("kv_len", 0)
+
+    @property
+    def operator(self) -> Operator:
+        return self.operators[self.quant is not None]
+
+    @property
+    def length_pairs(self) -> Counter[tuple[int, int]]:
+        """How many requests have each query and key length. Counting keeps a huge batch cheap to refuse."""
+        if isinstance(self.q_len, int) and isinstance(self.kv_len, int):
+            return Counter({(self.q_len, self.kv_len): self.batch})
+        return Counter(zip(self._each(self.q_len), self._each(self.kv_len), strict=True))
+
+    @property
+    def query_tokens(self) -> int:
+        return sum(q_len * count for (q_len, _), count in self.length_pairs.items())
+
+    @property
+    def key_tokens(self) -> int:
+        """The keys of the requests that have a query."""
+        return sum(kv_len * count for (q_len, kv_len), count in self.length_pairs.items() if q_len)
+
+    @property
+    def longest_kv_len(self) -> int:
+        return max(kv_len for _, kv_len in self.length_pairs)
+
+    @property
+    def visible_pairs(self) -> int:
+        """How many (query, key) pairs the mask leaves."""
+        return sum(
+            self.seen_pairs(*lengths, lengths[1]) * count for lengths, count in self.length_pairs.items()
+        )
+
+    def seen_pairs(self, q_len: int, kv_len: int, most: int) -> int:
+        """The sum, over one request's queries, of the visible keys capped at `most`."""
+        if not self.causal:
+            return q_len * min(kv_len, most)
+
+        def up_to(visible: int) -> int:
+            rising = min(visible, most)
+            return rising * (rising + 1) // 2 + (visible - rising) * most
+
+        return up_to(kv_len) - up_to(max(0, kv_len - q_len))
+
+    # The vendor refuses a dimension of size 0, so even a batch of empty requests has one row and one key.
+    @property
+    def query_dims(self) -> tuple[int, ...]:
+        if self.layout_query == "TND":
+            return (max(1, self.query_tokens),)
+        return self.batch, max(1, *(q_len for q_len, _ in self.length_pairs))
+
+    @property
+    def key_dims(self) -> tuple[int, ...]:
+        if self.layout_kv == "BSND":
+            return self.batch, max(1, self.longest_kv_len)
+        page = self.page_size if self.layout_kv == "PA_BSND" else 1
+        pages = max(
+            1, sum(ceil_div(kv_len, page) * count for (_, kv_len), count in self.length_pairs.items())
+        )
+        return (pages, page) if self.layout_kv == "PA_BSND" else (pages,)
+
+    def _each(self, lengths: Lengths) -> tuple[int, ...]:
+        return (lengths,) * self.batch if isinstance(lengths, int) else lengths
+
+    def _random(self, generator: torch.Generator, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=getattr(torch, self.dtype))
+
+    def _layout_outline(self, names: KeyNames) -> dict[str, Any]:
+        arguments: dict[str, Any] = {
+            QUERY_LENGTHS: self._blank(torch.int32, self.batch),
+            names.lengths: self._blank(torch.int32, self.batch),
+            "layout_query": self.layout_query,
+            names.layout: self.layout_kv,
+            "sparse_mode": CAUSAL if self.causal else UNMASKED,
+        }
+        if self.layout_kv == "PA_BSND":
+            width = max(1, ceil_div(self.longest_kv_len, self.page_size))
+            arguments["block_table"] = self._blank(torch.int32, self.batch, width)
+        return arguments
+
+    def _layout_arguments(self, names: KeyNames, generator: torch.Generator) -> dict[str, Any]:
+        def encoded(lengths: Lengths, layout: str) -> Tensor:
+            each = self._each(lengths)
+            return torch.tensor(list(accumulate(each)) if layout == "TND" else each, dtype=torch.int32)
+
+        arguments = self._layout_outline(names)
+        arguments[QUERY_LENGTHS] = encoded(self.q_len, self.layout_query)
+        arguments[names.lengths] = encoded(self.kv_len, self.layout_kv)
+        if self.layout_kv == "PA_BSND":
+            page_starts = torch.arange(arguments["block_table"].shape[1]) * self.page_size
+            used = page_starts < torch.tensor(self._each(self.kv_len))[:, None]
+            pages = torch.randperm(self.key_dims[0], generator=generator, dtype=torch.int32)
+            arguments["block_table"] = torch.zeros(used.shape, dtype=torch.int32).masked_scatter(used, pages)
+        return arguments
+
+    def _sample_size(self) -> int:
+        """Return how many rows a result check compares with the reference, if there are fewer requests."""
+        affordable = int(CHECK_FLOPS * self.query_tokens / max(1, self.flops))
+        return min(max(affordable, CHECKED_ROWS[0]), CHECKED_ROWS[-1])
+
+    def _checked_rows(self) -> int:
+        """Return the most rows whose reference values a result check keeps."""
+        return min(self.query_tokens, self._sample_size() + self.batch)
+
+    @staticmethod
+    def _hard_pages(inputs: Arguments, names: KeyNames, generator: torch.Generator) -> dict[str, Any]:
+        """Return a block table whose pages are in another order, if the keys are paged."""
+        if inputs[names.layout] != "PA_BSND":
+            return {}
+        table, page_size = inputs["block_table"].clone(), inputs["key"].shape[1]
+        used = torch.arange(table.shape[1]) * page_size < inputs[names.lengths][:, None]
+        # One cycle through all the used entries, so that each of them changes.
+        pages, order = table[used], torch.randperm(int(used.sum()), generator=generator)
+        pages[order] = pages[order.roll(1)]
+        table[used] = pages
+        return {"block_table": table}
+
+    @staticmethod
+    def _fields_of(arguments: Arguments, names: KeyNames) -> dict[str, Any]:
+        def compact(lengths: list[int]) -> Lengths:
+            return lengths[0] if len(set(lengths)) == 1 else tuple(lengths)
+
+        batch = Batch(arguments, names)
+        return {
+            "batch": len(batch.requests),
+            "q_len": compact([len(request.rows) for request in batch.requests]),
+            "kv_len": compact([request.kv_len for request in batch.requests]),
+            "heads": arguments["query"].shape[-2],
+            "quant": QUANT_OF.get(arguments["key"].dtype),
+            "causal": batch.causal,
+            "layout_query": batch.layout_query,
+            "layout_kv": batch.layout_key,
+            "page_size": batch.page_size or BatchCase.page_size,
+        }

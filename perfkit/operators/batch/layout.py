@@ -1,0 +1,125 @@
+"""Where each request's queries and keys lie in BSND, TND and paged tensors, and which keys a query sees."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import Tensor
+
+from perfkit.core.rules import UNLIMITED, Arguments
+from perfkit.core.sizes import ceil_div
+
+QUERY_LAYOUTS = ("BSND", "TND")
+KEY_LAYOUTS = ("BSND", "TND", "PA_BSND")
+QUERY_LENGTHS = "actual_seq_lengths_query"
+CAUSAL, UNMASKED = 3, 0
+# The contract allows only their defaults, so no kernel needs them.
+WINDOW_ARGUMENTS = ("pre_tokens", "next_tokens")
+
+
+class KeyNames(NamedTuple):
+    """The indexers and the attention operators name the key side's arguments differently."""
+
+    layout: str
+    lengths: str
+
+    @property
+    def defaults(self) -> Arguments:
+        return {
+            QUERY_LENGTHS: None,
+            self.lengths: None,
+            "block_table": None,
+            "layout_query": "BSND",
+            self.layout: "BSND",
+            "sparse_mode": CAUSAL,
+            "pre_tokens": UNLIMITED,
+            "next_tokens": UNLIMITED,
+        }
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence. `rows` are its query tokens among all query rows, padding rows counted."""
+
+    number: int
+    rows: range
+    first_key: int
+    kv_len: int
+    causal: bool
+
+    def visible(self, row: int) -> int:
+        """How many keys the query at `row` sees. The mask is aligned so that the last query sees all."""
+        return max(0, self.kv_len - (self.rows.stop - 1 - row)) if self.causal else self.kv_len
+
+    @property
+    def seeing_rows(self) -> range:
+        """The rows that see at least one key."""
+        if self.kv_len == 0:
+            return range(0)
+        return self.rows[-self.kv_len :] if self.causal else self.rows
+
+
+class Batch:
+    """The requests of one call. Every key layout is addressed as pages and slots."""
+
+    def __init__(self, arguments: Arguments, names: KeyNames) -> None:
+        query, key = arguments["query"], arguments["key"]
+        self.layout_query, self.layout_key = arguments["layout_query"], arguments[names.layout]
+        self.causal = arguments["sparse_mode"] == CAUSAL
+        self.query_dims = tuple(query.shape[:-2])
+        self.row_count = math.prod(self.query_dims)
+        self.page_size = key.shape[1] if self.layout_key == "PA_BSND" else 0
+        self._slots = key.shape[0 if self.layout_key == "TND" else 1]
+        self._block_table = arguments.get("block_table")
+
+        if self.layout_query == "TND":
+            rows = _between(arguments[QUERY_LENGTHS])
+        else:
+            count, padded = self.query_dims
+            lengths = _lengths(arguments.get(QUERY_LENGTHS), count, padded)
+            rows = [range(number * padded, number * padded + length) for number, length in enumerate(lengths)]
+        if self.layout_key == "TND":
+            keys = _between(arguments[names.lengths])
+        else:
+            keys = [
+                range(length) for length in _lengths(arguments.get(names.lengths), len(rows), key.shape[1])
+            ]
+        self.requests = [
+            Request(number, own_rows, own_keys.start, len(own_keys), self.causal)
+            for number, (own_rows, own_keys) in enumerate(zip(rows, keys, strict=True))
+        ]
+
+    def seeing_rows(self) -> Iterator[tuple[Request, int]]:
+        return ((request, row) for request in self.requests for row in request.seeing_rows)
+
+    def by_row(self, tensor: Tensor) -> Tensor:
+        """A query-side tensor with one leading axis of rows."""
+        return tensor.flatten(0, len(self.query_dims) - 1)
+
+    def by_page(self, tensor: Tensor) -> Tensor:
+        """A view of a key-side tensor as `[pages, slots, ...]`, without the axis of its one head."""
+        return (tensor[None] if self.layout_key == "TND" else tensor).squeeze(2)
+
+    def capacity(self, request: Request) -> int:
+        """How many key positions of a request have memory. Those from `kv_len` on are not its keys."""
+        if self.page_size:
+            return int(ceil_div(request.kv_len, self.page_size) * self.page_size)
+        return int(self._slots - request.first_key)
+
+    def locate(self, request: Request, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """The page and slot of each of a request's key positions."""
+        if self._block_table is not None:
+            columns = positions // self.page_size
+            return self._block_table[request.number][columns].long(), positions - columns * self.page_size
+        page = 0 if self.layout_key == "TND" else request.number
+        return positions.new_full(positions.shape, page), positions + request.first_key
+
+
+def _between(prefix_sums: Tensor) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise([0, *prefix_sums.tolist()])]
+
+
+def _lengths(lengths: Tensor | None, count: int, padded: int) -> list[int]:
+    return [padded] * count if lengths is None else lengths.tolist()

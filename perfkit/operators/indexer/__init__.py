@@ -1,0 +1,1 @@
+"""LightningIndexer and its quantised form."""

@@ -1,0 +1,147 @@
+"""The indexer case."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from typing_extensions import Self
+
+from perfkit.core.checker import Checker
+from perfkit.core.rules import Arguments
+from perfkit.core.tensors import POOL_SIZE, repeated
+from perfkit.operators.batch.case import BatchCase
+from perfkit.operators.batch.layout import Batch
+from perfkit.operators.batch.quant import STORAGE, quantise
+from perfkit.operators.indexer.checker import TopKChecker
+from perfkit.operators.indexer.contract import HEAD_DIM, INDEXER, NAMES, QUANT_INDEXER
+from perfkit.operators.indexer.reference import IndexerCall
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Indexer(BatchCase):
+    """LightningIndexer, or its quantised form. With `quant`, `dtype` is the values' before quantising."""
+
+    operators = (INDEXER, QUANT_INDEXER)
+
+    heads: int = 64
+
+    @classmethod
+    def describing(cls, arguments: Arguments) -> Self:
+        fields = cls._fields_of(arguments, NAMES)
+        dtype = arguments["weights" if fields["quant"] else "query"].dtype
+        return cls(**fields, topk=arguments["sparse_count"], dtype=dtype)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        if self.quant is None:
+            return 2 * HEAD_DIM
+        return HEAD_DIM + (2 if self.quant == "int8" else 4)
+
+    @property
+    def flops(self) -> int:
+        """The dot products of every head with every visible key."""
+        return 2 * self.heads * HEAD_DIM * self.visible_pairs
+
+    @property
+    def bytes(self) -> int:
+        per_query = self.heads * (self.cache_bytes_per_token + 2) + 4 * self.topk
+        return self.query_tokens * per_query + self.key_tokens * self.cache_bytes_per_token
+
+    @property
+    def memory_bytes(self) -> int:
+        rows, slots = math.prod(self.query_dims), math.prod(self.key_dims)
+        elements = (rows * self.heads + slots) * HEAD_DIM
+        stored = self._stored_bytes(elements * self.cache_bytes_per_token // HEAD_DIM)
+        making = 4 * rows * self.heads * HEAD_DIM + (2 * elements if self.quant else 0) + 24 * slots
+        reference = 4 * self.longest_kv_len * (2 * HEAD_DIM + 4 * self.heads + 2 * self._checked_rows())
+        return stored + making + 40 * rows * self.topk + reference
+
+    def _outline(self) -> dict[str, Any]:
+        dtype = getattr(torch, self.dtype)
+        sides = {"query": (*self.query_dims, self.heads), "key": (*self.key_dims, 1)}
+        arguments = self._layout_outline(NAMES) | self._attributes()
+        for side, dims in sides.items():
+            arguments[side] = self._blank(STORAGE[self.quant] if self.quant else dtype, *dims, HEAD_DIM)
+            if self.quant:
+                scale_dtype = torch.float16 if self.quant == "int8" else torch.float32
+                arguments[f"{side}_dequant_scale"] = self._blank(scale_dtype, *dims)
+        return arguments | {"weights": self._blank(self._weights_dtype, *sides["query"])}
+
+    @property
+    def _weights_dtype(self) -> torch.dtype:
+        if self.quant is None:
+            return getattr(torch, self.dtype)
+        return torch.float16 if self.quant == "int8" else torch.bfloat16
+
+    def _attributes(self) -> dict[str, Any]:
+        attributes: dict[str, Any] = {"sparse_count": self.topk}
+        attributes |= {"query_quant_mode": 0, "key_quant_mode": 0} if self.quant else {}
+        declared = dict.fromkeys(("query_dtype", "key_dtype"), self.quant)
+        return attributes | (declared if self.quant == "hifloat8" else {})
+
+    def make_inputs(self, generator: torch.Generator) -> dict[str, Any]:
+        query = self._random(generator, *self.query_dims, self.heads, HEAD_DIM)
+        key = self._random(generator, *self.key_dims, 1, HEAD_DIM)
+        weights = self._random(generator, *self.query_dims, self.heads)
+        arguments = {"query": query, "key": key, "weights": weights, **self._attributes()}
+        arguments |= self._layout_arguments(NAMES, generator)
+        _favour_own_tokens(IndexerCall(arguments))
+        return self._quantised(arguments)
+
+    def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
+        query, key, weights = (
+            repeated(self._random(generator, POOL_SIZE), inputs[name].shape)
+            for name in ("query", "key", "weights")
+        )
+        # Large scores, which still fit in float16.
+        values = {"query": query.mul_(8), "key": key, "weights": weights}
+        values |= self._hard_pages(inputs, NAMES, generator)
+        batch = Batch({**inputs, **values}, NAMES)
+        # A row with no positive score shows a kernel that masks with 0, or that ranks floats by their bits.
+        for request in batch.requests:
+            first = request.seeing_rows.start + request.number % 2
+            batch.by_row(weights)[first : request.seeing_rows.stop : 2].abs_().neg_()
+        _favour_own_tokens(IndexerCall({**inputs, **values}))
+        _shrink_later_keys(batch, key)
+        return self._quantised(values)
+
+    def _quantised(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return 16-bit arguments in the case's format."""
+        if self.quant:
+            arguments["weights"] = arguments["weights"].to(self._weights_dtype)
+            for side in ("query", "key"):
+                arguments[side], arguments[f"{side}_dequant_scale"] = quantise(arguments[side], self.quant)
+        return arguments
+
+    def checker(self, inputs: Arguments) -> Checker:
+        return TopKChecker(IndexerCall(inputs), self._sample_size())
+
+
+def _shrink_later_keys(batch: Batch, key: Tensor) -> None:
+    """Make keys shrink with their position, so that a row's best keys lie in a few tiles.
+
+    They are the newest keys in a row of negative scores, and the oldest in other rows.
+    """
+    pages = batch.by_page(key)
+    gains = torch.ones(pages.shape[:2], dtype=torch.float32)
+    for request in batch.requests:
+        place = batch.locate(request, torch.arange(request.kv_len))
+        gains[place] = torch.logspace(0, -1.2, request.kv_len, dtype=torch.float32)
+    pages *= gains.to(key.dtype)[..., None]
+
+
+def _favour_own_tokens(call: IndexerCall) -> None:
+    """Point each query token's own key at that query and at the one before.
+
+    Among random keys, a kernel whose mask is off by one would nearly always pick the same set. Now it drops
+    the newest key that a query sees, or picks the first one that it must not.
+    """
+    for request in call.batch.requests:
+        count = min(len(request.rows), request.kv_len)
+        rows = slice(request.rows.stop - count, request.rows.stop)
+        liked = torch.einsum("rh,rhd->rd", call.weights[rows], call.queries(rows))
+        liked[1:] += liked[:-1].clone()
+        place = call.batch.locate(request, torch.arange(request.kv_len - count, request.kv_len))
+        call.key[place] = (HEAD_DIM**0.5 * torch.nn.functional.normalize(liked)).to(call.key.dtype)

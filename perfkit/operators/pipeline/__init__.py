@@ -1,0 +1,1 @@
+"""The indexer followed by sparse attention."""

@@ -1,0 +1,1 @@
+"""Polar: `abs * exp(i * angle)`, with broadcasting."""

@@ -1,0 +1,68 @@
+"""What every polar kernel does on the host: turn broadcasting into strides, and provide the output."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perfkit.operators.polar.contract import Shape, broadcast_shape
+
+
+class Axes(NamedTuple):
+    """The output's sizes, and element strides along them. An input's stride is 0 where it is broadcast."""
+
+    sizes: np.ndarray
+    out_strides: np.ndarray
+    abs_strides: np.ndarray
+    angle_strides: np.ndarray
+
+
+@lru_cache(maxsize=256)
+def axes_of(abs: Shape, angle: Shape, merge: bool) -> Axes:
+    abs_sizes, angle_sizes = (merged_shapes if merge else aligned_shapes)(abs or (1,), angle)
+    sizes = broadcast_shape(abs_sizes, angle_sizes)
+    inputs = (_strides(own) * np.not_equal(own, 1) for own in (abs_sizes, angle_sizes))
+    return Axes(np.array(sizes, np.int64), _strides(sizes), *inputs)
+
+
+def aligned_shapes(abs: Shape, angle: Shape) -> tuple[Shape, Shape]:
+    """Both shapes at one rank."""
+    return (1,) * (len(angle) - len(abs)) + tuple(abs), (1,) * (len(abs) - len(angle)) + tuple(angle)
+
+
+def merged_shapes(abs: Shape, angle: Shape) -> tuple[Shape, Shape]:
+    """Axes of size 1 go, and neighbours that broadcast alike become one."""
+    axes = [sizes for sizes in zip(*aligned_shapes(abs, angle), strict=True) if sizes != (1, 1)] or [(1, 1)]
+    runs = [list(run) for _, run in groupby(axes, lambda sizes: (sizes[0] == 1, sizes[1] == 1))]
+    abs, angle = (tuple(math.prod(sizes[side] for sizes in run) for run in runs) for side in (0, 1))
+    return abs, angle
+
+
+def write_polar(
+    kernel: Callable[[Tensor, Tensor, Tensor], None], abs: Tensor, angle: Tensor, out: Tensor | None
+) -> Tensor:
+    """Call `kernel` on contiguous inputs and output. As with the vendor, a strided tensor costs a copy."""
+    direct = out is not None and out.is_contiguous() and not out.is_conj() and not _overlaps(out, abs, angle)
+    result = (
+        out
+        if out is not None and direct
+        else abs.new_empty(broadcast_shape(abs.shape, angle.shape), dtype=torch.complex64)
+    )
+    if result.numel():
+        kernel(abs.resolve_neg().contiguous(), angle.resolve_neg().contiguous(), result)
+    return result if out is None or direct else out.copy_(result)
+
+
+def _overlaps(out: Tensor, *inputs: Tensor) -> bool:
+    """Inputs that are not contiguous are read from a copy, so only contiguous ones can be overwritten."""
+    start = out.data_ptr()
+    return any(start - tensor.nbytes < tensor.data_ptr() < start + out.nbytes for tensor in inputs)
+
+
+def _strides(sizes: Shape) -> np.ndarray:
+    return np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], np.int64)

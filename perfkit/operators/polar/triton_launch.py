@@ -1,0 +1,145 @@
+"""Tiling and launching the two polar kernels."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perfkit.chips import Family
+from perfkit.core.rules import Arguments
+from perfkit.core.sizes import ceil_div
+from perfkit.core.tiling import knob
+from perfkit.errors import Unavailable
+from perfkit.kernels.triton.target import Step, target_of
+from perfkit.kernels.triton.tiling import PROGRAM_COUNTS, SimdOptions, padded, powers_of_two
+from perfkit.operators.polar.broadcast import axes_of, write_polar
+from perfkit.operators.polar.contract import Shape, broadcast_shape
+
+_KERNELS = f"{__package__}.triton_kernel"
+INNER_AXES = 3
+# On chip a tile's last axis is padded to 32 bytes.
+NPU_ALIGNMENT = 8
+WARP = 32
+GPU_MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class SimdTiling(SimdOptions):
+    tile: int = knob(powers_of_two(NPU_ALIGNMENT, 2**19))
+    reuse_trig: bool = knob((False, True), False)
+
+    def resolved(self, arguments: Arguments) -> "SimdTiling":
+        target = target_of(arguments["abs"])
+        tile = self.tile or (2048 if target.is_npu else 1024)
+        boxes = _boxes(arguments["abs"].shape, arguments["angle"].shape, tile, target.is_npu)
+        shared = {"tile": tile, "cores": max(1, min(target.vector_cores, boxes.tiles))}
+        return self.filled("polar", target, shared | {"multibuffer": True}, shared | {"warps": 4})
+
+
+@dataclass(frozen=True)
+class SimtTiling:
+    cores: int = knob(PROGRAM_COUNTS)
+    threads: int = knob(powers_of_two(WARP, 2048))
+    merge_axes: bool = knob((False, True), False)
+
+    def resolved(self, arguments: Arguments) -> "SimtTiling":
+        target = target_of(arguments["abs"])
+        if target.family == Family.A2_A3:
+            reason = f"{target.name} has no SIMT unit: only Ascend 950 has"
+            raise Unavailable("polar", "variant", "simt", reason)
+        threads = self.threads or (1024 if target.is_npu else 256)
+        if threads > GPU_MAX_THREADS and not target.is_npu:
+            raise Unavailable("polar", "threads", threads, f"{target.name} runs at most {GPU_MAX_THREADS}")
+        elements = math.prod(broadcast_shape(arguments["abs"].shape, arguments["angle"].shape))
+        return SimtTiling(self.cores or max(1, min(target.vector_cores, elements)), threads, self.merge_axes)
+
+
+def simd(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimdTiling) -> Tensor:
+    target = target_of(abs)
+
+    def launch(kernel: str, **arguments: Any) -> None:
+        target.run(Step(kernel, tiling.cores, tiling.options(target), arguments))
+
+    def kernel(lengths: Tensor, angles: Tensor, result: Tensor) -> None:
+        boxes, sines = _boxes(abs.shape, angle.shape, tiling.tile, target.is_npu), None
+        if tiling.reuse_trig:
+            cosines, sines = torch.empty_like(angles), torch.empty_like(angles)
+            count = angles.numel()
+            launch(
+                f"{_KERNELS}.polar_trig",
+                angles=angles,
+                cosines=cosines,
+                sines=sines,
+                count=count,
+                TILE=tiling.tile,
+            )
+            angles = cosines
+        launch(
+            f"{_KERNELS}.polar_simd",
+            lengths=lengths,
+            angles=angles,
+            sines=sines,
+            pairs=torch.view_as_real(result),
+            outer_strides=_stride_table(*boxes.outer_shapes, False, abs.device),
+            tiles=boxes.tiles,
+            **boxes.arguments,
+        )
+
+    return write_polar(kernel, abs, angle, out)
+
+
+def simt(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimtTiling) -> Tensor:
+    target = target_of(abs)
+
+    def kernel(lengths: Tensor, angles: Tensor, result: Tensor) -> None:
+        strides = _stride_table(abs.shape, angle.shape, tiling.merge_axes, abs.device)
+        per_core, spare = divmod(result.numel(), tiling.cores)
+        options = {"num_warps": tiling.threads // WARP} | (
+            {"compile_mode": "simt_only"} if target.is_npu else {}
+        )
+        arguments = {
+            "lengths": lengths,
+            "angles": angles,
+            "pairs": torch.view_as_real(result),
+            "strides": strides,
+        }
+        split = {"per_core": per_core, "spare": spare, "RANK": strides.shape[1], "THREADS": tiling.threads}
+        target.run(Step(f"{_KERNELS}.polar_simt", tiling.cores, options, arguments | split))
+
+    return write_polar(kernel, abs, angle, out)
+
+
+class _Boxes(NamedTuple):
+    tiles: int
+    outer_shapes: tuple[Shape, Shape]
+    arguments: dict[str, int]
+
+
+@lru_cache(maxsize=256)
+def _boxes(abs: Shape, angle: Shape, tile: int, is_npu: bool) -> _Boxes:
+    """Upstream's split: as many whole inner axes as fit in a tile, and a run along the axis before them."""
+    axes = axes_of(abs, angle, True)
+    sizes, split, room = axes.sizes.tolist(), len(axes.sizes) - 1, tile
+    extents = [padded(size) for size in sizes]
+    extents[-1] = max(extents[-1], NPU_ALIGNMENT if is_npu else 1)
+    while split > max(0, len(sizes) - 1 - INNER_AXES) and extents[split] < room:
+        split, room = split - 1, room // extents[split]
+    step, inner = min(room, padded(sizes[split])), sizes[split + 1 :]
+    arguments = {"split_size": sizes[split], "OUTER_RANK": split, "STEP": step}
+    arguments |= dict(zip(("SIZE_1", "SIZE_2", "SIZE_3"), (*inner, 0, 0, 0), strict=False))
+    outer_shapes = []
+    for name, strides in (("ABS_AXES", axes.abs_strides), ("ANGLE_AXES", axes.angle_strides)):
+        arguments[name] = sum(1 << bit for bit, stride in enumerate(strides[split:]) if stride)
+        outer_shapes.append(tuple(np.where(strides, sizes, 1)[:split].tolist()))
+    count = math.prod(sizes[:split]) * ceil_div(sizes[split], step)
+    return _Boxes(count, (outer_shapes[0], outer_shapes[1]), arguments)
+
+
+@lru_cache(maxsize=256)
+def _stride_table(abs: Shape, angle: Shape, merge: bool, device: torch.device) -> Tensor:
+    """The output's and the inputs' strides. Kept on the device, or every call would wait for a copy."""
+    return torch.from_numpy(np.stack(axes_of(abs, angle, merge)[1:])).to(device)

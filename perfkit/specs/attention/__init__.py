@@ -1,1 +1,0 @@
-"""SparseFlashAttention and its quantised form: absorbed MLA over the selected keys only."""

@@ -1,1 +1,0 @@
-"""LightningIndexer and its quantised form: score every visible key, and keep the best positions."""
