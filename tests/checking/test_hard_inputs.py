@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import perfkit as pk
-from perfkit.core.registry import kernels_of
+from perfkit.core.registry import case_types, kernels_of
 from perfkit.core.tensors import checksum, copied
 from tests.checking.common import load
 
@@ -81,6 +81,8 @@ def test_cpu_kernels_pass(case, seed):
 def test_triton_kernels_pass(case, target):
     from tests.doubles import interpreter
 
+    # Triton has no such dtype, and the kernels refuse it by name.
+    assume(getattr(case, "quant", None) != "hifloat8")
     if getattr(case, "block_size", 1) > 1:
         target = "A2"
     inputs = case.hard_inputs(case.check_inputs(case.inputs()))
@@ -129,7 +131,7 @@ def test_hard_angles_reach_max_angle_and_timed_ones_ignore_it(max_angle):
 def test_max_angle_is_a_field_like_the_others(tmp_path):
     assert repr(pk.Polar(2, 2, max_angle=65504)) == "Polar(abs=(2,), angle=(2,))"
     cases = [pk.Polar(2, 2, max_angle=value) for value in (100, 6.283185307179586, 1e-5, 1e20, 65504)]
-    assert [eval(repr(case), vars(pk.specs)) for case in cases] == cases
+    assert [eval(repr(case), case_types()) for case in cases] == cases
     pk.write_cases(cases, tmp_path / "cases.csv")
     assert pk.read_cases(tmp_path / "cases.csv") == cases
 

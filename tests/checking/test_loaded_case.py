@@ -97,7 +97,7 @@ def test_only_the_same_bits_skip_the_checker(keep_copy):
     inputs = POLAR.inputs()
     results, right = PassedResults(POLAR.checker(inputs)), plain(**inputs)
     for result in (right, right.clone(), right * (1 + 1e-7), right):
-        results.error_of(result, keep_copy)
+        results.error_of([result], keep_copy)
     assert results.judged == 2
     same_memory = [
         right.conj(),
@@ -108,10 +108,10 @@ def test_only_the_same_bits_skip_the_checker(keep_copy):
     ]
     for wrong in [*same_memory, right.flip(0), None]:
         with pytest.raises(pk.Mismatch):
-            results.error_of(wrong, keep_copy)
+            results.error_of(results.checker.tensors_of(wrong), keep_copy)
     right[3, 3] = 0
     with pytest.raises(pk.Mismatch):
-        results.error_of(right, keep_copy)
+        results.error_of([right], keep_copy)
 
 
 @pytest.mark.parametrize(

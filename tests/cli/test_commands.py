@@ -105,7 +105,7 @@ def test_a_kernel_that_turns_wrong_is_a_regression(run, tmp_path):
         (["sweep", CASE, "-v", "simd(tile=)"], "such as simd(tile=256)"),
         (["sweep", CASE, "-v", "fast", "--device", "cpu"], "'simd'"),
         (["sweep", CASE, "--only", "GLM"], "invalid only ('GLM')"),
-        (["tune", CASE, "vendor", "--device", "cpu"], "tiling class"),
+        (["tune", CASE, "vendor", "--device", "cpu"], "tiling fields"),
         (["tune", CASE, "simd", "--save", "."], "is a folder"),
         (["sweep", CASE, "-v", "simd(tile=([1],))"], "expected one value"),
         (["sweep", CASE, "-v", "simd(self=1)", "--device", "cpu"], "no tiling field 'self'"),

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
+from perfkit.core.registry import case_types
 from perfkit.core.tensors import checksum
 
 CASES = [
@@ -27,7 +28,7 @@ def test_inputs_follow_the_seed_alone(case):
 
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_a_case_is_a_value(case):
-    assert len({case, eval(repr(case), vars(pk.specs)), pickle.loads(pickle.dumps(case))}) == 1
+    assert len({case, eval(repr(case), case_types()), pickle.loads(pickle.dumps(case))}) == 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         case.name = "other"
 

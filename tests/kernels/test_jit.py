@@ -17,7 +17,7 @@ from perfkit.operators.polar import cpu_trig as trig
 
 PROGRAM = """
 import sys, pathlib, numpy as np
-from perfkit.kernels.cpu.trig import rotate
+from perfkit.operators.polar.cpu_trig import rotate
 if len(sys.argv) > 1:
     path = pathlib.Path("perfkit/kernels/cpu/floats.py")
     path.write_text(path.read_text().replace("np.uint32(bits).view(np.float32)", sys.argv[1]))
@@ -56,7 +56,7 @@ def test_an_edit_of_a_helper_counts_from_the_next_import(run):
 
 def test_a_kernel_runs_with_no_folder_to_cache_in(run, tmp_path):
     # A file stands in for a read-only folder, since root ignores permissions.
-    (tmp_path / "perfkit/kernels/cpu/__pycache__").touch()
+    (tmp_path / "perfkit/operators/polar/__pycache__").touch()
     assert run() == "1.0 compiled"
 
 

@@ -10,6 +10,9 @@ import perfkit as pk
 from perfkit.core.registry import find_kernel
 from perfkit.errors import Unavailable
 from perfkit.kernels import vendor
+from perfkit.operators.attention.vendor import vendor as attention
+from perfkit.operators.indexer.vendor import vendor as indexer
+from perfkit.operators.polar import vendor as polar
 from perfkit.workers.outcome import outcome_of
 
 CASE = pk.Indexer(kv_len=16, heads=8, layout_query="BSND", layout_kv="BSND")
@@ -35,19 +38,19 @@ def install(monkeypatch):
 
 def test_a_missing_argument_is_left_out_only_at_its_default(install):
     install(lambda **passed: set(passed))
-    assert vendor.indexer(**CASE.inputs()) == {
+    assert indexer(**CASE.inputs()) == {
         *("query", "key", "weights", "sparse_count", "actual_seq_lengths_query", "actual_seq_lengths_key")
     }
     for name, value in {"sparse_mode": 0, "return_value": True, "block_table": torch.zeros(1, 1)}.items():
         with pytest.raises(Unavailable, match=f"torch_npu 2.7.1 has no argument {name}") as raised:
-            vendor.indexer(**CASE.inputs() | {name: value})
+            indexer(**CASE.inputs() | {name: value})
         assert raised.value.argument == name
 
 
 def test_a_missing_operator_makes_a_skipped_row(install):
     install(lambda: None)
     with pytest.raises(Unavailable, match="has no npu_sparse_flash_attention") as raised:
-        vendor.attention(**pk.SparseAttention(kv_len=16, heads=8).inputs())
+        attention(**pk.SparseAttention(kv_len=16, heads=8).inputs())
     assert outcome_of(raised.value).status == "skipped"
 
 
@@ -64,7 +67,7 @@ def test_an_operator_that_cann_lacks_is_told_from_one_that_fails(install, messag
 
     install(failing)
     with pytest.raises(error, match="aclnnLightningIndexer"):
-        vendor.indexer(**CASE.inputs())
+        indexer(**CASE.inputs())
 
 
 @pytest.mark.parametrize(
@@ -79,11 +82,11 @@ def test_an_operator_that_cann_lacks_is_told_from_one_that_fails(install, messag
     ],
 )
 def test_a_named_build_never_runs_another(monkeypatch, soc, build, env, runs):
-    monkeypatch.setattr(vendor, "soc_holding", lambda tensor: soc)
+    monkeypatch.setattr(polar, "soc_holding", lambda tensor: soc)
     inputs, variant = pk.Polar(4, 4).inputs(), pk.Variant("vendor", build=build, env=env)
     kernel = find_kernel(pk.Polar, "vendor", "npu", "polar")
     if runs:
-        assert kernel.launch(variant, "polar", inputs).function is vendor.polar
+        assert kernel.launch(variant, "polar", inputs).function is polar.vendor
     else:
         with pytest.raises(Unavailable, match="build"):
             kernel.launch(variant, "polar", inputs)

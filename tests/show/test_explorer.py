@@ -180,7 +180,7 @@ def test_any_text_gives_a_case_or_a_contract_error(shared_panel, name, typed):
     control = fields(shared_panel)[name]
     before, control.value = control.value, typed
     notices = shared_panel.notice.value + shared_panel.predicted.notice.value
-    assert (shared_panel.prediction is None) == (": invalid " in notices)
+    assert (shared_panel.prediction is None) == (": invalid " in notices or " is not available: " in notices)
     assert "<b" not in notices
     control.value = before
 

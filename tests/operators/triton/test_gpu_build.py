@@ -56,7 +56,7 @@ def test_kernels_build_and_fit(tmp_path):
             assert "wgmma" in kernels[0]["instructions"]
 
     sources = "".join(
-        path.read_text() for path in Path(pk.__file__).parent.glob("kernels/triton/source/*.py")
+        path.read_text() for path in Path(pk.__file__).parent.glob("operators/*/triton_kernel.py")
     )
     names = {kernel["kernel"] for kernels in built for kernel in kernels}
     assert len(names) == sum(sources.count(f"def {op}_") for op in ("polar", "indexer", "attention"))

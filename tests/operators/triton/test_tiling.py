@@ -18,7 +18,7 @@ from perfkit.core.registry import find_kernel, kernels_of
 from perfkit.errors import Unavailable
 from perfkit.kernels.triton import target as targets
 from perfkit.kernels.triton.target import Step, Target, aiming_at
-from perfkit.tuner.space import own_space
+from perfkit.tuner.space import default_space
 
 A2 = Target("Ascend910B4", Family.A2_A3, 20, 40, print)
 A5 = Target("Ascend950PR_9589", Family.ASCEND_950, 32, 64, print)
@@ -164,6 +164,6 @@ def test_an_outline_is_the_inputs_without_their_values(kind, layouts, quant, req
     ("target", "own", "other"), [(A2, "multibuffer", "warps"), (GPU, "warps", "multibuffer")]
 )
 def test_the_tuner_searches_only_this_devices_fields(target, own, other):
-    tiling_type = find_kernel(pk.Polar, "simd", "npu", "polar").tiling
-    axes = own_space(tiling_type, Variant("simd"), [launched(POLAR, Variant("simd"), target)[0]]).axes
+    fields = find_kernel(pk.Polar, "simd", "npu", "polar").fields()
+    axes = default_space(fields, Variant("simd"), [launched(POLAR, Variant("simd"), target)[0]]).axes
     assert (own in axes, other in axes) == (True, False)
