@@ -6,7 +6,7 @@ from typing import Any
 
 
 class ContractError(ValueError):
-    """An argument breaks a rule. It carries the operator, the public argument name, its value and why."""
+    """An argument breaks a rule. It has the function's name as `op`, and `argument`, `value` and `reason`."""
 
     def __init__(self, op: str, argument: str, value: Any, reason: str) -> None:
         super().__init__(op, argument, value, reason)
@@ -43,7 +43,7 @@ class CaptureError(RuntimeError):
 
 
 class ToolchainError(RuntimeError):
-    """Huawei's compiler is missing or could not run, so nothing is known of the kernel."""
+    """Huawei's compiler is missing or could not run, so the kernel was not checked."""
 
 
 def is_integer(value: object) -> bool:
@@ -55,27 +55,27 @@ def is_real(value: object) -> bool:
 
 
 def is_among(value: Any, choices: Collection[Any]) -> bool:
-    """Membership that does not take True or 1.0 for 1."""
+    """Return whether `value` is one of `choices`. True and 1.0 do not count as 1."""
     if is_integer(value):
         return int(value) in choices and any(map(is_integer, choices))
     if isinstance(choices, range):
         return False
-    alike = (choice for choice in choices if isinstance(value, type(choice)) and not is_integer(choice))
-    return any(value == choice for choice in alike)
+    same_type = (choice for choice in choices if isinstance(value, type(choice)) and not is_integer(choice))
+    return any(value == choice for choice in same_type)
 
 
 def as_list(items: Any) -> list[Any]:
-    """An argument that is one value or several, as a list."""
+    """Return an argument that is one value or several as a list."""
     return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
 
 
 def format_choices(choices: Collection[Any]) -> str:
-    """Choices as a message shows them: `1 to 64`, or `8, 16 or 32`."""
+    """Return choices as text for a message: `1 to 64`, or `8, 16 or 32`."""
     if isinstance(choices, range) and len(choices) > 2:
         span = f"{choices[0]} to {choices[-1]}"
         return span if choices.step == 1 else f"{span} in steps of {choices.step}"
-    *most, last = map(repr, choices)
-    return f"{', '.join(most)} or {last}" if most else last
+    *first, last = map(repr, choices)
+    return f"{', '.join(first)} or {last}" if first else last
 
 
 def require_among(op: str, argument: str, value: Any, choices: Collection[Any]) -> None:

@@ -7,13 +7,18 @@ from typing import Any, TypeVar
 
 from perfkit.errors import ContractError
 
-Made = TypeVar("Made")
+Item = TypeVar("Item")
 
 MAX_COMBINATIONS = 100_000
 
 
-def grid(make: Callable[..., Made], /, **arguments: Any) -> list[Made]:
-    """`make(...)` for each combination of the arguments that are lists. A tuple is one value."""
+def grid(make: Callable[..., Item], /, **arguments: Any) -> list[Item]:
+    """Return `make(...)` for each combination of the arguments.
+
+    Args:
+        make: A case class, `pk.Variant`, or any other function.
+        arguments: Its keyword arguments. A list gives several values, and a tuple is one value.
+    """
     axes = {name: value if isinstance(value, list) else [value] for name, value in arguments.items()}
     for name, values in axes.items():
         if not values:

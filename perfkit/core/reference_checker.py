@@ -56,16 +56,14 @@ class ReferenceChecker(Checker):
         self._reference, self._inputs = reference, inputs
         arguments = copied(inputs, "cpu")
         tensors = tensors_in(arguments)
-        before = {path: (tensor._version, checksum(tensor)) for path, tensor in tensors.items()}
+        before = {path: _state_of(tensor) for path, tensor in tensors.items()}
         try:
             result = reference(**arguments)
         except Exception as error:
             raise RuntimeError(
                 f"the reference of {op} raised {type(error).__name__} on the CPU: {error}"
             ) from error
-        self.updated = [
-            path for path, tensor in tensors.items() if before[path] != (tensor._version, checksum(tensor))
-        ]
+        self.updated = [path for path, tensor in tensors.items() if before[path] != _state_of(tensor)]
         for _, item in walk(result):
             if not isinstance(item, Tensor | Mapping | list | tuple | None):
                 raise Refused(
@@ -81,11 +79,9 @@ class ReferenceChecker(Checker):
             raise Refused(
                 op, "the reference returns no tensor and updates no input, so nothing can be checked"
             )
-        self._is_in_place_only = all(
+        self._may_return_none = all(
             any(tensor is other for other in updated) for tensor in self._returned.values()
         )
-        if self._is_in_place_only:
-            self._returned, self.outputs = {}, []
         self._names = [output.name for output in self.outputs] + [
             f"the updated {path_name(path)}" for path in self.updated
         ]
@@ -104,7 +100,7 @@ class ReferenceChecker(Checker):
         return self._written_bytes
 
     def tensors_of(self, result: Any) -> list[Tensor]:
-        if self._is_in_place_only:
+        if not self.outputs or (result is None and self._may_return_none):
             return []
         if list(self._returned) == [()] and isinstance(result, Tensor):
             return super().tensors_of(result)
@@ -117,7 +113,9 @@ class ReferenceChecker(Checker):
         return super().tensors_of(result)
 
     def compare(self, tensors: Sequence[Tensor]) -> float:
-        return max(self._compare_output(place, tensor.cpu()) for place, tensor in enumerate(tensors))
+        # A kernel that works in place may have returned nothing.
+        numbered = enumerate(tensors, len(self._expected) - len(tensors))
+        return max(self._compare_output(number, tensor.cpu()) for number, tensor in numbered)
 
     def _for_each_output(self, op: str, argument: str, given: Tolerance) -> list[float | None]:
         if not isinstance(given, Sequence):
@@ -128,9 +126,9 @@ class ReferenceChecker(Checker):
             )
         return list(given)
 
-    def _compare_output(self, place: int, actual: Tensor) -> float:
-        name, expected = self._names[place], self._expected[place]
-        rtol, atol = self._rtols[place], self._atols[place]
+    def _compare_output(self, number: int, actual: Tensor) -> float:
+        name, expected = self._names[number], self._expected[number]
+        rtol, atol = self._rtols[number], self._atols[number]
         if not (expected.is_floating_point() or expected.is_complex()):
             _require_equal(name, actual, expected, int(atol or 0))
             return 0.0
@@ -147,14 +145,14 @@ class ReferenceChecker(Checker):
         try:
             return _require_within(name, actual, expected, scale, limits)
         except Mismatch:
-            return _require_within(name, actual, expected, scale, self._widened(limits, place, scale))
+            return _require_within(name, actual, expected, scale, self._widened(limits, number, scale))
 
-    def _widened(self, limits: Limits, place: int, scale: Tensor) -> Limits:
+    def _widened(self, limits: Limits, number: int, scale: Tensor) -> Limits:
         """Add the reference's own rounding error, which a run in float64 shows."""
-        expected = self._expected[place]
-        if len(self._in_float64) != len(self._expected) or self._in_float64[place].shape != expected.shape:
+        expected = self._expected[number]
+        if len(self._in_float64) != len(self._expected) or self._in_float64[number].shape != expected.shape:
             return limits
-        errors = _errors(_as_real(expected), _as_real(self._in_float64[place]), scale)
+        errors = _errors(_as_real(expected), _as_real(self._in_float64[number]), scale)
         mean = limits.mean + _ROUNDING_FACTOR * float(errors.mean())
         if mean > _WIDEST.mean:
             return limits
@@ -168,8 +166,13 @@ class ReferenceChecker(Checker):
             returned = tensors_in(self._reference(**arguments))
         except Exception:
             return []
-        outputs = [] if self._is_in_place_only else list(returned.values())
+        outputs = list(returned.values()) if self.outputs else []
         return [tensor.detach().to("cpu", copy=True) for tensor in (*outputs, *self.updated_in(arguments))]
+
+
+def _state_of(tensor: Tensor) -> tuple[int, int]:
+    """Return torch's count of writes, and a checksum, which also shows a write through a raw pointer."""
+    return 0 if tensor.is_inference() else tensor._version, checksum(tensor)
 
 
 def _widest_dtype(tensor: Tensor) -> Tensor:

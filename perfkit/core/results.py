@@ -92,12 +92,18 @@ def with_reason_code(row: Row) -> Row:
 
 
 def results_table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
-    """Rows as a table. What is missing is NaN.
+    """Return the rows as a table. Missing values are NaN.
 
     A row's other keys are its case's fields if they come before `status`, and a capture's columns if after.
     """
-    rows, fixed = list(rows), (*LEADING_COLUMNS, *TRAILING_COLUMNS)
-    fields = {name: None for row in rows for name in takewhile("status".__ne__, row) if name not in fixed}
+    rows = list(rows)
+    fixed = (*LEADING_COLUMNS, *TRAILING_COLUMNS)
+    fields = {
+        name: None
+        for row in rows
+        for name in takewhile(lambda name: name != "status", row)
+        if name not in fixed
+    }
     captured = {name: None for row in rows for name in row if name not in fixed and name not in fields}
     table = pd.DataFrame(rows, columns=[*LEADING_COLUMNS, *fields, *TRAILING_COLUMNS, *captured])
     return table.astype(dict.fromkeys(_MEASURES, float))
@@ -113,14 +119,15 @@ def require_columns(op: str, results: pd.DataFrame, names: Sequence[str]) -> Non
 
 
 def conditions_among(columns: Iterable[Any]) -> list[str]:
-    """The columns that say how a row was measured."""
+    """Return the columns that say how a row was measured."""
     return [name for name in columns if name in _CONDITIONS or str(name).endswith("_version")]
 
 
 def provenance(results: pd.DataFrame) -> str:
-    """Where the numbers came from, such as `measured on cpu (AMD EPYC), cold cache`."""
+    """Return where the numbers came from, such as `measured on cpu (AMD EPYC), cold cache`."""
     sources = results.reindex(columns=["origin", "device", "chip", "cache"], fill_value="").drop_duplicates()
-    return "; ".join(
-        f"{origin} on {device}" + (chip and f" ({chip})") + (cache and f", {cache} cache")
-        for origin, device, chip, cache in sources.itertuples(index=False)
-    )
+    descriptions = []
+    for origin, device, chip, cache in sources.itertuples(index=False):
+        description = f"{origin} on {device} ({chip})" if chip else f"{origin} on {device}"
+        descriptions.append(f"{description}, {cache} cache" if cache else description)
+    return "; ".join(descriptions)

@@ -1,4 +1,4 @@
-"""The vocabulary that operator contracts are written in."""
+"""The checks that the contracts of built-in operators are written with."""
 
 import importlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -19,13 +19,13 @@ UNLIMITED = 2**63 - 1
 class Rules:
     """Checks one call against every chip family at once.
 
-    A rule that only some families have rules those families out. The call fails when none is left, so it
-    passes only if one family accepts all of it.
+    When the call breaks a rule that only some families have, those families are dropped. The call fails when
+    none is left, so it passes only if one family accepts all of it.
     """
 
     def __init__(self, op: str, arguments: Arguments, families: Collection[Family], contents: bool) -> None:
         self.op, self.arguments, self.check_contents = op, arguments, contents
-        self._open = list(families)
+        self._families = list(families)
         self._ruled_out_by: dict[Family, str] = {}
         self._device: torch.device | None = None
 
@@ -34,23 +34,23 @@ class Rules:
 
     def rule_out(self, argument: str, value: Any, reasons: Mapping[Family, str]) -> None:
         """Drop each family that has a reason to refuse `argument`."""
-        refusing = {family: reasons[family] for family in self._open if family in reasons}
-        if len(refusing) < len(self._open):
-            self._open = [family for family in self._open if family not in refusing]
+        refusing = {family: reasons[family] for family in self._families if family in reasons}
+        if len(refusing) < len(self._families):
+            self._families = [family for family in self._families if family not in refusing]
             self._ruled_out_by |= dict.fromkeys(refusing, f"{argument} ({value!r})")
             return
         if len(reasons) == len(Family) and len(set(reasons.values())) == 1:
-            self.fail(argument, value, reasons[self._open[0]])
+            self.fail(argument, value, reasons[self._families[0]])
         parts = [f"on {family}, {reason}" for family, reason in refusing.items()]
         parts += [f"{family} is ruled out by {cause}" for family, cause in self._ruled_out_by.items()]
         self.fail(argument, value, "; ".join(parts))
 
     def stage(self, operator: "Operator", arguments: Arguments) -> None:
         """Check one stage of a chain of operators, which must all run on the same family."""
-        stage = Rules(operator.name, operator.completed(arguments), self._open, self.check_contents)
+        stage = Rules(operator.name, operator.completed(arguments), self._families, self.check_contents)
         stage._ruled_out_by = self._ruled_out_by
         operator.contract(stage)
-        self._open = stage._open
+        self._families = stage._families
 
     def attribute(self, name: str, choices: Collection[Any], on_950: Collection[Any] | None = None) -> None:
         value = self.arguments[name]
@@ -95,7 +95,7 @@ class Rules:
         return tuple(self.tensor(name).shape)
 
     def tensor(self, name: str) -> Tensor:
-        """The argument, which must be a tensor on the same device as the first one seen."""
+        """Return the argument, which must be a tensor on the same device as the first one seen."""
         value = self.arguments[name]
         if not isinstance(value, Tensor):
             shown = getattr(value, "shape", value)
@@ -141,6 +141,7 @@ class Operator:
         return self.name.title().replace("_", "")
 
     def completed(self, arguments: Arguments) -> Arguments:
+        """Return the arguments with the defaults filled in."""
         known = (*self.required, *self.defaults)
         for name, value in arguments.items():
             if name not in known:
@@ -166,6 +167,7 @@ class Operator:
 
 
 def soc_holding(tensor: object) -> str | None:
+    """Return the name of the chip that a tensor is on, or None if it is not on an NPU."""
     if isinstance(tensor, Tensor) and tensor.device.type == "npu":
         return str(importlib.import_module("torch_npu").npu.get_device_name(tensor.device))
     return None

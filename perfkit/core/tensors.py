@@ -19,8 +19,8 @@ POOL_SIZE = 65521
 
 def span(tensor: Tensor) -> Tensor:
     """Return the memory that a tensor covers, gaps included, as a flat view."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((reach + 1 if tensor.numel() else 0,), (1,))
+    last_offset = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.detach().as_strided((last_offset + 1 if tensor.numel() else 0,), (1,))
 
 
 def same_view(first: Tensor, second: Tensor) -> bool:
@@ -82,13 +82,13 @@ def replaced(arguments: Arguments, values: Arguments) -> dict[str, Any]:
     return map_tensors(lambda tensor: new.get(_view_of(tensor), tensor), arguments)
 
 
-def _laid_out_like(model: Tensor, values: Tensor) -> Tensor:
-    if model.is_contiguous() and values.is_contiguous():
-        return span(values.to(model.dtype)).as_strided(model.shape, model.stride())
-    tensor = torch.zeros_like(span(model)).as_strided(model.shape, model.stride())
+def _laid_out_like(template: Tensor, values: Tensor) -> Tensor:
+    if template.is_contiguous() and values.is_contiguous():
+        return span(values.to(template.dtype)).as_strided(template.shape, template.stride())
+    tensor = torch.zeros_like(span(template)).as_strided(template.shape, template.stride())
     # An expanded axis has memory for its first entry only.
-    stored = tuple(slice(None) if stride else slice(1) for stride in model.stride())
-    tensor[stored] = values[stored].to(model.dtype)
+    stored = tuple(slice(None) if stride else slice(1) for stride in template.stride())
+    tensor[stored] = values[stored].to(template.dtype)
     return tensor
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from perfkit.errors import ContractError, is_integer, require_among
+from perfkit.files import expanded
 
 BUILDS = ("simd", "simt")
 
@@ -83,7 +84,11 @@ class Variant:
         return dict(self._env)
 
     def with_tiling(self, **tiling: Any) -> "Variant":
-        """Return this variant with more overrides, and the default label for them."""
+        """Return this variant with more overrides, and the default label for them.
+
+        Args:
+            tiling: The fields to set. None removes an override.
+        """
         for field in tiling.keys() & {"name", "label", "build", "env"}:
             reason = "expected a field of the tiling instead"
             raise ContractError("Variant", field, _without_values(tiling[field]), reason)
@@ -140,7 +145,12 @@ def _checked_env(env: Any) -> tuple[tuple[str, str], ...]:
         if not (isinstance(name, str) and name and "=" not in name and isinstance(value, str | os.PathLike)):
             reason = f"expected a variable's name with text or a path, got it with {type(value).__name__}"
             raise ContractError("Variant", "env", str(name).partition("=")[0], reason)
-    return tuple(sorted((name, os.fspath(value)) for name, value in (env or {}).items()))
+    return tuple(sorted((name, _with_home(os.fspath(value))) for name, value in (env or {}).items()))
+
+
+def _with_home(value: str) -> str:
+    """Expand `~/` at the start of a value or after a colon, as a shell does."""
+    return ":".join(str(expanded(part)) if part.startswith("~/") else part for part in value.split(":"))
 
 
 def _name_of(function: Any) -> str:

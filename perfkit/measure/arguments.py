@@ -38,7 +38,7 @@ def checked_launchers(device: Any, isolate: bool, op: str = "sweep") -> list[Lau
 
 
 def checked_tags(tags: Any, op: str) -> Any:
-    """Tags as a row holds them: a dict, text, or a tuple of texts."""
+    """Return tags as a row holds them: a dict, text, or a tuple of texts."""
     if tags is None:
         return {}
     if isinstance(tags, Mapping):
@@ -59,12 +59,15 @@ def checked_cases(cases: Case | Iterable[Case], op: str = "sweep") -> list[Case]
     listed = as_list(cases)
     for case in listed:
         if not isinstance(case, Case):
-            raise ContractError(op, "cases", case, "expected cases, such as pk.grid or pk.read_cases returns")
+            reason = "expected cases, such as pk.grid or pk.read_cases returns"
+            if isinstance(case, type) and issubclass(case, Case):
+                reason = f"expected a case, and this is its class: call it, as in {case.__name__}(...)"
+            raise ContractError(op, "cases", case, reason)
     return list(dict.fromkeys(listed))
 
 
 def checked_variants(variants: Any, cases: Sequence[Case]) -> list[Variant]:
-    """A mistyped name or field would spoil every row, so it raises before any is measured."""
+    """Return the variants. A mistyped name or field raises now, before anything is measured."""
     listed = [
         as_variant(variant, "sweep") for variant in ([variants] if callable(variants) else as_list(variants))
     ]
@@ -96,7 +99,8 @@ def interleaved_groups(cases: Sequence[Case], interleave: bool | str | Sequence[
         return []
     if isinstance(interleave, bool):
         return [list(cases)] if interleave else [[case] for case in cases]
-    varying, groups = as_list(interleave), dict[object, list[Case]]()
+    varying = as_list(interleave)
+    groups: dict[object, list[Case]] = {}
     for name in varying:
         require_among("sweep", "interleave", name, {field: None for case in cases for field in case.fields()})
     for case in cases:
@@ -106,8 +110,8 @@ def interleaved_groups(cases: Sequence[Case], interleave: bool | str | Sequence[
 
 
 def variants_on(case: Case, device_kind: str) -> list[Variant]:
-    """Every variant that the case has on this kind of device."""
-    if not (kernels := kernels_of(type(case), device_kind)):
-        reason = f"expected a case that has a variant on {device_kind}; pk.register adds one"
+    """Return every variant that the case has on this kind of device."""
+    if not (kernels := kernels_of(case, device_kind)):
+        reason = f"expected a case with a variant on {device_kind}; pass functions, or use pk.register"
         raise ContractError("sweep", "cases", case, reason)
     return [Variant(kernel.name) for kernel in kernels]

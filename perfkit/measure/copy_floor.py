@@ -12,7 +12,12 @@ from perfkit.workers.settings import Effort
 
 
 def copy_floor(results: pd.DataFrame, effort: Effort | None = None) -> pd.DataFrame:
-    """Add `floor_us`, a copy of each row's bytes measured now, and `floor_ratio`, the row's time over it."""
+    """Add `floor_us`, the time to copy each row's bytes, and `floor_ratio`, the row's time over that.
+
+    Args:
+        results: Rows that were measured on this machine.
+        effort: When the sampling of each copy stops.
+    """
     require_columns("copy_floor", results, ("device", "chip", "cache", "bytes", "time_us"))
     floors_us = np.full(len(results), np.nan)
     timed = results.reset_index(drop=True).dropna(subset="time_us")

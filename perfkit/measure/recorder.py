@@ -58,7 +58,8 @@ class Recorder:
         require_among(op, "reuse", reuse, (True, False))
         self._devices = sorted({launcher.device for launcher in launchers})
         self._call = digest(op, call, tags, self._devices)
-        self._tags, self._reuse, self._retry, self._run_count = tags, reuse, retry, run_count
+        self._tags, self._run_count = tags, run_count
+        self._reuse, self._retry = reuse, retry
         self._store = None if store is None else Store(store, op)
         self._stored = StoredRuns(self._store.records if self._store else [], self._call)
         self._is_open_in_store = self._stored.was_interrupted
@@ -91,7 +92,7 @@ class Recorder:
         step: Any = "",
         is_last: bool = False,
     ) -> Run:
-        """`step` tells apart runs of the same jobs that must each have samples of their own."""
+        """`step` tells apart runs of the same jobs that must not share their samples."""
         keys = [self._key_of(session, job, step) for job in jobs] if self._store else []
         return Run(session, jobs, places, keys, is_last, time.perf_counter())
 
@@ -117,8 +118,8 @@ class Recorder:
         spent_s = time.perf_counter() - run.start_s
         files = [
             {
-                without_env_values(path, variant): made
-                for path, made in run.session.files_read(variant).items()
+                without_env_values(path, variant): file_digest
+                for path, file_digest in run.session.files_read(variant).items()
             }
             if key.has_users_code
             else {}
@@ -138,7 +139,7 @@ class Recorder:
         return record
 
     def _key_of(self, session: Session, job: Job, step: Any) -> Fingerprint:
-        """A digest of all that a row depends on, except its files and its device's number."""
+        """Return a digest of all that a row depends on, except its files and its device's number."""
         case, variant = job
         try:
             code = session.snapshots.fingerprint(case, variant, session.kernel_of(job))
@@ -153,13 +154,15 @@ class Recorder:
 
     def _files_are_unchanged(self, run: Run, stored: Record) -> bool:
         for (_, variant), files in zip(run.jobs, stored.files, strict=True):
-            expected = {with_env_values(unmasked(path), variant): made for path, made in files.items()}
+            expected = {
+                with_env_values(unmasked(path), variant): file_digest for path, file_digest in files.items()
+            }
             if expected and run.session.file_digests(variant, list(expected)) != expected:
                 return False
         return True
 
     def _is_final(self, run: Run, rows: Sequence[Row]) -> bool:
-        """A failure is often the machine's, and may have been put right. So a failed job is tried again."""
+        """Return whether stored rows can stay. A failed job is tried again, since the cause may be gone."""
         statuses = {row["status"] for row in rows}
         if statuses & {Status.FAILED, Status.SKIPPED} and (self._retry or Status.OK not in statuses):
             return False

@@ -30,8 +30,10 @@ class Series:
     def add(self, sample: Sample) -> None:
         self.samples_us.append(sample.time_us)
         self.waits_us.append(sample.wait_us)
-        self.captured += [] if sample.kernels is None else [sample.kernels]
-        self.spent_s, self.failure = self.spent_s + sample.spent_s, self.failure or sample.failure
+        if sample.kernels is not None:
+            self.captured.append(sample.kernels)
+        self.spent_s += sample.spent_s
+        self.failure = self.failure or sample.failure
 
 
 def sample_in_rounds(
@@ -52,7 +54,10 @@ def sample_in_rounds(
         rounds_per_block: More than one where each block costs a profiler export.
         staying: Picks, from the jobs that could go on, those that do.
     """
-    series, active, rng, rounds = {job: Series() for job in jobs}, list(jobs), random.Random(seed), 0
+    series = {job: Series() for job in jobs}
+    active = list(jobs)
+    rng = random.Random(seed)
+    rounds = 0
     while active and rounds < effort.max_rounds:
         count = min(rounds_per_block, effort.max_rounds - rounds)
         order = [job for _ in range(count) for job in rng.sample(active, len(active))]
@@ -79,7 +84,7 @@ def _is_precise(series: Series, precision: float) -> bool:
 def time_calls(
     calls: Mapping[str, Callable[[], Any]], device: Device, cache: str, effort: Effort
 ) -> dict[str, list[float]]:
-    """Paired samples, in microseconds, of plain functions: yardsticks that have no case to check."""
+    """Return paired samples, in microseconds, of functions that have no case to check, such as a copy."""
     require_among("time_calls", "cache", cache, CACHE_MODES)
     for call in calls.values():
         warm_up(device, call, effort.budget_s)

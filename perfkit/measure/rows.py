@@ -8,7 +8,7 @@ from perfkit.measure.rounds import Series
 from perfkit.stats.intervals import estimate
 from perfkit.workers.outcome import Outcome
 
-# A value as short as a switch's is no secret, and would match much else.
+# A very short value, such as 1, is no secret, and would match other text.
 _SHORTEST_SECRET = 4
 
 

@@ -1,4 +1,4 @@
-"""One run: jobs that are sampled in the same rounds, and the rows that come of it."""
+"""One run: jobs that are sampled in the same rounds, and their rows."""
 
 import math
 import uuid
@@ -37,7 +37,8 @@ def measure(
     `staying` picks, after each round, the jobs that get another.
     """
     session.wait_until_idle()
-    outcomes, ready = dict(prepared), [job for job, outcome in prepared.items() if outcome.is_ok]
+    outcomes = dict(prepared)
+    ready = [job for job, outcome in prepared.items() if outcome.is_ok]
     if session.timer == "kernel":
         rounds = _rounds_per_capture(session, {job: prepared[job] for job in ready}, effort)
         timed = sample_in_rounds(session.capture, ready, effort, session.settings.seed, rounds, staying)
@@ -94,11 +95,9 @@ def _problem_with(session: Session, job: Job, series: Series) -> Outcome | None:
 def _add_counters(
     session: Session, group: str | None, outcomes: dict[Job, Outcome], captured: dict[Job, dict[str, Any]]
 ) -> None:
-    """Counters come from a pass of their own, so that collecting them cannot disturb the times."""
-    jobs, brief = (
-        [job for job, outcome in outcomes.items() if outcome.is_ok],
-        Effort(max_rounds=COUNTER_ROUNDS),
-    )
+    """Collect counters in a separate pass, so that this cannot disturb the times."""
+    jobs = [job for job, outcome in outcomes.items() if outcome.is_ok]
+    brief = Effort(max_rounds=COUNTER_ROUNDS)
     capture = partial(session.capture, group=group)
     for job, series in sample_in_rounds(capture, jobs, brief, session.settings.seed, COUNTER_ROUNDS).items():
         earlier = captured.get(job, {})

@@ -1,4 +1,4 @@
-"""Sharing work among devices. Each takes the next piece when it is free, and does one at a time."""
+"""Sharing work among devices. Each takes the next task when it is free, and does one at a time."""
 
 import threading
 from collections import deque
@@ -8,31 +8,33 @@ from typing import Generic, TypeVar
 
 from perfkit.workers.handle import Cancelled, DeviceLost
 
-Piece = TypeVar("Piece")
+Task = TypeVar("Piece")
 Device = TypeVar("Device")
 
 ATTEMPTS = 3
 
 
-class _Queue(Generic[Piece]):
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.waiting, self.unfinished, self.is_stopped = deque(pieces), len(pieces), False
+class _Queue(Generic[Task]):
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self.waiting = deque(tasks)
+        self.unfinished = len(tasks)
+        self.is_stopped = False
         self.changed = threading.Condition()
 
 
-class Share(Generic[Piece]):
-    """One device's pieces. Asking for the next piece marks the last one as finished."""
+class Share(Generic[Task]):
+    """One device's tasks. Asking for the next task marks the last one as finished."""
 
-    def __init__(self, queue: _Queue[Piece]) -> None:
-        self._queue, self._taken = queue, list[Piece]()
+    def __init__(self, queue: _Queue[Task]) -> None:
+        self._queue, self._taken = queue, list[Task]()
         self.losses: list[DeviceLost] = []
-        """Since the last piece that this device finished."""
+        """The times that this device was lost since it last finished a task."""
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[Task]:
         queue = self._queue
         while True:
             with queue.changed:
-                # With nothing to take it waits, since another device may be lost and give its piece back.
+                # With nothing to take it waits, since another device may be lost and give its task back.
                 queue.changed.wait_for(lambda: queue.waiting or not self.has_work())
                 if not self.has_work():
                     return
@@ -55,21 +57,21 @@ class Share(Generic[Piece]):
 
 
 def share(
-    pieces: Sequence[Piece], devices: Sequence[Device], serve: Callable[[Device, Share[Piece]], None]
+    tasks: Sequence[Task], devices: Sequence[Device], serve: Callable[[Device, Share[Task]], None]
 ) -> None:
-    """Call `serve` for each device, and again if the device was lost, until all pieces are finished."""
-    queue = _Queue(pieces)
+    """Call `serve` for each device, and again if the device was lost, until all tasks are finished."""
+    queue = _Queue(tasks)
 
     def keep_serving(device: Device) -> list[DeviceLost]:
-        own_share = Share(queue)
-        while own_share.has_work() and len(own_share.losses) < ATTEMPTS:
+        device_share = Share(queue)
+        while device_share.has_work() and len(device_share.losses) < ATTEMPTS:
             try:
-                serve(device, own_share)
+                serve(device, device_share)
             except Cancelled:
                 break
             except DeviceLost as loss:
-                own_share.give_back(loss)
-        return own_share.losses
+                device_share.give_back(loss)
+        return device_share.losses
 
     # One device is served from the caller's own thread, where a debugger and Ctrl-C reach it directly.
     if len(devices) == 1:

@@ -65,7 +65,7 @@ def sweep(
             Their inputs are then in memory together.
         soc: The chip whose contract applies.
         seed: Sets the inputs and the order of the samples.
-        tolerance: The largest scaled error that the result check allows, in place of its own limit.
+        tolerance: The largest scaled error that the result check allows, in place of the default limits.
         tags: Your own notes for each row, such as `{"commit": "a1b2c3d"}`.
         isolate: False runs variants in this process and not in workers, for a debugger.
         reuse: Also take rows of your own code from a finished call in the store, if nothing has changed.
@@ -73,9 +73,11 @@ def sweep(
         progress: Show a progress bar.
     """
     settings = checked_settings("sweep", cache, timer, counters, effort, seed, soc, tolerance)
-    cases, launchers = checked_cases(cases), checked_launchers(device, isolate)
+    cases = checked_cases(cases)
+    launchers = checked_launchers(device, isolate)
     chosen = [] if variants is None else checked_variants(variants, cases)
-    groups, places = interleaved_groups(cases, interleave), {case: place for place, case in enumerate(cases)}
+    groups = interleaved_groups(cases, interleave)
+    positions = {case: position for position, case in enumerate(cases)}
     call = cases, [variant.label for variant in chosen], settings, interleave
     recorder = Recorder(
         "sweep", store, launchers, call, checked_tags(tags, "sweep"), reuse, retry, len(groups)
@@ -90,7 +92,7 @@ def sweep(
                 jobs = [
                     (case, variant) for case in group for variant in chosen or variants_on(case, session.kind)
                 ]
-                run = recorder.begin(session, jobs, [places[case] for case, _ in jobs])
+                run = recorder.begin(session, jobs, [positions[case] for case, _ in jobs])
                 if not recorder.reuse(run):
                     prepared = {job: session.prepare(job) for job in jobs}
                     recorder.add(run, measure(session, prepared, settings.effort))
@@ -104,5 +106,5 @@ def sweep(
 
 
 def progress_bar(is_shown: bool, **options: Any) -> tqdm:
-    # tqdm's notebook bar overlooks the variable that its terminal bar obeys.
+    # tqdm's notebook bar ignores this variable, which its terminal bar reads.
     return tqdm(disable=not is_shown or bool(os.environ.get("TQDM_DISABLE")), **options)

@@ -1,4 +1,4 @@
-"""One race: tilings are timed in the same rounds, and those that fall behind leave."""
+"""One race: tilings are timed in the same rounds, and the slow ones are dropped."""
 
 import math
 import time
@@ -21,7 +21,7 @@ Timed = dict[Variant, Samples]
 
 
 class Stage(NamedTuple):
-    """`least_rounds` are run even past the deadline, and nobody leaves before `safe_rounds`."""
+    """`least_rounds` are run even past the deadline, and no tiling is dropped before `safe_rounds`."""
 
     name: str
     least_rounds: int
@@ -57,9 +57,9 @@ def staying_jobs(
 ) -> list[tuple[Case, Variant]]:
     """Return the jobs that get another round. `first` stays to the end: the others are scored against it."""
     samples = {
-        job: samples_of(taken.samples_us, taken.waits_us)
-        for job, taken in series.items()
-        if not why_too_slow(min(taken.samples_us), limit_s)
+        job: samples_of(job_series.samples_us, job_series.waits_us)
+        for job, job_series in series.items()
+        if not why_too_slow(min(job_series.samples_us), limit_s)
     }
     timed = {
         variant: mean_over_cases([samples[case, variant] for case in cases])
@@ -148,8 +148,8 @@ def _is_confirming_over(timed: Timed, is_late: bool) -> bool:
     gain = judge_gain(default, challenger)
     is_large = gain.speedup > LARGE_GAIN
     if gain.verdict_code == VerdictCode.WAITING:
-        is_hopeless = bool(default.is_disturbed.all() or challenger.is_disturbed.all())
-        return is_late and (not is_large or is_hopeless or gain.pairs >= WAITING_ROUNDS)
+        is_always_disturbed = bool(default.is_disturbed.all() or challenger.is_disturbed.all())
+        return is_late and (not is_large or is_always_disturbed or gain.pairs >= WAITING_ROUNDS)
     is_precise = math.log(gain.speedup_hi / gain.speedup_lo) <= GAIN_PRECISION * abs(math.log(gain.speedup))
     # On a noisy machine, stopping at the deadline would lose such a gain.
     is_proven = gain.verdict == "faster"

@@ -33,8 +33,9 @@ class Runner:
     ) -> tuple[dict[Variant, list[Row]], float]:
         """Race these tilings. Returns the rows of each one that had a turn, by case, and the time spent."""
         jobs = [(case, variant) for variant in variants for case in self._cases]
-        places, step = [len(self._history)] * len(jobs), (stage.name, self._history[-1:])
-        run = self._recorder.begin(self._session, jobs, places, step, is_last=stage == CONFIRM)
+        positions = [len(self._history)] * len(jobs)
+        step = stage.name, self._history[-1:]
+        run = self._recorder.begin(self._session, jobs, positions, step, is_last=stage == CONFIRM)
         record = self._recorder.reuse(run) or self._recorder.add(
             run, self._race(stage, jobs, left_s, sample_s)
         )
@@ -50,7 +51,8 @@ class Runner:
         return tried, record.spent_s
 
     def _race(self, stage: Stage, jobs: Sequence[Job], left_s: float, sample_s: float) -> list[Row]:
-        deadline_s, prepared = time.perf_counter() + left_s, dict[Job, Outcome]()
+        deadline_s = time.perf_counter() + left_s
+        prepared: dict[Job, Outcome] = {}
         for job in jobs:
             entered = len(prepared) // len(self._cases)
             if entered >= 2 and time.perf_counter() + entered * stage.least_rounds * sample_s > deadline_s:
@@ -58,7 +60,7 @@ class Runner:
             elif job in self._passed and stage != FINAL:
                 prepared[job] = self._passed[job]
             else:
-                # A newcomer is only checked. Finalists also get a warm-up and a second check.
+                # A new tiling is only checked. Finalists also get a warm-up and a second check.
                 prepared[job] = self._session.prepare(job, warm=stage != RACE)
         self._passed |= {job: outcome for job, outcome in prepared.items() if outcome.is_ok}
         limit_s = self._session.settings.effort.budget_s

@@ -10,7 +10,7 @@ import pandas as pd
 
 from perfkit.core.results import Row, Status
 from perfkit.core.variant import Variant
-from perfkit.errors import ContractError
+from perfkit.errors import Refused
 from perfkit.stats.codes import VerdictCode
 from perfkit.stats.judging import Judgement, judge_paired
 from perfkit.stats.samples import Samples, samples_in, samples_of
@@ -41,7 +41,7 @@ LATER_SHARE, LATER_S, LATER_SAMPLES = 0.25, 3, 100
 CLOSE = 1.2
 # A tiling counts as the best if no other can be faster by this factor.
 NEAR_BEST = 1.03
-# A wide interval after this many rounds is blamed on noise, and after fewer on the budget.
+# A wide interval after this many rounds is reported as noise, and after fewer as too small a budget.
 ENOUGH_ROUNDS = 30
 
 
@@ -52,7 +52,7 @@ class Search:
         self._runner, self._default, self._budget_s = runner, default, budget_s
         self._spent_s = 0.0
         self._rows: dict[Variant, list[Row]] = {}
-        # Of each tiling that works: the logarithm of its time, had the machine not drifted.
+        # Of each tiling that works: the logarithm of its time, corrected for the machine's drift.
         self._scores: dict[Variant, float] = {}
         # How fast each tiling may be without its waiting for a core, and those that had a round with none.
         self._least_us: dict[Variant, float] = {}
@@ -92,7 +92,7 @@ class Search:
         The gain comes from fresh samples, because the samples that picked the winner overstate it.
         """
         self._semifinal()
-        # A finalist may yet fail its second check, or crash, and then the next best get their turn.
+        # A finalist may still fail its second check or crash. The final is then run with the next best.
         while self._scores:
             default = [self._default] if self._default in self._scores else []
             final = self._run(FINAL, [*self._ranked()[:FINALISTS], *default], self._choosing_s())
@@ -103,8 +103,8 @@ class Search:
             if challenger in confirmed:
                 return self._result(confirmed, challenger)
         cause = next(row["reason"] for row in self._rows[self._default] if row["status"] != Status.OK)
-        reason = f"expected a tiling that works, and none of {len(self._rows)} did. The default: {cause}"
-        raise ContractError("tune", "variant", self._default, reason)
+        reason = f"no tiling of {self._default.label} works, of {len(self._rows)} tried. The default: {cause}"
+        raise Refused("tune", reason)
 
     def table(self, space: Space) -> pd.DataFrame:
         """Return a row for each tiling tried, fastest first, with the search's estimate of its speed-up."""
@@ -161,8 +161,8 @@ class Search:
 
     def _semifinal(self) -> None:
         """Race those close to the best, if they are too many for the final and there is time to."""
-        reach = min(self._scores.values(), default=0) + math.log(CLOSE)
-        close = [variant for variant in self._ranked()[:SEMIFINALISTS] if self._scores[variant] <= reach]
+        limit = min(self._scores.values(), default=0) + math.log(CLOSE)
+        close = [variant for variant in self._ranked()[:SEMIFINALISTS] if self._scores[variant] <= limit]
         if len(close) > FINALISTS:
             allowed_s = self._choosing_s() / 2
             if SEMIFINAL.least_rounds * self._sample_s(close[: FINALISTS + 1]) < allowed_s:

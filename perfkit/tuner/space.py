@@ -13,7 +13,7 @@ from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, is_among, is_integer, is_real
 
 Point = tuple[int, ...]
-"""A place on each axis."""
+"""An index into the values of each axis."""
 SpaceArgument = Mapping[str, Any] | Iterable[Variant] | None
 
 # A field with no more choices than this is searched whole. Otherwise it is searched in powers of two, this
@@ -29,7 +29,8 @@ class Space:
     def __init__(
         self, base: Variant, axes: Mapping[str, Iterable[Any]], listed: Sequence[Variant] = ()
     ) -> None:
-        self._base, self.axes = base, {name: ordered(values) for name, values in axes.items()}
+        self._base = base
+        self.axes = {name: ordered(values) for name, values in axes.items()}
         self._listed = dict.fromkeys(sorted(self.point_of(variant.tiling) or () for variant in listed))
 
     @property
@@ -38,7 +39,7 @@ class Space:
 
     def variant(self, point: Point) -> Variant:
         pairs = zip(self.axes.items(), point, strict=True)
-        return self._base.with_tiling(**{name: values[place] for (name, values), place in pairs})
+        return self._base.with_tiling(**{name: values[index] for (name, values), index in pairs})
 
     def point_of(self, tiling: Mapping[str, Any]) -> Point | None:
         if any(tiling.get(name) not in values for name, values in self.axes.items()):
@@ -53,7 +54,7 @@ class Space:
         exploring: int,
         rng: random.Random,
     ) -> list[Point]:
-        """`count` new points: `exploring` from anywhere, and the rest next to the best so far."""
+        """Return `count` new points: `exploring` from anywhere, and the rest next to the best so far."""
         costs: dict[Point, float] = {}
         for rank, parent in enumerate(ranked[:PARENTS]):
             for point, steps in self._around(parent):
@@ -64,7 +65,7 @@ class Space:
         return near + list(itertools.islice(far, count - len(near)))
 
     def _around(self, parent: Point) -> Iterator[tuple[Point, float]]:
-        """Strides of 1, 2, 4... along one axis, and a step along two, as when a product of tiles must fit."""
+        """Yield moves of 1, 2, 4... along one axis, and of 1 along two, since a product of tiles must fit."""
         sizes = [len(values) for values in self.axes.values()]
         moves = [
             ({axis: sign * 2**power}, power / 2)
@@ -78,8 +79,8 @@ class Space:
             for signs in itertools.product((-1, 1), repeat=2)
         ]
         for move, steps in moves:
-            point = tuple(place + move.get(axis, 0) for axis, place in enumerate(parent))
-            if all(0 <= place < size for place, size in zip(point, sizes, strict=True)):
+            point = tuple(index + move.get(axis, 0) for axis, index in enumerate(parent))
+            if all(0 <= index < size for index, size in zip(point, sizes, strict=True)):
                 yield point, steps
 
     def _shuffled(self, rng: random.Random) -> Iterator[Point]:
@@ -106,9 +107,10 @@ def users_space(space: SpaceArgument, base: Variant, kernel: Kernel) -> Space:
                 base.with_tiling(**{name: value})
         return Space(base, axes)
     listed: list[Any] = list(space) if isinstance(space, Iterable) else []
-    how = base.name, base.function, base.build, base.env
+    identity = base.name, base.function, base.build, base.env
     if not listed or not all(
-        isinstance(variant, Variant) and (variant.name, variant.function, variant.build, variant.env) == how
+        isinstance(variant, Variant)
+        and (variant.name, variant.function, variant.build, variant.env) == identity
         for variant in listed
     ):
         reason = f"expected a dict of each field's values, or a list of variants of {base.name!r}"
@@ -133,7 +135,7 @@ def with_required_fields(default: Variant, kernel: Kernel, space: Space) -> Vari
 def default_space(
     fields: Sequence[dataclasses.Field[Any]], base: Variant, defaults: Sequence[Mapping[str, Any]]
 ) -> Space:
-    """A space around the tilings that the cases get by default. A field that `base` sets stays as it is."""
+    """Return a space around the cases' default tilings. A field that `base` sets stays as it is."""
     axes = {}
     for field in fields:
         # A field that no default tiling records is another device's.
@@ -145,7 +147,7 @@ def default_space(
         if field.init and is_free and (values := _values_of(field, used)):
             axes[field.name] = values
     if not axes:
-        reason = "expected a tiling field to search: one that is unset, and is a pk.knob, an int or a bool"
+        reason = "expected an unset field to search: a pk.knob, or one with an int or a bool as its default"
         raise ContractError("tune", "variant", base, f"{reason}. Or pass space=")
     return Space(base, axes)
 
@@ -164,8 +166,8 @@ def _values_of(field: dataclasses.Field[Any], used: Sequence[Any]) -> list[Any]:
         return [False, True]
     if choices is not None and (not isinstance(choices, range) or len(choices) <= FEW_CHOICES):
         return list(choices)
-    usual: list[Any] = [*used, field.default]
-    centres = [value for value in usual if is_integer(value) and value > 0]
+    defaults: list[Any] = [*used, field.default]
+    centres = [value for value in defaults if is_integer(value) and value > 0]
     if choices is None and not centres:
         return []
     valid = range(1, 2**62) if choices is None else choices if choices.step > 0 else choices[::-1]
@@ -176,7 +178,7 @@ def _values_of(field: dataclasses.Field[Any], used: Sequence[Any]) -> list[Any]:
         for value in wanted
         if least <= value <= most
     )
-    return [valid[place] for place in nearest]
+    return [valid[index] for index in nearest]
 
 
 def ordered(values: Iterable[Any]) -> list[Any]:

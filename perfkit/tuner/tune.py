@@ -62,7 +62,8 @@ def tune(
         reuse: Also continue a finished tuning of your own kernel, for example with a larger budget.
         cache, timer, soc, seed, tolerance, tags, isolate, progress: As in `pk.sweep`.
     """
-    cases, budget_s = checked_cases(case, "tune"), require_real("tune", "budget_s", budget_s, 0)
+    cases = checked_cases(case, "tune")
+    budget_s = require_real("tune", "budget_s", budget_s, 0)
     if len(set(map(type, cases))) != 1:
         raise ContractError("tune", "case", case, "expected a case, or several of one class")
     default = checked_variants([variant], cases)[0].with_tiling()

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from perfkit.core.results import Status, provenance, with_reason_code
 from perfkit.core.variant import Variant
 from perfkit.display import as_html
 from perfkit.enums import StrEnum
-from perfkit.errors import ContractError, is_integer
+from perfkit.errors import ContractError, Refused, is_integer
 from perfkit.files import checked_path, replace_file
 from perfkit.plain import json_object, plain
 from perfkit.privacy import masked, unmasked
@@ -90,7 +90,7 @@ class Tuning:
         return f"pk.{self.best!r}"
 
     def importance(self) -> pd.Series:
-        """For each field, the time at its worst value over the time at its best, other fields being equal.
+        """Return, for each field, the time at its worst value over the time at its best value.
 
         A search favours good tilings, so this is a fit of one factor for each value, and not a plain average.
         """
@@ -118,14 +118,14 @@ class Tuning:
         counts = "".join(f", {count} {status}" for status, count in dropped.items())
         # The tables of a loaded tuning have masked labels.
         others = int((self.tilings["variant"].map(masked) != masked(self.default.label)).sum())
-        doubt = ""
+        warning = ""
         if self.outcome == "inconclusive":
             leader = self.tilings["variant"].iloc[0]
             is_best = masked(leader) == masked(self.best.label)
             unconfirmed = "" if is_best else f" The search's fastest, {leader}, is not confirmed."
-            doubt = f"The tuning is inconclusive: {self.reason}.{unconfirmed}\n"
+            warning = f"The tuning is inconclusive: {self.reason}.{unconfirmed}\n"
         return (
-            f"{self.code} {gain}.\n{doubt}Besides the default, {others} tilings were tried{counts}, in a "
+            f"{self.code} {gain}.\n{warning}Besides the default, {others} tilings were tried{counts}, in a "
             f"space of {self.size:,}. Times were {provenance(self.trials)}."
         )
 
@@ -135,9 +135,10 @@ class Tuning:
         return as_html(finding, fastest, [*notes, "The table has the fastest of .tilings."])
 
     def save(self, path: StorePath) -> None:
-        """Write the tuning to `path` as JSON, whole or not at all.
+        """Write the tuning as JSON, whole or not at all. The home folder, user and host are masked.
 
-        The home folder, user and host are masked. Of an `env` only the names are kept.
+        Args:
+            path: A new file, or a saved tuning to replace. It gets the names of an `env`, and not the values.
         """
         path = path_to_save(path)
         fields = {"format": FORMAT, "version": VERSION, "size": self.size, "env": list(self.best.env)}
@@ -149,22 +150,23 @@ class Tuning:
         replace_file(path, f"{json.dumps(fields, allow_nan=False)}\n".encode())
 
     @classmethod
-    def load(cls, path: StorePath, env: Mapping[str, Any] | None = None) -> "Tuning":
+    def load(
+        cls, path: StorePath, env: Mapping[str, Any] | None = None, function: Callable[..., Any] | None = None
+    ) -> "Tuning":
         """Read a saved tuning.
 
         Args:
             path: A file that `save` wrote.
             env: The variant's `env`, if it had one, since the file has only the names.
+            function: The function that was tuned, if it was not registered, since the file has only its name.
         """
         path = checked_path(path, "Tuning.load", "path")
         fields = _fields_in(path)
         if fields.get("format") != FORMAT:
-            raise ContractError(
-                "Tuning.load", "path", str(path), "expected a whole file that Tuning.save wrote"
-            )
+            raise Refused("Tuning.load", f"{path} is not a whole file that Tuning.save wrote")
         if is_integer(version := fields.get("version", 0)) and version > VERSION:
-            reason = f"it has format version {version}, newer than {VERSION}: upgrade perfkit"
-            raise ContractError("Tuning.load", "path", str(path), reason)
+            reason = f"{path} has format version {version}, newer than {VERSION}: upgrade perfkit"
+            raise Refused("Tuning.load", reason)
         if (names := fields.get("env", [])) != sorted(env or {}):
             raise ContractError("Tuning.load", "env", sorted(env or {}), f"expected values for {names}")
         try:
@@ -179,9 +181,14 @@ class Tuning:
             else:
                 code = Inconclusive(fields["reason_code"])
             speedup, lo, hi = (float(fields.get(name, math.nan)) for name in _GAIN)
-            return cls(best, default, speedup, lo, hi, int(fields["size"]), tilings, trials, code.value)
+            size = int(fields["size"])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ContractError("Tuning.load", "path", str(path), f"it is damaged: {error!r}") from error
+            raise Refused("Tuning.load", f"{path} is damaged: {error!r}") from error
+        if function is not None:
+            if Variant(function).name != best.name:
+                raise ContractError("Tuning.load", "function", function, f"expected the function {best.name}")
+            best, default = (Variant(function, env=env, **variant.tiling) for variant in (best, default))
+        return cls(best, default, speedup, lo, hi, size, tilings, trials, code.value)
 
 
 def path_to_save(path: StorePath) -> Path:
@@ -197,7 +204,7 @@ def _fields_in(path: Path) -> dict[str, Any]:
     try:
         return json_object(path.read_bytes())
     except OSError as error:
-        raise ContractError("Tuning.load", "path", str(path), f"expected a file: {error.strerror}") from None
+        raise Refused("Tuning.load", f"cannot read {path}: {error.strerror}") from None
 
 
 def _saved(variant: Variant) -> dict[str, Any]:
@@ -244,4 +251,5 @@ def _table(columns: list[str], rows: list[dict[str, Any]]) -> pd.DataFrame:
 
 
 def _without_missing(row: dict[str, Any]) -> dict[str, Any]:
+    # Only NaN differs from itself.
     return {name: value for name, value in row.items() if value == value}

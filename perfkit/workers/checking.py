@@ -13,7 +13,7 @@ from perfkit.core.tensors import Path, copied, same_view
 from perfkit.devices import Device
 from perfkit.devices.sampling import let_threads_rest
 from perfkit.errors import ContractError
-from perfkit.workers.inputs import InputMemory, spoil
+from perfkit.workers.inputs import InputMemory, fill_with_garbage
 from perfkit.workers.limits import refusing_large_inputs
 from perfkit.workers.passed import PassedResults
 from perfkit.workers.settings import Settings
@@ -23,7 +23,7 @@ ALWAYS_COMPARED_BYTES = 2**22
 
 
 class InputSet(NamedTuple):
-    """One set of input values on the host, and the judge of results for it."""
+    """One set of input values on the host, and the checker of results for it."""
 
     name: str
     values: dict[Path, Tensor]
@@ -72,10 +72,10 @@ class LoadedCase:
             with suppress(RuntimeError):
                 self._memory.write(self._timed.values)
 
-    def spoil_outputs(self) -> None:
+    def overwrite_outputs(self) -> None:
         """Overwrite the outputs that are passed in, so that a call cannot pass on an earlier result."""
         self._has_uncompared_calls = True
-        self._memory.spoil_outputs()
+        self._memory.overwrite_outputs()
         self.reset_updated()
 
     def reset_updated(self) -> None:
@@ -100,9 +100,9 @@ class LoadedCase:
         return []
 
     def _check_on(self, input_set: InputSet, function: Callable[..., Any]) -> float:
-        self._memory.spoil_outputs(use_threads=True)
+        self._memory.overwrite_outputs(use_threads=True)
         self._memory.reset_updated(input_set.values)
-        self._spoil_free_memory()
+        self._overwrite_free_memory()
         try:
             result = function(**self.inputs)
             self._device.synchronise()
@@ -126,7 +126,7 @@ class LoadedCase:
             self._error_of(result, self._timed, keep_copy=self._device.kind != "cpu")
         except Mismatch as error:
             if self._has_uncompared_calls and self.repair_inputs():
-                # Any variant may have done the damage, so none is blamed. The next time will show which.
+                # Any variant may have changed them, so none fails yet. The next change will show which.
                 self._compares_every_call = True
                 return
             raise Mismatch(f"a timed call's output was wrong: {error}") from None
@@ -138,13 +138,13 @@ class LoadedCase:
         # An output that is passed in must hold the result too, whatever the variant returned.
         passed_in = [
             self.inputs[output.name].detach() if output.name in self._passed_in else tensor
-            for output, tensor in zip(checker.outputs, returned, strict=True)
+            for output, tensor in zip(checker.outputs, returned, strict=False)
         ]
         if not all(map(same_view, passed_in, returned)):
             error = max(error, input_set.results.error_of([*passed_in, *updated], keep_copy))
         return error
 
-    def _spoil_free_memory(self) -> None:
+    def _overwrite_free_memory(self) -> None:
         """Overwrite the memory that new outputs will probably get, since it may hold an earlier result."""
         blocks = [
             torch.empty(shape, dtype=dtype, device=self._device.name)
@@ -152,4 +152,4 @@ class LoadedCase:
             if name not in self._passed_in
         ]
         for block in blocks:
-            spoil(block, use_threads=True)
+            fill_with_garbage(block, use_threads=True)

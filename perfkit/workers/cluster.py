@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from perfkit.core.kernel import DEVICE_KINDS
-from perfkit.errors import ContractError, require_among
+from perfkit.errors import ContractError, Refused, require_among
 from perfkit.workers.handle import POLL_S, Cancelled, Channel, DeviceLost, Env, Launcher, RequestFailed
 from perfkit.workers.process import WorkerProcess
 
@@ -17,16 +17,16 @@ _RESOURCES = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
 
 
 def cluster_launchers(name: str, op: str) -> list[Launcher]:
-    """A launcher for each accelerator of the cluster, or for `ray:cpu`, each whole machine."""
+    """Return a launcher for each accelerator of the cluster, or for `ray:cpu`, each whole machine."""
     require_among(op, "device", name, [PREFIX + kind for kind in DEVICE_KINDS])
     try:
         ray = importlib.import_module("ray")
     except ImportError as error:
-        raise ContractError(
-            op, "device", name, "expected Ray to be installed: it is the extra `ray`"
+        raise Refused(
+            op, f"the device {name} needs Ray, which is not installed: it is the extra `ray`"
         ) from error
     if not ray.is_initialized():
-        raise ContractError(op, "device", name, "expected a connection to a cluster: call ray.init first")
+        raise Refused(op, f"the device {name} needs a connection to a cluster: call ray.init first")
     kind = name.removeprefix(PREFIX)
     counts = {
         node["NodeID"]: int(node["Resources"].get(_RESOURCES[kind], 0))
@@ -34,7 +34,9 @@ def cluster_launchers(name: str, op: str) -> list[Launcher]:
         if node["Alive"]
     }
     if not any(counts.values()):
-        raise ContractError(op, "device", name, f"expected a cluster with the resource {_RESOURCES[kind]}")
+        raise Refused(
+            op, f"the device {name} needs the resource {_RESOURCES[kind]}, and the cluster has none"
+        )
     if kind == "cpu":
         pinned = importlib.import_module("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy
         return [
@@ -66,13 +68,13 @@ class RayLauncher(Launcher):
     def launch(self, env: Env) -> Channel:
         return _RayChannel(self, self.result_of(self.actor.launch.remote(env)))
 
-    def result_of(self, pending: Any, patience_s: float = float("inf")) -> Any:
-        deadline_s = time.monotonic() + patience_s
+    def result_of(self, pending: Any, limit_s: float = float("inf")) -> Any:
+        deadline_s = time.monotonic() + limit_s
         while not self._ray.wait([pending], timeout=POLL_S)[0]:
             if not self._is_wanted():
                 raise Cancelled
             if time.monotonic() > deadline_s:
-                raise DeviceLost(f"Ray had no {self.kind} free for {patience_s:g} s")
+                raise DeviceLost(f"Ray had no {self.kind} free for {limit_s:g} s")
         try:
             result = self._ray.get(pending)
         except self._ray.exceptions.RayError as error:

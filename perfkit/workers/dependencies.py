@@ -39,19 +39,19 @@ def environment_digest() -> str:
 
 
 def installed_digest() -> str:
-    """Of perfkit, and of the custom operator packages in reach."""
+    """Return a digest of perfkit and of the custom operator packages that may be loaded."""
     return digest(perfkit_digest(), *map(path_digest, package_files()))
 
 
 @cache
 def perfkit_digest() -> str:
-    """Kept from the first call, so that it describes the code that was imported."""
+    """Return a digest of perfkit. It is cached, so that it describes the code that was imported."""
     files = sorted([*_PACKAGE.rglob("*.py"), *_PACKAGE.glob("*.toml")])
     return digest(*map(path_digest, files))
 
 
 def path_digest(path: str | Path) -> str:
-    """Of a file's contents, or of the sizes and times of the files in a folder."""
+    """Return a digest of a file's contents, or of the sizes and times of the files in a folder."""
     path = Path(path)
     try:
         if path.is_dir():
@@ -94,7 +94,7 @@ class Reads:
                 self._digests[path] = path_digest(path)
 
     def add_named(self, texts: Collection[str]) -> None:
-        """What C code reads cannot be seen, but it is often a file that the Python code names."""
+        """Add the files that the Python code names. C code may read them, and that cannot be seen."""
         folders = [text for text in texts if os.path.isdir(text)]  # noqa: PTH112
         for text in [*texts, *(f"{folder}/{name}" for folder in folders for name in texts)]:
             # A missing file counts too, as when a kernel looks for a tuned.json. These tests take any text.
@@ -103,7 +103,7 @@ class Reads:
                 self._named.setdefault(os.path.abspath(text), path_digest(text))  # noqa: PTH100
 
     def digests(self) -> dict[str, str]:
-        """With the user's libraries and the third parties' packages that were loaded."""
+        """Return each file's digest, including the libraries and third-party packages that were loaded."""
         self.add(filter(is_users_library, loaded_libraries().keys() - self._libraries))
         for package in filter(is_third_party, set(map(package_of, sys.modules.keys() - self._modules))):
             file = Path(file_of(sys.modules[package]))
@@ -133,7 +133,7 @@ class Reads:
 
 
 def _is_by_a_tool() -> bool:
-    """Whether the nearest caller that is not Python's own library is a compiler, or perfkit."""
+    """Return whether the nearest caller outside Python's library is a compiler, or perfkit."""
     frame: Any = sys._getframe()
     while frame:
         module = str(frame.f_globals.get("__name__"))

@@ -29,7 +29,7 @@ class RequestFailed(Exception):
 
 
 class WorkerLost(RequestFailed):
-    """The worker crashed or hung, and is gone with all that it held."""
+    """The worker crashed or hung, and its inputs and variants are lost."""
 
 
 class DeviceLost(RuntimeError):
@@ -79,15 +79,15 @@ class WorkerHandle:
 
 
 def answer(worker: Any, method: Callable[..., Result], arguments: Any, keywords: Any) -> Result:
-    """The worker's end of `WorkerHandle.call`."""
+    """Run a request in the worker. This is the other end of `WorkerHandle.call`."""
     try:
         with worker.device.current():
             return method(worker, *arguments, **keywords)
     except (Exception, SystemExit, NotCopied) as error:
-        is_ours = isinstance(error, NotCopied) or (
+        caller_can_act = isinstance(error, NotCopied) or (
             method is Worker.describe and isinstance(error, ContractError)
         )
-        raise RequestFailed(outcome_of(error), error if is_ours else None) from None  # type: ignore[arg-type]
+        raise RequestFailed(outcome_of(error), error if caller_can_act else None) from None  # type: ignore[arg-type]
 
 
 class Launcher(ABC):
@@ -104,7 +104,7 @@ class Launcher(ABC):
 
     @abstractmethod
     def claim(self, is_wanted: Callable[[], bool]) -> AbstractContextManager[None]:
-        """Hold the device. Any wait raises `Cancelled` once `is_wanted` turns false."""
+        """Reserve the device. Any wait raises `Cancelled` once `is_wanted` turns false."""
 
     @abstractmethod
     def launch(self, env: Env) -> Channel | None:

@@ -58,9 +58,9 @@ class InputMemory:
             else:
                 memory.copy_(values[path])
 
-    def spoil_outputs(self, use_threads: bool = False) -> None:
+    def overwrite_outputs(self, use_threads: bool = False) -> None:
         for view in self._output_views:
-            spoil(view, use_threads)
+            fill_with_garbage(view, use_threads)
 
     def were_touched(self) -> bool:
         """Return whether torch has written to an input since `repair`. A raw pointer leaves no such trace."""
@@ -111,7 +111,7 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     )
 
 
-def spoil(tensor: Tensor, use_threads: bool = False) -> None:
+def fill_with_garbage(tensor: Tensor, use_threads: bool = False) -> None:
     """Fill a tensor with NaN, or with an integer that is neither a position nor -1."""
     byte = 0xFF if tensor.is_floating_point() or tensor.is_complex() else 0xFE
     if tensor.is_cpu and not use_threads:

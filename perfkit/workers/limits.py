@@ -44,9 +44,9 @@ def refusal_by_size(
     if not is_loaded:
         needed += case.memory_bytes
     # Inputs are made and results are checked on the host, so it needs the room too.
-    for holder in {device, find_device("cpu")}:
-        if needed > (free := holder.free_bytes()):
-            has = f"{holder.name} has {free / 1e9:,.1f} GB free"
+    for memory in {device, find_device("cpu")}:
+        if needed > (free := memory.free_bytes()):
+            has = f"{memory.name} has {free / 1e9:,.1f} GB free"
             return Outcome(ReasonCode.TOO_LARGE, f"needs about {needed / 1e9:,.1f} GB of memory, and {has}")
     flops, moved_bytes = np.nan_to_num(
         [float(kernel.flops(case) if kernel.flops else case.flops), float(case.stated_bytes)]
@@ -94,7 +94,7 @@ def why_too_slow(call_us: float, budget_s: float) -> str:
 
 @cache
 def _rates(device: Device) -> tuple[float, float]:
-    """The device's float32 product and copy rates. The best of a few tries, so that noise skips nothing."""
+    """Return the device's best rates of float32 products and of copies, over a few tries."""
     matrix = torch.ones(_PROBE_SIDE, _PROBE_SIDE, dtype=torch.float32, device=device.name)
     calls = lambda: dot_rows(matrix, matrix), copy_call(_PROBE_BYTES, device)
     product_us, copy_us = (min(device.time_us(call) for _ in range(5)) for call in calls)

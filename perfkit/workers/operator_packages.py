@@ -11,7 +11,7 @@ _LIBRARIES = "op_api/lib"
 
 
 def variables_with(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables of a process for a variant with this `env`."""
+    """Return the variables of a process for a variant with this `env`."""
     variables = {**os.environ, **env}
     if folders := _library_folders(env):
         variables["LD_LIBRARY_PATH"] = ":".join(filter(None, [*folders, variables.get("LD_LIBRARY_PATH")]))
@@ -19,7 +19,7 @@ def variables_with(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _library_folders(env: Mapping[str, str]) -> list[str]:
-    """Where a variant's packages keep their libraries. torch_npu would pass over a wrong path in silence."""
+    """Return the library folders of a variant's packages. torch_npu would silently ignore a wrong path."""
     if PATH_VARIABLE not in env:
         return []
     entries = _entries(env)
@@ -34,7 +34,7 @@ def _library_folders(env: Mapping[str, str]) -> list[str]:
 
 
 def require_exported_packages() -> None:
-    """The shell's path may serve other programs too, whose packages need have no library to call."""
+    """Check the shell's path. It may also serve other programs, whose packages may have no library."""
     for entry in _entries(os.environ):
         if not any(
             any(Path(entry).glob(pattern)) for pattern in (f"{_LIBRARIES}/*.so", "op_impl", "op_proto")
@@ -47,7 +47,7 @@ def require_exported_packages() -> None:
 
 
 def package_files() -> list[Path]:
-    """Every file of the packages that this process may load: those named, and those installed into CANN."""
+    """Return every file of the packages that are named in the variable or installed into CANN."""
     folders = [Path(entry) for entry in _entries(os.environ)]
     folders += [Path(opp, "vendors")] if (opp := os.environ.get("ASCEND_OPP_PATH")) else []
     return [

@@ -18,7 +18,7 @@ class Output:
 
     @contextlib.contextmanager
     def writer(self) -> Iterator[int]:
-        """The worker's end, which this process closes after the block."""
+        """Yield the worker's end of the pipe, which this process closes after the block."""
         try:
             yield self._writer
         finally:
@@ -38,7 +38,7 @@ class Output:
             self._last = (self._last + block)[-_LAST_BYTES:]
 
     def show(self) -> None:
-        """Print it here, since a notebook shows only what its own process prints."""
+        """Print the new output here, since a notebook shows only what its own process prints."""
         self.read()
         if self._unshown:
             print(self._unshown.decode(errors="replace"), end="", file=sys.stderr)

@@ -33,7 +33,7 @@ _START = (
     "import sys; sys.path[:] = sys.argv[2:]; from perfkit.workers.server import main; main(int(sys.argv[1]))"
 )
 # pytest sets this for each test, and it would cost a new server every time.
-_VOLATILE = "PYTEST_CURRENT_TEST"
+_IGNORED_VARIABLE = "PYTEST_CURRENT_TEST"
 
 _servers: dict[Env, "_Server"] = {}
 _servers_lock = threading.Lock()
@@ -65,14 +65,14 @@ class WorkerProcess(Channel):
     def __init__(self, env: Env, is_wanted: Callable[[], bool]) -> None:
         self._is_wanted, self._has_answered = is_wanted, False
         variables, path = variables_with(dict(env)), search_path(env)
-        variables.pop(_VOLATILE, None)
+        variables.pop(_IGNORED_VARIABLE, None)
         self._connection, their_connection = Pipe()
-        self._lifeline, their_lifeline = socket.socketpair()
+        self._monitor_socket, their_monitor_socket = socket.socketpair()
         self._output = Output()
-        with their_connection, their_lifeline, self._output.writer() as their_output, _servers_lock:
+        with their_connection, their_monitor_socket, self._output.writer() as their_output, _servers_lock:
             self._server = _server_for(variables, path)
-            self._server.fork([their_connection.fileno(), their_output, their_lifeline.fileno()])
-        self._greeting: tuple[Path, list[str]] | None = Path.cwd(), path
+            self._server.fork([their_connection.fileno(), their_output, their_monitor_socket.fileno()])
+        self._first_message: tuple[Path, list[str]] | None = Path.cwd(), path
         _processes.add(self)
 
     def exchange(self, message: bytes, timeout_s: float) -> bytes:
@@ -85,23 +85,23 @@ class WorkerProcess(Channel):
 
     def stop(self) -> None:
         if not self._connection.closed:
-            self._lifeline.shutdown(socket.SHUT_WR)
+            self._monitor_socket.shutdown(socket.SHUT_WR)
             if self._has_answered:
                 # Until it has ended, it holds its memory and its device.
                 self._exit_status()
             self.close()
 
     def close(self) -> None:
-        self._lifeline.close()
+        self._monitor_socket.close()
         self._connection.close()
         self._output.close()
 
     def _exchange(self, message: bytes, timeout_s: float) -> bytes:
         deadline_s = time.monotonic() + timeout_s
         try:
-            if self._greeting:
-                self._connection.send(self._greeting)
-                self._greeting = None
+            if self._first_message:
+                self._connection.send(self._first_message)
+                self._first_message = None
             self._connection.send_bytes(message)
             while self._connection not in (ready := wait([self._connection, self._output.fileno()], POLL_S)):
                 if ready:
@@ -113,7 +113,7 @@ class WorkerProcess(Channel):
                     raise WorkerLost(Outcome(ReasonCode.TIMED_OUT, reason))
             reply = self._connection.recv_bytes()
         except (EOFError, ConnectionError):
-            raise WorkerLost(Outcome(ReasonCode.CRASHED, self._cause_of_death())) from None
+            raise WorkerLost(Outcome(ReasonCode.CRASHED, self._why_it_ended())) from None
         finally:
             self._output.show()
         self._has_answered = True
@@ -122,11 +122,11 @@ class WorkerProcess(Channel):
     def _exit_status(self) -> int | None:
         # A process that is stuck in a device's driver cannot even be killed.
         with contextlib.suppress(ConnectionError):
-            if wait([self._lifeline], _EXIT_WAIT_S) and (text := self._lifeline.recv(16)):
+            if wait([self._monitor_socket], _EXIT_WAIT_S) and (text := self._monitor_socket.recv(16)):
                 return int(text)
         return None
 
-    def _cause_of_death(self) -> str:
+    def _why_it_ended(self) -> str:
         status, printed = self._exit_status(), self._output.last()
         if status is None and not self._has_answered:
             status, printed = self._server.failure()
@@ -142,7 +142,7 @@ class WorkerProcess(Channel):
 
 
 def search_path(env: Env) -> list[str]:
-    """The caller's `sys.path`, after the variant's own PYTHONPATH."""
+    """Return the caller's `sys.path`, after the variant's own PYTHONPATH."""
     first = filter(None, dict(env).get("PYTHONPATH", "").split(os.pathsep))
     return [str(Path(entry).absolute()) for entry in (*first, *sys.path)]
 
@@ -168,14 +168,14 @@ class _Server:
             socket.send_fds(self._requests, [b"w"], descriptors)
 
     def failure(self) -> tuple[int | None, str]:
-        """Its exit status and what it printed."""
+        """Return the server's exit status and what it printed."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_EXIT_WAIT_S)
         self._log.seek(0)
         return self.process.returncode, self._log.read().decode(errors="replace")
 
     def stop(self) -> None:
-        """It ends once it has forked the workers that were asked for, and those go on."""
+        """Let the server end, once it has forked the workers that were asked for. Those keep running."""
         self._requests.close()
         threading.Thread(target=self.process.wait, daemon=True).start()
 
@@ -200,7 +200,7 @@ def stop_workers() -> None:
             _servers.popitem()[1].stop()
 
 
-def _disown() -> None:
+def _forget_after_fork() -> None:
     """A forked copy of the caller must neither talk to its workers nor keep them alive."""
     for process in list(_processes):
         process.close()
@@ -210,4 +210,4 @@ def _disown() -> None:
     _device_locks.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_forget_after_fork)

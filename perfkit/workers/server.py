@@ -49,15 +49,15 @@ def _import_everything() -> None:
     gc.freeze()
 
 
-def _monitor(connection: int, output: int, lifeline: int) -> NoReturn:
-    """Fork the worker, report its exit status, and kill it and its children when the caller lets go.
+def _monitor(connection: int, output: int, monitor_socket: int) -> NoReturn:
+    """Fork the worker, report its exit status, and kill it and its children when the caller is done.
 
-    The lifeline closes however the caller dies. A thread in the worker could not watch it, because a
+    The monitor's socket closes however the caller dies. A thread in the worker could not watch it, because a
     kernel that hangs may hold the interpreter's lock.
     """
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     if (pid := os.fork()) == 0:
-        os.close(lifeline)
+        os.close(monitor_socket)
         _work(connection, output)
     try:
         os.close(connection)
@@ -70,13 +70,13 @@ def _monitor(connection: int, output: int, lifeline: int) -> NoReturn:
 
         def kill_when_let_go() -> None:
             with contextlib.suppress(OSError):
-                os.read(lifeline, 1)
+                os.read(monitor_socket, 1)
             kill()
 
         threading.Thread(target=kill_when_let_go, daemon=True).start()
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         kill()
-        os.write(lifeline, str(status).encode())
+        os.write(monitor_socket, str(status).encode())
     finally:
         os._exit(0)
 

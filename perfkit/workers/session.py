@@ -13,7 +13,7 @@ from perfkit.core.registry import kernel_for
 from perfkit.core.results import ReasonCode, Status
 from perfkit.core.variant import Variant
 from perfkit.devices.sampling import Sample, let_threads_rest
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, Refused
 from perfkit.plain import plain
 from perfkit.snapshot.caller import Caller
 from perfkit.snapshot.placeholders import ModuleNeeded, WorkerNeeded
@@ -58,11 +58,15 @@ class Session:
     """Variants share a worker, unless one has an `env` or has changed something that cannot be undone."""
 
     def __init__(self, launcher: Launcher, settings: Settings, caller: Caller, records_reads: bool) -> None:
-        self.kind, self.settings, self.timeout_s = launcher.kind, settings, settings.effort.step_timeout_s
+        self.kind = launcher.kind
+        self.settings = settings
+        self.timeout_s = settings.effort.step_timeout_s
         self.snapshots = Snapshots(launcher, settings, caller)
         self.failures: dict[Job, Outcome] = {}
         """Why a job's last sample failed."""
-        self._launcher, self._threads, self._records_reads = launcher, caller.threads, records_reads
+        self._launcher = launcher
+        self._threads = caller.threads
+        self._records_reads = records_reads
         self._workers: dict[Env | Variant, _Running] = {}
         self._descriptions: dict[Env, Description] = {}
         self._alone: set[Variant] = set()
@@ -73,20 +77,18 @@ class Session:
 
     def start(self, variants: Sequence[Variant]) -> None:
         """Start a worker for each `env`, all at once, so that a bad one shows before anything is measured."""
-        firsts = list({env_of(variant): variant for variant in variants}.values()) or [Variant("any")]
-        for variant in firsts:
+        examples = list({env_of(variant): variant for variant in variants}.values()) or [Variant("any")]
+        for variant in examples:
             self._launch(variant)
-        for variant in firsts:
+        for variant in examples:
             try:
                 self._worker_for(variant)
             except RequestFailed as failure:
-                argument, value = (
-                    ("env", list(variant.env)) if variant.env else ("device", self._launcher.device)
-                )
-                reason = f"the worker process failed to start: {failure.outcome.reason}"
-                raise failure.cause or ContractError("sweep", argument, value, reason) from None
-        self.timer: str = self.description(firsts[0]).columns["timer"]
-        self.counter_passes = self.description(firsts[0]).counter_passes
+                where = f"with the env {list(variant.env)}" if variant.env else f"on {self._launcher.device}"
+                reason = f"the worker process failed to start {where}: {failure.outcome.reason}"
+                raise failure.cause or Refused("sweep", reason) from None
+        self.timer: str = self.description(examples[0]).columns["timer"]
+        self.counter_passes = self.description(examples[0]).counter_passes
 
     def stop(self) -> None:
         while self._workers:
@@ -96,7 +98,7 @@ class Session:
         return self._descriptions[env_of(variant)]
 
     def kernel_of(self, job: Job) -> Kernel | None:
-        """None for a built-in kernel. Raises `ContractError` if this case and device have no such variant."""
+        """Return the kernel to send, or None for a built-in one. Raises if the job has no kernel here."""
         case, variant = job
         kernel = kernel_for(case, variant, self.kind, case.op)
         return None if kernel.built_in else kernel
@@ -130,29 +132,31 @@ class Session:
         return samples
 
     def capture(self, jobs: Sequence[Job], group: str | None = None) -> list[Sample]:
-        """The same in one capture for each worker. A call's time is the sum of its kernels'."""
+        """Time the calls in one capture for each worker. A call's time is the sum of its kernels'."""
         failed: dict[Job, Sample] = {}
-        taken: dict[int, Sample] = {}
+        finished: dict[int, Sample] = {}
         # A capture ends with a failure, and is then taken again without the job that failed.
-        while left := [place for place, job in enumerate(jobs) if job not in failed and place not in taken]:
-            key = self._key_of(jobs[left[0]][1])
-            places = [place for place in left if self._key_of(jobs[place][1]) == key]
-            samples = self._capture([jobs[place] for place in places], group, failed)
-            taken.update(zip(places, samples, strict=False))
-        return [failed.get(job) or taken[place] for place, job in enumerate(jobs)]
+        while remaining := [
+            position for position, job in enumerate(jobs) if job not in failed and position not in finished
+        ]:
+            key = self._key_of(jobs[remaining[0]][1])
+            positions = [position for position in remaining if self._key_of(jobs[position][1]) == key]
+            samples = self._capture([jobs[position] for position in positions], group, failed)
+            finished.update(zip(positions, samples, strict=False))
+        return [failed.get(job) or finished[position] for position, job in enumerate(jobs)]
 
     def wait_until_idle(self) -> None:
-        """Before timing: the caller's threads may still be spinning after its own last work."""
+        """Wait for the caller's threads, which may still be spinning after its last work."""
         if self.kind == "cpu":
             let_threads_rest()
 
     def files_read(self, variant: Variant) -> dict[str, str]:
-        """A digest of each file that this variant's worker has read."""
+        """Return a digest of each file that this variant's worker has read."""
         self._collect_files(variant)
         return self._files[env_of(variant)] | self.snapshots.included_digests(variant)
 
     def file_digests(self, variant: Variant, paths: Collection[str]) -> dict[str, str]:
-        """The same entries as `files_read` gave, as they are now."""
+        """Return the same entries as `files_read` gave, as they are now."""
         modules = self.snapshots.module_digests([path for path in paths if path.startswith(MODULE)])
         with self._using(self._worker_for(variant)) as handle:
             return handle.call(HOUSEKEEPING_S, Worker.file_digests, paths) | modules
@@ -179,7 +183,9 @@ class Session:
                 worker.handle.call(HOUSEKEEPING_S, Worker.drop_variant, number)
 
     def _prepare(self, job: Job, warm: bool) -> Outcome:
-        (case, variant), job_id, worker = job, self._id_of(job), self._worker_for(job[1])
+        case, variant = job
+        job_id = self._id_of(job)
+        worker = self._worker_for(variant)
         with self._using(worker) as handle:
             if job_id.case not in worker.contents:
                 handle.call(HOUSEKEEPING_S, Worker.add_case, job_id.case, self.snapshots.case_to_send(case))
@@ -225,7 +231,7 @@ class Session:
         return False
 
     def _capture(self, jobs: Sequence[Job], group: str | None, failed: dict[Job, Sample]) -> list[Sample]:
-        """One capture in one worker. It gives no samples if it has to be taken again."""
+        """Take one capture in one worker. Returns no samples if it has to be taken again."""
         for job in dict.fromkeys(jobs):
             if failure := self._make_ready(job):
                 failed[job] = failure
@@ -239,7 +245,8 @@ class Session:
                 for job in jobs:
                     sample = self._sample(job, Worker.mark)
                     if sample is None or sample.failure:
-                        failed.update({job: sample} if sample else {})
+                        if sample:
+                            failed[job] = sample
                         if worker in self._workers.values():
                             with suppress(RequestFailed), self._using(worker):
                                 handle.call(HOUSEKEEPING_S, Worker.finish_capture, 0)
@@ -255,7 +262,7 @@ class Session:
         ]
 
     def _sample(self, job: Job, method: Callable[[Worker, JobId], Sample]) -> Sample | None:
-        """None if the job must be prepared and sampled again."""
+        """Return a sample, or None if the job must be prepared and sampled again."""
         try:
             with self._using(self._worker_for(job[1])) as handle:
                 return handle.call(self.timeout_s, method, self._id_of(job))

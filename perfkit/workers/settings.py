@@ -13,10 +13,13 @@ from perfkit.profiles.passes import Counters, counter_groups
 class Effort:
     """When sampling stops, for each case.
 
-    It stops when every median is known to ± `precision`, though not before `min_rounds` nor after
-    `max_rounds`. A variant leaves once it has used `budget_s` and has the 7 rounds that a verdict needs.
-    It is skipped if one call would use `budget_s`.
-    One that gives no answer for `timeout_s`, compiling included, fails. Unset, that is 60 s or 12 budgets.
+    Args:
+        budget_s: A variant leaves once it has used this time and has the 7 rounds that a verdict needs. It is
+            skipped if one call would take this long.
+        precision: Sampling stops when every median is known to within this fraction.
+        min_rounds, max_rounds: The fewest and the most samples of each variant.
+        timeout_s: A variant that gives no answer for this long fails. Compiling counts. Unset, it is 60 s or
+            12 times `budget_s`, whichever is longer.
     """
 
     budget_s: float = 5.0
@@ -59,7 +62,7 @@ def checked_settings(
     soc: str | None,
     tolerance: float | None = None,
 ) -> Settings:
-    """The timer is checked by the worker, since only it need have the device."""
+    """Return the checked settings. The worker checks the timer, since the caller may lack the device."""
     require_among(op, "cache", cache, CACHE_MODES)
     if not isinstance(effort, Effort | None):
         raise ContractError(op, "effort", effort, "expected a pk.Effort")

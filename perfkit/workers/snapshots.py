@@ -51,7 +51,7 @@ class Snapshots:
             return self._case_snapshotter(case).snapshot()
 
     def variant_to_send(self, variant: Variant, kernel: Kernel | None) -> Snapshot | Context:
-        """`kernel` is None for a built-in one."""
+        """Return what a worker needs to run a variant. `kernel` is None for a built-in one."""
         if not self._launcher.is_isolated:
             return Context((variant, kernel))
         with _reported_as_not_copied():
@@ -77,7 +77,7 @@ class Snapshots:
         return is_new
 
     def included_digests(self, variant: Variant) -> dict[str, str]:
-        """Of the modules that were copied on request, since those are not part of the fingerprint."""
+        """Return digests of the modules that were copied on request, which the fingerprint leaves out."""
         return self.module_digests([MODULE + name for name in self._included(variant)])
 
     def module_digests(self, entries: Collection[str]) -> dict[str, str]:

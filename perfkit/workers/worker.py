@@ -76,7 +76,7 @@ class Worker:
         return dependencies.Reads()
 
     def describe(self, threads: tuple[int, int] | None) -> Description:
-        """`threads` is the number that torch is to use within an operator, and between operators."""
+        """Open the device. `threads` has torch's thread counts within an operator and between operators."""
         forget_changes()
         device, groups = self.device, self._settings.counter_groups
         timer = device.timers[0] if self._settings.timer is None else self._settings.timer
@@ -105,7 +105,7 @@ class Worker:
         self._cases[number] = self._restored(case)
 
     def add_variant(self, number: int, variant: Snapshot | Context) -> None:
-        """Its value is the variant and its kernel. A built-in kernel is not sent, and is None."""
+        """Keep a copy of a variant and its kernel. A built-in kernel is not sent, and is None."""
         self._variants[number] = self._restored(variant)
 
     def admit(self, job: JobId) -> Outcome | None:
@@ -128,7 +128,8 @@ class Worker:
 
     def _check(self, job: JobId, warm: bool) -> Outcome:
         case, variant, kernel = self._parts_of(job)
-        context, loaded, tiling = self._variants[job.variant], self._loaded[job.case], plain(variant.tiling)
+        context, loaded = self._variants[job.variant], self._loaded[job.case]
+        tiling = plain(variant.tiling)
         try:
             with self._case_context(job.case), self._recording_reads():
                 launch = context.run(kernel.launch, variant, case.op, loaded.inputs)
@@ -162,7 +163,7 @@ class Worker:
         with self._timing(job):
             call, cache = self._call_of(job), self._settings.cache
             return take_sample(
-                self.device, call, cache, loaded.spoil_outputs, check_result, loaded.reset_updated
+                self.device, call, cache, loaded.overwrite_outputs, check_result, loaded.reset_updated
             )
 
     def start_capture(self, group: str | None) -> None:
@@ -176,10 +177,11 @@ class Worker:
 
     def mark(self, job: JobId) -> Sample:
         """Call a job between markers. Its time comes with the capture's end."""
-        call, loaded, start_s = self._call_of(job), self._loaded[job.case], time.perf_counter()
+        call, loaded = self._call_of(job), self._loaded[job.case]
+        start_s = time.perf_counter()
 
         def prepare() -> None:
-            loaded.spoil_outputs()
+            loaded.overwrite_outputs()
             prepare_cache(self.device, call, self._settings.cache, loaded.reset_updated)
 
         with self._timing(job):
@@ -195,7 +197,7 @@ class Worker:
             return split_by_call(self.device.read_recording(self._folder), calls)
 
     def files_read(self) -> dict[str, str]:
-        """A digest of each file that the variants and cases here have read."""
+        """Return a digest of each file that the variants and cases here have read."""
         return self._reads.digests()
 
     def file_digests(self, paths: Collection[str]) -> dict[str, str]:
@@ -218,7 +220,7 @@ class Worker:
     def drop_cases(self) -> None:
         self._capture.close()
         self._cases, self._loaded, self._functions = {}, {}, {}
-        # Asking also hands an accelerator's cached blocks back, for the other processes on it.
+        # This also frees an accelerator's cached memory, for the other processes on it.
         self.device.free_bytes()
 
     def _restored(self, source: Snapshot | Context) -> Context:

@@ -146,3 +146,13 @@ def test_a_cache_folder_that_msprof_would_refuse_is_passed_over(tmp_path, monkey
     with capture_folder() as folder:
         assert tmp_path not in folder.parents
         assert is_accepted(folder)
+
+
+def test_a_users_in_place_operator_runs_in_the_child():
+    @pk.operator(reference=lambda x: x.mul_(2))
+    def Double(size):
+        return {"x": torch.randn(size)}
+
+    assert len(pk.profile_kernel(Double(8), lambda x: x.add_(x), mode="app", device="cpu").kernels)
+    with pytest.raises(pk.CaptureError, match="updated x"):
+        pk.profile_kernel(Double(8), lambda x: x * 2, mode="app", device="cpu")

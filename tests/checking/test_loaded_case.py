@@ -86,7 +86,7 @@ def test_a_case_with_no_hard_set_of_its_own_gets_a_second_draw():
 def test_a_timed_call_that_leaves_out_unwritten_is_wrong():
     loaded = load(replace(POLAR, preallocate=True))
     loaded.check_timed(plain(**loaded.inputs))
-    loaded.spoil_outputs()
+    loaded.overwrite_outputs()
     for result in (loaded.inputs["out"], plain(loaded.inputs["abs"], loaded.inputs["angle"])):
         with pytest.raises(pk.Mismatch, match="timed call's output was wrong"):
             loaded.check_timed(result)
@@ -152,7 +152,7 @@ def large_inputs(monkeypatch):
 
 
 def timed_call(loaded, damage=lambda angle: None):
-    loaded.spoil_outputs()
+    loaded.overwrite_outputs()
     result = plain(**loaded.inputs)
     damage(loaded.inputs["angle"])
     loaded.check_timed(result)

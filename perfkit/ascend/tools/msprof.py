@@ -15,7 +15,8 @@ from perfkit.core.case import Case
 from perfkit.core.registry import kernel_for, kernels_of
 from perfkit.core.variant import Variant, VariantLike, as_variant
 from perfkit.devices.folders import capture_folder
-from perfkit.errors import CaptureError, ContractError, require_among, require_real
+from perfkit.errors import CaptureError, ContractError, Refused, require_among, require_real
+from perfkit.files import expanded
 from perfkit.measure.rows import without_env_values
 from perfkit.profiles.passes import Counters, counter_groups, merge_passes
 from perfkit.profiles.profile import Profile
@@ -55,9 +56,17 @@ def profile_kernel(
 ) -> Profile:
     """Run a case, or a command given as a list, under msprof, and read what it wrote.
 
-    `op` and `simulator` capture one launch of `kernel`, which a `vendor` case names itself. The simulator
-    also needs `soc`. A variant's `env` is set for the whole run.
-    `keep` is a folder in which to keep the raw output and the log.
+    Args:
+        case_or_argv: A case, or a command such as `["python", "run.py"]`.
+        variant: What runs the case. Unset, `vendor` if it has one, and else `reference`. Its `env` is set for
+            the whole run.
+        kernel: The name of the kernel to capture. The vendor's variant of a built-in case knows its own.
+        mode: `"op"` and `"simulator"` capture one launch of `kernel`, and `"app"` every launch.
+        keep: A folder in which to keep the raw output and the log.
+        counters: The groups of counters to collect.
+        soc: The chip to simulate. Only the simulator takes it.
+        device: The device that runs the case.
+        timeout_s: The time limit of each run of msprof.
     """
     require_among(_OP, "mode", mode, MODES)
     require_real(_OP, "timeout_s", timeout_s, 0)
@@ -97,8 +106,8 @@ def _job(case: Case, variant: Variant, device: str, calls: int) -> _Job:
             snapshots.variant_to_send(variant, None if kernel.built_in else kernel),
         )
     except RequestFailed as failure:
-        raise ContractError(
-            _OP, "variant", variant, without_env_values(failure.outcome.reason, variant)
+        raise Refused(
+            _OP, f"{variant.label}: {without_env_values(failure.outcome.reason, variant)}"
         ) from None
     return _Job(pickle.dumps((search_path(env_of(variant)), *copies, device, calls)), variables)
 
@@ -113,16 +122,19 @@ def _argv(argv: object, variant: object) -> list[str]:
         raise ContractError(
             _OP, "variant", variant, "expected None with a command, which chooses its own kernels"
         )
-    program, *arguments = map(os.fspath, argv)
+    # No shell reads the command, so `~` is expanded here.
+    program, *arguments = (
+        str(expanded(part)) if os.fspath(part).startswith("~/") else os.fspath(part) for part in argv
+    )
     if program.startswith("-"):
         raise ContractError(
             _OP, "case_or_argv", argv, "expected a program first; msprof would read this as an option"
         )
-    return [*([sys.executable] if program.endswith(".py") else []), program, *arguments]
+    return [sys.executable, program, *arguments] if program.endswith(".py") else [program, *arguments]
 
 
 def _options(mode: str, kernel: str | None, groups: list[str], soc: str | None) -> list[list[str]]:
-    """msprof's options for each pass."""
+    """Return msprof's options for each pass."""
     if mode == "simulator" and not re.fullmatch(r"Ascend\w[\w-]*", str(soc)):
         raise ContractError(
             _OP, "soc", soc, "expected a folder name in CANN's tools/simulator, such as 'Ascend910B3'"
@@ -139,12 +151,14 @@ def _options(mode: str, kernel: str | None, groups: list[str], soc: str | None) 
             for group in groups or ["PipeUtilization"]
         ]
     refused = {"MemoryAccess"} if mode == "op" else set(groups) - {"PipeUtilization", "ResourceConflictRatio"}
-    for group in refused.intersection(groups):
-        raise ContractError(
-            _OP, "counters", group, f"expected a group that the mode {mode!r} has; 'app' has this one"
-        )
+    if missing := sorted(refused.intersection(groups)):
+        reason = f"expected a group that the mode {mode!r} has; 'app' has this one"
+        raise ContractError(_OP, "counters", missing[0], reason)
     tool = ["op"] if mode == "op" else ["op", "simulator", f"--soc-version={soc}"]
-    return [[*tool, f"--kernel-name={kernel}", *([f"--aic-metrics={','.join(groups)}"] if groups else [])]]
+    options = [*tool, f"--kernel-name={kernel}"]
+    if groups:
+        options.append(f"--aic-metrics={','.join(groups)}")
+    return [options]
 
 
 def _require_kernel_name(kernel: object) -> None:

@@ -19,7 +19,7 @@ _APP_FAILED = "An exception has occurred in process"
 def run_logged(
     command: Sequence[str], log_file: Path, timeout_s: float, **options: Any
 ) -> tuple[int | None, str]:
-    """The exit status, or None after a timeout, and all that the program printed."""
+    """Run a program. Return its exit status, or None after a timeout, and all that the program printed."""
     with log_file.open("wb") as sink:
         # Its own session, so that stopping it also stops its children, such as one that holds the device.
         process = subprocess.Popen(
@@ -43,7 +43,7 @@ def run_msprof(
     timeout_s: float,
     variables: Mapping[str, str] | None = None,
 ) -> str:
-    """Run it to its end, and return its log. Exit status 0 proves nothing, so the caller checks the files."""
+    """Run msprof, and return its log. Exit status 0 proves nothing, so the caller checks the files."""
     if not (msprof := shutil.which("msprof")):
         raise CaptureError("msprof is not on PATH: source CANN's set_env.sh before starting Python")
     status_file = folder / "app.status"
@@ -59,17 +59,18 @@ def run_msprof(
 
 
 def cause(log: str) -> str:
+    """Return the lines of a log that are most likely to say why a run failed."""
     lines = [line.strip() for line in log.splitlines() if line.strip()]
-    telling = [
+    problems = [
         line
         for line in lines
         if re.search(r"error|warn|fail|exception|not found|no such", line, re.IGNORECASE)
     ]
-    return "Its log says:\n" + "\n".join((telling or lines)[-8:]) if lines else "It printed nothing."
+    return "Its log says:\n" + "\n".join((problems or lines)[-8:]) if lines else "It printed nothing."
 
 
 def _wrapped(app: Sequence[str], script: Path, status_file: Path) -> Sequence[str]:
-    """The program inside a script that records its exit status, which msprof hides.
+    """Return a command that runs the program inside a script, to record the exit status that msprof hides.
 
     msprof joins the arguments and splits them again, so if any needs quotes they all go in the script.
     """
