@@ -51,8 +51,10 @@ def operator(
             reason = "expected a function that makes the inputs, under @pk.operator(reference=...)"
             raise ContractError("operator", "function", make_inputs, reason)
         fields = _fields_of(make_inputs)
+        # A function that `exec` defined has no module.
+        module = make_inputs.__module__ or "__main__"
         namespace = {
-            "__module__": make_inputs.__module__,
+            "__module__": module,
             "__qualname__": make_inputs.__qualname__,
             "__doc__": make_inputs.__doc__,
             "reference": staticmethod(reference),
@@ -69,7 +71,7 @@ def operator(
             make_inputs.__name__, fields, bases=(FunctionCase,), namespace=namespace, frozen=True
         )
         # From Python 3.12, make_dataclass overwrites the module.
-        case_type.__module__ = make_inputs.__module__
+        case_type.__module__ = module
         return case_type
 
     return make_case_type
