@@ -12,10 +12,10 @@ _MARGIN = 46
 class Check(NamedTuple):
     state: str
     subject: str
-    found: str
+    detail: str
     fix: str = ""
 
     def __str__(self) -> str:
         heading = f"{self.state:<9}{self.subject} ".ljust(_MARGIN)
-        text = textwrap.indent(self.found + (self.fix and f"\nFix: {self.fix}"), " " * _MARGIN)
-        return masked(heading + text.lstrip())
+        text = f"{self.detail}\nFix: {self.fix}" if self.fix else self.detail
+        return masked(heading + textwrap.indent(text, " " * _MARGIN).lstrip())

@@ -1,4 +1,4 @@
-"""What this machine has of the stack that perfkit uses, and how to get the rest."""
+"""Which devices and software this machine has, and how to get those that are missing."""
 
 import importlib
 import os
@@ -12,42 +12,41 @@ from perfkit import software
 from perfkit.ascend.tools import toolchain
 from perfkit.checkup.checks import MISSING, OK, Check
 from perfkit.chips import Family, family_of
+from perfkit.core.built_in import built_ins
 from perfkit.core.case import Case
 from perfkit.core.registry import find_kernel
 from perfkit.devices import Device, find_device, has_npu
 from perfkit.errors import ContractError
 from perfkit.kernels import vendor
 from perfkit.kernels.triton.target import INSTALL_TRITON, why_no_triton
-from perfkit.operators.attention.case import SparseAttention
-from perfkit.operators.indexer.case import Indexer
-from perfkit.operators.polar.case import Polar
 
 _SOURCE_CANN = "install CANN's toolkit and ops packages, then source its set_env.sh"
-_SMALLEST = [
-    Polar((8,), (8,)),
-    *(kind(kv_len=128, quant=quant) for kind in (Indexer, SparseAttention) for quant in (None, "int8")),
-]
 
 
 def examine() -> list[Check]:
-    loader = _torch_npu()
-    npu_line, npus = _npus(loader)
+    """Return a check for each device, package and vendor operator."""
+    torch_npu_check = _torch_npu()
+    npu_check, npus = _npus(torch_npu_check)
     gpus = _devices("cuda")
     compiler = str(toolchain.folder()) if toolchain.is_installed() else ""
     checks = [
         *versions(),
         _listing("cpu", _devices("cpu"), ""),
         _listing("cuda", gpus, "only for a GPU: install its driver and a CUDA build of torch"),
-        npu_line,
+        npu_check,
         _present("CANN", software.cann_version(), _SOURCE_CANN),
         _present("msprof", shutil.which("msprof") or "", "it comes with CANN: source its set_env.sh"),
-        loader,
+        torch_npu_check,
         _triton(npus, gpus),
-        *(_operator(case, loader, npus) for case in _SMALLEST),
+        *(
+            _operator(case, built_in.examples.is_in_torch, torch_npu_check, npus)
+            for built_in in built_ins()
+            for case in built_in.examples.smallest
+        ),
         _present("compile check", compiler, "perfkit toolchain install"),
     ]
     if path := software.custom_op_path():
-        checks.append(Check(OK, "custom operators", f"{path}, which take the place of CANN's own"))
+        checks.append(Check(OK, "custom operators", f"{path}, which replace CANN's operators"))
     return checks
 
 
@@ -57,8 +56,8 @@ def versions() -> Iterator[Check]:
     yield Check(OK, "torch", torch.__version__)
 
 
-def _present(subject: str, found: str, fix: str) -> Check:
-    return Check(OK, subject, found) if found else Check(MISSING, subject, "not found", fix)
+def _present(subject: str, detail: str, fix: str) -> Check:
+    return Check(OK, subject, detail) if detail else Check(MISSING, subject, "not found", fix)
 
 
 def _devices(kind: str) -> list[Device]:
@@ -69,10 +68,10 @@ def _listing(kind: str, devices: list[Device], fix: str) -> Check:
     return _present(kind, "\n".join(f"{device.name}: {device.chip}" for device in devices), fix)
 
 
-def _npus(loader: Check) -> tuple[Check, list[Device]]:
-    """The NPUs count only if the first one can be used."""
-    if not (npus := _devices("npu") if loader.state == OK else []):
-        fix = "mend torch_npu and CANN below" if has_npu() else "run where `npu-smi info` lists a chip"
+def _npus(torch_npu_check: Check) -> tuple[Check, list[Device]]:
+    """Return the check of the NPUs, and the NPUs. The list is empty if the first NPU cannot be used."""
+    if not (npus := _devices("npu") if torch_npu_check.state == OK else []):
+        fix = "fix torch_npu and CANN below" if has_npu() else "run where `npu-smi info` lists a chip"
         return _present("npu", "", f"{fix}; a container needs the /dev/davinci* devices passed in"), []
     try:
         torch.ones(1, device=npus[0].name).item()
@@ -90,7 +89,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _torch_npu() -> Check:
-    # The star takes the post releases, which is where 2.7.1 got the attention operators.
+    # The star includes post releases. 2.7.1 got the attention operators in a post release.
     install = f"pip install -U 'torch-npu=={torch.__version__.split('+')[0]}.*', to match torch"
     try:
         return Check(OK, "torch_npu", importlib.import_module("torch_npu").__version__)
@@ -103,7 +102,8 @@ def _torch_npu() -> Check:
 
 
 def _triton(npus: list[Device], gpus: list[Device]) -> Check:
-    version, kind = software.triton_version(), "npu" if npus or has_npu() else "cuda"
+    version = software.triton_version()
+    kind = "npu" if npus or has_npu() else "cuda"
     if not version:
         fix = "for an NPU, install triton-ascend; for a GPU, pip install triton"
         return _present("Triton", "", INSTALL_TRITON[kind] if npus or gpus else fix)
@@ -117,18 +117,18 @@ def _triton(npus: list[Device], gpus: list[Device]) -> Check:
     return Check(OK, "Triton", version)
 
 
-def _operator(case: Case, loader: Check, npus: list[Device]) -> Check:
-    """On an NPU it is called, since only a call shows whether CANN has its half of the operator."""
-    name = "torch.polar" if isinstance(case, Polar) else f"npu_{case.op}"
+def _operator(case: Case, is_in_torch: bool, torch_npu_check: Check, npus: list[Device]) -> Check:
+    """Check a vendor function. On an NPU, call it, since only a call shows whether CANN has the operator."""
+    name = f"torch.{case.op}" if is_in_torch else f"npu_{case.op}"
     try:
         if npus:
             find_kernel(type(case), "vendor", "npu", case.op).function(**case.inputs(npus[0].name))
             npus[0].synchronise()
             return Check(OK, name, f"runs on {npus[0].name}")
-        if not isinstance(case, Polar):
-            if loader.state != OK:
+        if not is_in_torch:
+            if torch_npu_check.state != OK:
                 return Check(MISSING, name, "needs torch_npu", "as for torch_npu above")
             vendor.installed(case.operator)
-        return Check(OK, name, "resolves; there is no NPU to call it on")
+        return Check(OK, name, "is installed; there is no NPU to call it on")
     except (ContractError, RuntimeError) as error:
         return Check(MISSING, name, _first_line(error), "update torch_npu and CANN's ops package together")

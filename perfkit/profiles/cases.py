@@ -1,121 +1,91 @@
-"""Turning a capture's launches of perfkit's operators into cases."""
+"""Turning a capture's launches of built-in operators into cases."""
 
-import math
+import dataclasses
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import pandas as pd
 
+from perfkit.core.built_in import built_ins
 from perfkit.core.case import Case
-from perfkit.errors import ContractError
-from perfkit.operators.attention.case import SparseAttention
-from perfkit.operators.batch.case import BatchCase, Lengths
-from perfkit.operators.indexer.case import Indexer
-from perfkit.operators.polar.case import Polar
-from perfkit.operators.polar.contract import Shape
+from perfkit.errors import ContractError, Refused
 from perfkit.profiles.columns import mapped
 
-GivenLengths = Lengths | Mapping[int, Lengths] | None
-"""Lengths for every launch, or for each by its number of query tokens."""
+OP = "Profile.cases"
+LAUNCH_COLUMNS = ["type", "input_shapes", "input_dtypes", "output_shapes"]
+"""Launches that agree in these columns are of one case."""
 
-_QUANTS = {"int8": "int8", "float8_e4m3fn": "fp8", "hifloat8": "hifloat8"}
+GivenLengths = int | tuple[int, ...] | Mapping[int, int | tuple[int, ...]] | None
+"""Lengths for every launch, or for each launch by its number of query tokens."""
+
+
+class CapturedLaunch(NamedTuple):
+    """What a profile records of one launch, and the lengths that the user gave."""
+
+    type: str
+    input_shapes: list[tuple[int, ...]]
+    input_dtypes: list[str]
+    output_shapes: list[tuple[int, ...]]
+    given_lengths: dict[str, GivenLengths]
+
+    def missing_shapes(self, inputs: str) -> ContractError:
+        """Return the error for a launch whose shapes lack these inputs."""
+        reason = f"expected {self.type}'s {inputs} among the recorded shapes"
+        return ContractError(OP, "profile", self.input_shapes, reason)
 
 
 def cases_of(kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths) -> list[Case]:
-    """One case for each distinct launch. Types match exactly: `LightningIndexer` is part of other names."""
-    types = {op.kernel_type: kind for kind in (Polar, Indexer, SparseAttention) for op in kind.operators}
-    spelt = {name.lower(): name for name in types}
-    rows = kernels.assign(type=mapped(kernels["type"], lambda kind: spelt.get(kind.lower()))).dropna(
-        subset="type"
-    )
-    rows = rows.drop_duplicates(["type", "input_shapes", "input_dtypes", "output_shapes"])
-    if rows.empty and kernels["type"].isna().all():
-        reason = (
-            "expected a capture with types and shapes: use Level1 in torch_npu, or --task-time=l1 in msprof"
-        )
-        raise ContractError("Profile.cases", "profile", "no operator types", reason)
-    cases: list[Case] = []
-    for row in rows.itertuples():
-        if pd.isna(row.input_shapes) or pd.isna(row.input_dtypes):
-            warnings.warn(f"{row.type} is left out: the capture has no shapes for it", stacklevel=3)
-        elif types[row.type] is Polar:
-            abs, angle = _shapes(row.input_shapes)[:2]
-            cases.append(Polar(abs, angle, name=row.type))
-        else:
-            cases.append(_batch_case(types[row.type], row, q_len=q_len, kv_len=kv_len))
-    if assumed := sum("assumed" in case.name for case in cases):
-        message = (
-            f"A profile has no sequence lengths, so {assumed} case(s) assume them. Pass kv_len= and q_len="
-        )
-        warnings.warn(message, stacklevel=3)
+    """Return one case for each distinct launch of a built-in operator."""
+    if kernels["type"].isna().all():
+        advice = "use Level1 in torch_npu, or --task-time=l1 in msprof"
+        raise Refused(OP, f"the capture has no operator types and shapes: {advice}")
+    # The whole type must match, because one operator's type can be part of another's.
+    types = {name.lower(): name for name in _readers()}
+    rows = kernels.assign(type=mapped(kernels["type"], lambda name: types.get(name.lower())))
+    cases = []
+    assumed_count = 0
+    for _, row in rows.dropna(subset="type").drop_duplicates(LAUNCH_COLUMNS).iterrows():
+        if pd.isna(row["input_shapes"]) or pd.isna(row["input_dtypes"]):
+            warnings.warn(f"{row['type']} is left out: the capture has no shapes for it", stacklevel=3)
+            continue
+        case, assumed = case_of_row(row, kv_len, q_len)
+        cases.append(case)
+        assumed_count += 1 if assumed else 0
+    if assumed_count:
+        message = f"A profile has no sequence lengths, so {assumed_count} case(s) assume them"
+        warnings.warn(f"{message}. Pass kv_len= and q_len=", stacklevel=3)
     return list(dict.fromkeys(cases))
 
 
-def _shapes(listed: str) -> list[Shape]:
-    return [tuple(int(size) for size in shape.split(",") if size.strip()) for shape in listed.split(";")]
+def case_of_row(row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths) -> tuple[Case, list[str]]:
+    """Return the case of a built-in operator's launch, and the names of the lengths that were assumed."""
+    readers = _readers()
+    kernel_type = next(name for name in readers if name.lower() == row["type"].lower())
+    launch = CapturedLaunch(
+        kernel_type,
+        _shapes(row["input_shapes"]),
+        row["input_dtypes"].split(";"),
+        _shapes(row["output_shapes"]),
+        {"q_len": q_len, "kv_len": kv_len},
+    )
+    case, assumed = readers[kernel_type](launch)
+    name = f"{kernel_type} (assumed {' and '.join(assumed)})" if assumed else kernel_type
+    return dataclasses.replace(case, name=name), assumed
 
 
-class _Launch:
-    """What the recorded shapes of an indexer or attention kernel say of its batch."""
-
-    def __init__(self, case_type: type[BatchCase], row: Any) -> None:
-        shapes, dtypes = _shapes(row.input_shapes), row.input_dtypes.split(";")
-        outputs = [] if pd.isna(row.output_shapes) else _shapes(row.output_shapes)
-        # An absent optional input may have an empty slot or none, so these are known by dtype and rank.
-        integers = [shape for shape, dtype in zip(shapes, dtypes, strict=False) if dtype == "int32"]
-        lengths, table = (next((shape for shape in integers if len(shape) == rank), ()) for rank in (1, 2))
-        query, key = [*shapes, ()][:2]
-        indices = outputs[:1] if case_type is Indexer else shapes[3:4]
-        self.batch = query[0] if len(query) == 4 else next(iter(table or lengths), 0)
-        if not (self.batch and any(indices) and {len(query), len(key)} <= {3, 4}):
-            reason = f"expected {row.type}'s query, key, lengths and indices among the recorded shapes"
-            raise ContractError("Profile.cases", "profile", row.input_shapes, reason)
-
-        self.tokens, slots = math.prod(query[:-2]), math.prod(key[:-2])
-        self.longest = table[1] * key[1] if table else key[-3]
-        # Queries fill their tensor evenly, and keys their share of the cache, as far as a table row reaches.
-        self.guesses = {
-            "q_len": _even_split(self.tokens, self.batch),
-            "kv_len": max(1, min(self.longest, slots // self.batch)),
-        }
-        splits_one_way = len(query) == 3 and self.batch in (1, self.tokens)
-        self.uncertain = [] if not lengths else ["kv_len"] if splits_one_way else ["q_len", "kv_len"]
-        quant, layout = _QUANTS.get(dtypes[1]), "TND" if len(query) == 3 else "BSND"
-        self.fields: dict[str, Any] = {
-            "batch": self.batch,
-            "heads": query[-2],
-            "topk": indices[0][-1],
-            "dtype": dtypes[2 if case_type is Indexer and quant else 0],
-            "quant": quant,
-            "layout_query": layout,
-            **({"page_size": key[1]} if table else {"layout_kv": layout}),
-        }
+def _readers() -> dict[str, Callable[[CapturedLaunch], tuple[Case, list[str]]]]:
+    """Return the function that reads a launch, for each kernel type."""
+    return {
+        operator.kernel_type: built_in.read_launch
+        for built_in in built_ins()
+        if built_in.read_launch is not None
+        for operator in built_in.case_type.operators
+    }
 
 
-def _batch_case(case_type: Any, row: Any, **lengths: GivenLengths) -> Case:
-    launch, given = _Launch(case_type, row), dict[str, Lengths]()
-    for name, value in lengths.items():
-        own = value.get(launch.tokens) if isinstance(value, Mapping) else value
-        if isinstance(own, tuple | list) and len(own) != launch.batch:
-            reason = f"expected {launch.batch} lengths for {launch.tokens} tokens; pass a dict by tokens"
-            raise ContractError("Profile.cases", name, own, reason)
-        given |= {} if own is None else {name: own}
-    assumed = " and ".join(name for name in launch.uncertain if name not in given)
-    label = f"{row.type} (assumed {assumed})" if assumed else row.type
-    case: BatchCase = case_type(name=label, **launch.fields | launch.guesses | given)
-
-    sizes = ("q_len", case.query_tokens, launch.tokens), ("kv_len", case.longest_kv_len, launch.longest)
-    for name, wanted, room in sizes:
-        if wanted > room:
-            reason = f"expected what fits the captured {row.type}'s {room} tokens, got {wanted}"
-            raise ContractError("Profile.cases", name, given[name], reason)
-    if 2 * case.query_tokens < launch.tokens:
-        message = f"q_len fills {case.query_tokens} of a captured {row.type}'s {launch.tokens} tokens"
-        warnings.warn(message, stacklevel=4)
-    return case
-
-
-def _even_split(total: int, parts: int) -> Lengths:
-    each, spare = divmod(total, parts)
-    return tuple(each + (part < spare) for part in range(parts)) if spare else each
+def _shapes(cell: Any) -> list[tuple[int, ...]]:
+    """Return the shapes in a cell such as `8,64;8`. A missing cell has none."""
+    if pd.isna(cell):
+        return []
+    return [tuple(int(size) for size in shape.split(",") if size.strip()) for shape in cell.split(";")]

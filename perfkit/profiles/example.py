@@ -1,4 +1,4 @@
-"""A small made-up capture in msprof's layout, for trying the reader where there is no real one."""
+"""A small synthetic capture in msprof's layout, for trying the reader without a real capture."""
 
 import csv
 import os
@@ -29,7 +29,8 @@ class _Kernel(NamedTuple):
 
 
 def _layer(indexer_us: float) -> list[_Kernel]:
-    halves, integers = "DT_BF16;DT_BF16", "INT32;INT32;INT32"
+    halves = "DT_BF16;DT_BF16"
+    integers = "INT32;INT32;INT32"
     indexed = f"8,64,128;{_CACHE},128;8,64;8;8;8,256"
     attended = f"8,128,512;{_CACHE},512;{_CACHE},512;8,1,2048;8,256;8;8;8,128,64;{_CACHE},64"
     return [
@@ -46,13 +47,20 @@ def _layer(indexer_us: float) -> list[_Kernel]:
 
 
 def write_example(folder: str | os.PathLike[str], indexer_us: float = 250) -> Path:
-    """Write three decode steps and one `msprof op` launch, all invented. They are read as `synthetic`."""
-    folder, layer = expanded(folder), _layer(require_real("write_example", "indexer_us", indexer_us, 1))
+    """Write three decode steps and one `msprof op` launch, all invented. They are read as `synthetic`.
+
+    Args:
+        folder: A new or empty folder. It is returned as a `Path`.
+        indexer_us: The typical duration of the indexer's kernel. Change it to get two captures that differ.
+    """
+    folder = expanded(folder)
+    layer = _layer(require_real("write_example", "indexer_us", indexer_us, 1))
     if folder.exists() and any(folder.iterdir()):
         raise ContractError("write_example", "folder", str(folder), "expected a new or empty folder")
     rng = np.random.default_rng(0)
-    rows, clock_us = [], 1_000_000.0
-    for kind, core, shapes, dtypes, output, typical_us, busy, ratios in layer * 3:
+    rows = []
+    clock_us = 1_000_000.0
+    for kind, core, shapes, dtypes, output, typical_us, core_share, ratios in layer * 3:
         duration_us = typical_us * rng.uniform(0.98, 1.02)
         clock_us += 200 if kind == "MatMulV2" else 2
         rows.append(
@@ -63,7 +71,7 @@ def write_example(folder: str | os.PathLike[str], indexer_us: float = 250) -> Pa
                 "Block Dim": 24,
             }
             | {"Input Shapes": f'"{shapes}"', "Input Data Types": dtypes, "Output Shapes": f'"{output}"'}
-            | _counters("aicore_time(us)", duration_us * busy, ratios)
+            | _counters("aicore_time(us)", duration_us * core_share, ratios)
         )
         clock_us += duration_us
     _write(folder / "PROF_000001_example/mindstudio_profiler_output/op_summary_20000101000000.csv", rows)
@@ -82,8 +90,8 @@ def write_example(folder: str | os.PathLike[str], indexer_us: float = 250) -> Pa
             "aic_time(us)", (115 if block < 8 else 4) * rng.uniform(0.96, 1), layer[-1].ratios
         )
         for core, side in (("cube0", "aic"), ("vector0", "aiv"), ("vector1", "aiv")):
-            own = {name: value if name.startswith(side) else "NA" for name, value in counters.items()}
-            cores.append({"block_id": block, "sub_block_id": core} | own)
+            cells = {name: value if name.startswith(side) else "NA" for name, value in counters.items()}
+            cores.append({"block_id": block, "sub_block_id": core} | cells)
     _write(folder / "OPPROF_example/PipeUtilization.csv", cores)
     (folder / SYNTHETIC_MARK).write_text(
         "perfkit made up every figure in this folder. No device was measured.\n"
@@ -93,8 +101,8 @@ def write_example(folder: str | os.PathLike[str], indexer_us: float = 250) -> Pa
 
 def _counters(cube_time: str, core_us: float, ratios: tuple[float, ...] | None) -> dict[str, Any]:
     counters = {
-        cube_time: core_us * bool(ratios and any(ratios[:4])),
-        "aiv_time(us)": core_us * bool(ratios and any(ratios[4:])),
+        cube_time: core_us if ratios and any(ratios[:4]) else 0,
+        "aiv_time(us)": core_us if ratios and any(ratios[4:]) else 0,
     }
     for pipe, ratio in zip(_PIPES, ratios or [0] * len(_PIPES), strict=True):
         counters |= {f"{pipe}_time(us)": core_us * ratio, f"{pipe}_ratio": ratio}

@@ -166,7 +166,7 @@ def test_own_labels_and_a_table_saved_as_csv(tmp_path):
         ({"variant": "vendor(env=<0badf00d>)"}, {}, "expected a build"),
         ({"time_us": np.nan}, {}, "above 0"),
         ({"timer": "wall"}, {}, "'kernel' or 'event'"),
-        ({"case": "Indexer(kv_len=print())"}, {}, "literal values"),
+        ({"case": "Indexer(kv_len=print())", "case_json": None}, {}, "literal values"),
         ({}, {"soc": A3}, f"expected {A5}"),
         ({}, {"kv_len": 5}, "holds its lengths"),
         ({}, {"variants": pk.Variant("vendor", cores=2)}, "no tiling fields"),
@@ -175,6 +175,13 @@ def test_own_labels_and_a_table_saved_as_csv(tmp_path):
 def test_what_cannot_calibrate(change, options, reason):
     with pytest.raises(pk.ContractError, match=reason):
         pk.calibrate(board(QSFA[:2]).assign(**change), **options)
+
+
+def test_a_rows_case_comes_from_its_data_and_from_its_text_only_in_an_old_table():
+    results = board(QSFA)
+    expected = pk.calibrate(results)
+    assert pk.calibrate(results.assign(case=[f"row {row}" for row in results.index])) == expected
+    assert pk.calibrate(results.drop(columns="case_json")) == expected
 
 
 def test_a_real_profile_calibrates_once_its_lengths_are_given(shared):

@@ -44,10 +44,10 @@ def test_doctor_tells_a_torch_npu_that_cannot_load_from_none(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu", None)
     monkeypatch.delenv("ASCEND_HOME_PATH", raising=False)
     monkeypatch.setattr(software, "version_of", lambda name: "2.9.0")
-    found = line(doctor.examine(), "torch_npu")
-    assert "2.9.0 does not load" in found.found
-    assert "set_env.sh" in found.fix
-    assert "TORCH_DEVICE_BACKEND_AUTOLOAD=0" in found.fix
+    check = line(doctor.examine(), "torch_npu")
+    assert "2.9.0 does not load" in check.detail
+    assert "set_env.sh" in check.fix
+    assert "TORCH_DEVICE_BACKEND_AUTOLOAD=0" in check.fix
 
 
 def test_doctor_wants_triton_ascend_where_there_is_an_npu(monkeypatch, cann):
@@ -55,20 +55,20 @@ def test_doctor_wants_triton_ascend_where_there_is_an_npu(monkeypatch, cann):
     monkeypatch.setitem(sys.modules, "triton.backends.ascend", None)
     monkeypatch.setattr(doctor, "has_npu", lambda: True)
     checks = doctor.examine()
-    assert line(checks, "CANN").found == "8.5.0"
+    assert line(checks, "CANN").detail == "8.5.0"
     assert "triton-ascend" in line(checks, "Triton").fix
 
 
 @pytest.mark.parametrize(
-    ("chip", "failure", "found"),
+    ("chip", "failure", "detail"),
     [("", RuntimeError("aclInit\nmore"), "fails: aclInit"), ("Ascend310P3", None, "not supported")],
 )
-def test_doctor_blames_an_unusable_npu_and_not_its_operators(monkeypatch, chip, failure, found):
+def test_doctor_blames_an_unusable_npu_and_not_its_operators(monkeypatch, chip, failure, detail):
     monkeypatch.setattr(doctor, "_devices", lambda kind: [SimpleNamespace(name="npu:0", chip=chip)])
     monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=failure))
     check, usable = doctor._npus(Check("ok", "torch_npu", "2.9.0"))
     assert (check.state, usable) == ("missing", [])
-    assert check.found.endswith(found)
+    assert check.detail.endswith(detail)
 
 
 def test_a_check_prints_no_home_path():
@@ -123,7 +123,7 @@ def test_selftest_passes_the_built_in_variants_and_fails_a_wrong_one(monkeypatch
 @pytest.mark.parametrize(("timer_us", "agrees"), [(1, False), (900, True), (1e6, False)])
 def test_a_timer_in_the_wrong_unit_fails(monkeypatch, timer_us, agrees):
     row, ticks = {"status": "ok", "samples_us": [timer_us]}, iter(range(10))
-    monkeypatch.setattr(selftest, "_TIMED", pk.Polar(8, 8))
+    monkeypatch.setattr(selftest, "_long_case", lambda: pk.Polar(8, 8))
     monkeypatch.setattr(selftest, "sweep", lambda *_, **__: SimpleNamespace(iloc=[row]))
     monkeypatch.setattr(selftest, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1e3))
     assert (next(selftest._timer(find_device("cpu"), "wall")).state == "ok") == agrees

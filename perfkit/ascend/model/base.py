@@ -1,4 +1,4 @@
-"""What a plan holds, and the arithmetic that all of upstream's tilings share."""
+"""The fields of a plan, and the arithmetic that all of upstream's tilings share."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,22 +9,21 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from perfkit.ascend.model import display
+from perfkit.ascend.model.display import work_picture
 from perfkit.chips import Chip
 from perfkit.core.case import Case
 from perfkit.core.sizes import ceil_div
 from perfkit.core.tiling import build_tiling
 from perfkit.core.variant import Variant
+from perfkit.display import as_html, as_text
 from perfkit.errors import ContractError, Unavailable, is_among
 
 Counts = NDArray[np.int64]
-
 
 CORE_COUNTS = range(1, 2**15)
 SIZES = range(1, 2**31)
 ALIGNED_SIZES = range(16, 2**31, 16)
 SWITCH = (True, False)
-OTHER_BUILD = {"simt": "simd", "simd": "simt"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -33,14 +32,18 @@ class Plan:
 
     `fields` has upstream's tiling data, and `tiling` the fields that a variant may override, as used.
     `vendors_tiling` is the dataclass of those fields before any override.
-    `cores` has a row for each core of the chip, idle ones too, whose work is in the column `work_column`.
-    `buffers` has the bytes that a tile needs and those that the chip has.
+    `cores` has a row for each core of the chip, idle cores included. `work_column` names its column of work.
+    `buffers` has the bytes that a tile needs and the bytes that the chip has.
+    `other_builds` are upstream's other builds for this chip. `pipes_overlap` is False for a chain of kernels,
+    where one kernel's arithmetic cannot hide the next kernel's memory traffic.
     """
 
     case: Case
     variant: Variant
     chip: Chip
     build: str | None = None
+    other_builds: tuple[str, ...] = ()
+    pipes_overlap: bool = True
     block_dim: int
     tiling_key: int | tuple[int, ...] | None
     workspace_bytes: int
@@ -72,12 +75,14 @@ class Plan:
         return float(work.mean() / work.max()) if work.any() else 1.0
 
     def neighbours(self) -> list[Variant]:
-        """One step away: each switch flipped, sizes halved and doubled, half the cores, polar's other build.
+        """Return the variants that differ from this one by one step.
 
-        Each value is one that its field takes. Whether the chip has room for it is for its plan to say.
+        A step flips a switch, halves or doubles a size, halves the cores, or takes another build. Each value
+        is valid for its field, but may be too large for the chip. `pk.plan` checks that.
         """
         changes: list[dict[str, Any]] = []
-        for knob in dataclasses.fields(self.vendors_tiling) if self.tiling else ():
+        knobs = dataclasses.fields(self.vendors_tiling) if self.tiling else ()
+        for knob in knobs:
             value, choices = self.tiling[knob.name], knob.metadata["choices"]
             if isinstance(value, bool):
                 changes.append({knob.name: not value})
@@ -85,13 +90,12 @@ class Plan:
             sizes = [value // 2] if knob.name == "cores" else [value // 2, 2 * value]
             aligned = (size - size % choices.step for size in sizes)
             changes += [{knob.name: size} for size in aligned if size in choices]
-        found = [Variant("vendor", build=self.variant.build, **self.variant.tiling | own) for own in changes]
-        return found + (
-            [Variant("vendor", build=OTHER_BUILD[self.build])] if self.build in OTHER_BUILD else []
-        )
+        build, tiling = self.variant.build, self.variant.tiling
+        variants = [Variant("vendor", build=build, **tiling | change) for change in changes]
+        return variants + [Variant("vendor", build=other) for other in self.other_builds]
 
     def table(self) -> pd.Series:
-        """Everything but the work of each core."""
+        """Return everything except the work of each core."""
         launch = ("block_dim", "tiling_key", "workspace_bytes", "idle_cores")
         rows = {name: getattr(self, name) for name in launch} | {"balance": f"{self.balance:.0%}"}
         buffers = {name: f"{used:,} of {size:,} bytes" for name, (used, size) in self.buffers.items()}
@@ -99,15 +103,15 @@ class Plan:
 
     def __bytes__(self) -> bytes:
         if self.tiling_bytes is None:
-            reason = "its struct's layout is known only for polar's SIMT build and one-axis SIMD schedule"
+            reason = "perfkit does not know the layout of the tiling struct for this kernel and schedule"
             raise Unavailable("plan", "case", self.case, reason)
         return self.tiling_bytes
 
     def __repr__(self) -> str:
-        return display.as_text(self._heading(), self.table(), self.notes)
+        return as_text(self._heading(), self.table(), self.notes)
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._heading(), self.table(), self.notes, self.cores[self.work_column])
+        return as_html(self._heading(), self.table(), self.notes, work_picture(self.cores[self.work_column]))
 
     def _heading(self) -> str:
         kind = "What-if plan" if self.is_what_if else "Plan"
@@ -118,17 +122,22 @@ def round_up(count: Any, multiple: int) -> Any:
     return ceil_div(count, multiple) * multiple
 
 
-def overridden(vendors: Any, variant: Variant, op: str, chip: Chip, cores: int) -> Any:
-    """The vendor's tiling with the variant's what-if values, on a chip with this many cores."""
-    # The vendor's own value stands, even one that the field would refuse, as a tile cut to the cache is.
-    own = dataclasses.asdict(vendors)
+def require_at_most(case: Case, argument: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise ContractError("plan", argument, getattr(case, argument), f"expected at most {limit} {unit}")
+
+
+def overridden(default: Any, variant: Variant, op: str, chip: Chip, cores: int) -> Any:
+    """Return the vendor's `default` tiling with the variant's what-if values. The chip has `cores` cores."""
+    # The vendor's value is always accepted. A tile that it cut to the cache's length is not in the choices.
+    default_values = dataclasses.asdict(default)
     changed = {
         name: value
         for name, value in variant.tiling.items()
-        if not (name in own and is_among(value, [own[name]]))
+        if not (name in default_values and is_among(value, [default_values[name]]))
     }
-    build_tiling(type(vendors), Variant(variant.name, **changed), op)
-    tiling = dataclasses.replace(vendors, **changed)
+    build_tiling(type(default), Variant(variant.name, **changed), op)
+    tiling = dataclasses.replace(default, **changed)
     if tiling.cores > cores:
         raise ContractError(op, "cores", tiling.cores, f"expected at most the {cores} of {chip.label}")
     return tiling
@@ -137,34 +146,36 @@ def overridden(vendors: Any, variant: Variant, op: str, chip: Chip, cores: int) 
 def fitted_buffers(
     needs: Mapping[str, int], sized_by: tuple[str, ...], variant: Variant, chip: Chip, op: str
 ) -> dict[str, tuple[int, int]]:
-    """Bytes needed and available in each buffer. One that overflows is blamed on what was overridden."""
+    """Return the bytes needed and available in each buffer. An overflow's error names the override."""
     buffers = {name: (need, getattr(chip, f"{name.lower()}_bytes")) for name, need in needs.items()}
-    over = [
+    overflows = [
         f"{need} bytes of {name}, and {size} are available"
         for name, (need, size) in buffers.items()
         if need > size
     ]
-    if over:
-        blamed = {name: value for name, value in variant.tiling.items() if name in sized_by}
-        argument, value = next(iter(blamed.items()), ("soc", chip.label))
-        others = f"with {', '.join(f'{name}={size}' for name, size in blamed.items())}, " * (len(blamed) > 1)
-        raise ContractError(op, argument, value, f"{others}a tile on {chip.label} needs {'; '.join(over)}")
+    if overflows:
+        overrides = {name: value for name, value in variant.tiling.items() if name in sized_by}
+        argument, value = next(iter(overrides.items()), ("soc", chip.label))
+        reason = f"a tile on {chip.label} needs {'; '.join(overflows)}"
+        if len(overrides) > 1:
+            reason = f"with {', '.join(f'{name}={size}' for name, size in overrides.items())}, {reason}"
+        raise ContractError(op, argument, value, reason)
     return buffers
 
 
 def even_bounds(units: int, cores: int) -> Counts:
-    """Where each core's units start, and where the last one's end. The first cores take one more."""
-    places = np.arange(cores + 1)
-    return places * (units // cores) + np.minimum(places, units % cores)
+    """Return each core's first unit, and then the total. The first cores take one unit more than the rest."""
+    indices = np.arange(cores + 1)
+    return indices * (units // cores) + np.minimum(indices, units % cores)
 
 
-def greedy_bounds(units: int, cores: int, each: int) -> Counts:
-    """The same where each core takes `each` units until none is left."""
-    return np.minimum(np.arange(cores + 1) * each, units)
+def greedy_bounds(units: int, cores: int, units_per_core: int) -> Counts:
+    """Return bounds like `even_bounds`, where each core takes `units_per_core` until no unit is left."""
+    return np.minimum(np.arange(cores + 1) * units_per_core, units)
 
 
 class Shares:
-    """Rows that consist of consecutive units, dealt out to cores at `bounds`. No unit is ever listed."""
+    """Splits rows of consecutive units over cores at `bounds`, without making a list of the units."""
 
     def __init__(self, units_in_row: Counts, bounds: Counts) -> None:
         starts = np.append(0, units_in_row.cumsum())
@@ -172,13 +183,14 @@ class Shares:
         self._units_into_row = bounds - starts[self._row]
 
     def of(self, in_row: Counts, in_unit: Counts | int) -> Counts:
-        """Each core's part of an amount, of which a row's units take `in_unit` until it runs out."""
+        """Return each core's part of an amount. A row has `in_row`, and each of its units up to `in_unit`."""
         before = np.append(0, in_row.cumsum())[self._row]
-        whole, step = (np.append(np.broadcast_to(each, in_row.shape), 0) for each in (in_row, in_unit))
+        whole = np.append(in_row, 0)
+        step = np.append(np.broadcast_to(in_unit, in_row.shape), 0)
         return np.diff(before + np.minimum(self._units_into_row * step[self._row], whole[self._row]))
 
 
 def core_table(count: int, **columns: Counts) -> pd.DataFrame:
-    """A row for each of the chip's cores. Those beyond the columns' length have no work."""
-    padded = {name: np.append(own, np.zeros(count - len(own), np.int64)) for name, own in columns.items()}
+    """Return a table with a row for each of the chip's cores. Cores beyond a column's length have no work."""
+    padded = {name: np.append(work, np.zeros(count - len(work), np.int64)) for name, work in columns.items()}
     return pd.DataFrame({"core": np.arange(count), **padded})

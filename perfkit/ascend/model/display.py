@@ -1,26 +1,18 @@
-"""A plan or a prediction as text, and as a notebook's table with a picture of the work of each core."""
+"""A picture of the work of each core, for a plan's table in a notebook."""
 
 import base64
-from collections.abc import Sequence
 
 import pandas as pd
-
-from perfkit import display
-from perfkit.display import as_text
-
-__all__ = ["as_html", "as_text"]
 
 _WIDTH, _HEIGHT, _MARGIN = 440, 150, 22
 _BUSY, _IDLE = "#0072B2", "#D55E00"
 
 
-def as_html(heading: str, table: pd.Series, notes: Sequence[str], work: pd.Series | None = None) -> str:
-    return display.as_html(heading, table, notes, "" if work is None else _picture(work))
-
-
-def _picture(work: pd.Series) -> str:
-    """An image, since notebooks strip inline SVG from outputs that they do not trust."""
-    step, floor, most = (_WIDTH - 8) / len(work), _HEIGHT - _MARGIN, int(work.max())
+def work_picture(work: pd.Series) -> str:
+    """Return an `<img>` tag, because notebooks remove inline SVG from outputs that they do not trust."""
+    step = (_WIDTH - 8) / len(work)
+    floor = _HEIGHT - _MARGIN
+    most = int(work.max())
     caption = f"{str(work.name).replace('_', ' ')} per core: at most {most:,}"
     shapes = [f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>']
     for core, amount in enumerate(work):
@@ -34,8 +26,8 @@ def _picture(work: pd.Series) -> str:
         f'<text x="{_WIDTH - 4}" y="{_HEIGHT - 6}" text-anchor="end">core {len(work) - 1}</text>',
     ]
     if idle := int((work == 0).sum()):
-        place = f'x="{_WIDTH / 2}" y="{_HEIGHT - 6}" text-anchor="middle"'
-        shapes.append(f'<text {place} fill="{_IDLE}">{idle} without work</text>')
+        position = f'x="{_WIDTH / 2}" y="{_HEIGHT - 6}" text-anchor="middle"'
+        shapes.append(f'<text {position} fill="{_IDLE}">{idle} without work</text>')
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
         f'font-family="sans-serif" font-size="12">{"".join(shapes)}</svg>'

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import median
@@ -11,61 +10,50 @@ from typing import Any
 import pandas as pd
 
 from perfkit import chips
-from perfkit.ascend.model.costs import TIMERS
+from perfkit.ascend.model.costs import TIMERS, vendor_models, why_no_model
 from perfkit.ascend.model.fitting import Timing
-from perfkit.ascend.model.plan import PLANNERS, plan, vendor_variant
+from perfkit.ascend.model.plan import plan, vendor_variant
 from perfkit.chips import Chip
+from perfkit.core.case_data import case_data_of
 from perfkit.core.results import Status, provenance, require_columns
-from perfkit.core.text import case_from_text
-from perfkit.core.variant import Variant
-from perfkit.errors import ContractError, as_list, is_real, require_among
-from perfkit.operators.polar.case import Polar
-from perfkit.profiles.cases import GivenLengths, cases_of
+from perfkit.core.variant import BUILDS, Variant
+from perfkit.errors import ContractError, Refused, as_list, is_real, require_among
+from perfkit.profiles.cases import LAUNCH_COLUMNS, GivenLengths, case_of_row
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.summary import launches
 
 OP = "calibrate"
-_CASE_TYPES = {kind.__name__: kind for kind in PLANNERS}
-_KERNEL_TYPES = [op.kernel_type.lower() for kind in PLANNERS for op in kind.operators]
-# The default label of a vendor variant. A package of unknown build could be either of polar's.
-_VENDOR_LABEL = r"vendor(\((build='(?P<build>simd|simt)')?(, )?(?P<env>env=<\w+>)?\))?"
+# The default label of a vendor variant.
+_VENDOR_LABEL = rf"vendor(\((build='(?P<build>{'|'.join(BUILDS)})')?(, )?(?P<env>env=<\w+>)?\))?"
 
 
 def timings_of_results(
     results: pd.DataFrame, soc: str | Chip | None, variants: Iterable[Variant] | None
 ) -> list[Timing]:
+    """Return the median time of each case, vendor variant, chip and timer in a results table."""
     require_columns(
         OP, results, ("case", "variant", "status", "time_us", "origin", "device", "chip", "timer")
     )
-    known = {variant.label: variant for variant in variants or _vendor_variants(results["variant"].unique())}
-    is_vendors = results["variant"].isin(known)
-    is_modelled = results["case"].astype(str).str.startswith(tuple(f"{name}(" for name in _CASE_TYPES))
-    rows = results[is_vendors & is_modelled & (results["status"] == Status.OK)]
+    rows = _modelled_rows(results[results["status"] == Status.OK])
+    by_label = {variant.label: variant for variant in variants or _vendor_variants(rows["variant"].unique())}
+    rows = rows[rows["variant"].isin(by_label)]
     if rows.empty:
-        labels = list(results["variant"].unique())
-        reason = (
-            "expected timed rows of the variant 'vendor'; variants= names those with a label of their own"
-        )
-        raise ContractError(OP, "measurements", labels, reason)
+        reason = "expected timed rows of the variant 'vendor'; if you gave it another label, use variants="
+        raise ContractError(OP, "measurements", list(results["variant"].unique()), reason)
     off_chip = rows[(rows["origin"] == "predicted") | ~rows["device"].astype(str).str.startswith("npu")]
     if len(off_chip):
-        reason = "expected times measured on an NPU, since no others say how the chip behaves"
+        reason = "expected times measured on an NPU, since other times say nothing about the chip"
         raise ContractError(OP, "measurements", provenance(off_chip[["origin", "device"]]), reason)
-    if soc is not None and rows["chip"].nunique() > 1:
-        raise ContractError(OP, "soc", soc, f"expected None for rows of {', '.join(rows['chip'].unique())}")
-    named = chips.chip(soc, OP) if soc is not None else None
-    for own in chips.known_chips():
-        if named and named.name != own.name and (rows["chip"] == own.name).any():
-            raise ContractError(
-                OP, "soc", named.name, f"expected {own.name}, on which the rows were measured"
-            )
+    given_chip = None if soc is None else _checked_chip(soc, rows["chip"])
     times_us = defaultdict(list)
-    for row in rows.itertuples():
-        require_among(OP, "timer", row.timer, TIMERS)
-        times_us[row.case, row.variant, named or row.chip, row.timer].append(_checked_time(row.time_us))
+    for row in rows.to_dict("records"):
+        require_among(OP, "timer", row["timer"], TIMERS)
+        # The text keeps apart two cases that have equal sizes and were made from different tensors.
+        key = row["case"], case_data_of(row, OP).build(OP), row["variant"], row["chip"], row["timer"]
+        times_us[key].append(_checked_time(row["time_us"]))
     return [
-        Timing(plan(case_from_text(case, OP), known[label], chip), timer, median(own))
-        for (case, label, chip, timer), own in times_us.items()
+        Timing(plan(case, by_label[label], given_chip or chip), timer, median(repeats_us))
+        for (_, case, label, chip, timer), repeats_us in times_us.items()
     ]
 
 
@@ -76,47 +64,74 @@ def timings_of_profile(
     kv_len: GivenLengths,
     q_len: GivenLengths,
 ) -> list[Timing]:
+    """Return the median time of each modelled kernel and shape in a profile."""
     if soc is None:
-        raise ContractError(OP, "soc", soc, "expected the chip's full name, which a profile does not hold")
-    polar_variant, *others = variants or [Variant("vendor")]
+        raise ContractError(OP, "soc", soc, "expected the chip's full name, which a profile does not record")
+    given_variant, *others = variants or [Variant("vendor")]
     if others:
         raise ContractError(OP, "variants", others, "expected one variant, the build that the profile ran")
     kernels = launches(profile.kernels)
     if (kernels["origin"] != "profile").any():
         raise ContractError(OP, "measurements", profile, "expected a real capture, not a synthetic example")
-    kernels = kernels[kernels["type"].str.lower().isin(_KERNEL_TYPES) & (kernels["duration_us"] > 0)]
-    kernels, timings = kernels.dropna(subset=["input_shapes", "input_dtypes"]), []
-    for _, alike in kernels.groupby(["type", "input_shapes", "input_dtypes", "output_shapes"], dropna=False):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "A profile has no sequence lengths")
-            (case,) = cases_of(alike, kv_len, q_len)
-        if assumed := re.search(r"assumed (\w+)", case.name):
+    models = vendor_models()
+    types = [operator.kernel_type for case_type in models for operator in case_type.operators]
+    is_modelled = kernels["type"].str.lower().isin([name.lower() for name in types])
+    kernels = kernels[is_modelled & (kernels["duration_us"] > 0)]
+    kernels = kernels.dropna(subset=["input_shapes", "input_dtypes"])
+    timings = []
+    for _, rows in kernels.groupby(LAUNCH_COLUMNS, dropna=False):
+        case, assumed = case_of_row(rows.iloc[0], kv_len, q_len)
+        if assumed:
             reason = f"expected the real lengths of {case.name}, since a profile has only the padded shapes"
-            raise ContractError(OP, assumed[1], None, reason)
-        variant = polar_variant if isinstance(case, Polar) else "vendor"
-        timings.append(Timing(plan(case, variant, soc), "kernel", float(alike["duration_us"].median())))
+            raise ContractError(OP, assumed[0], None, reason)
+        variant = given_variant if models[type(case)].builds else "vendor"
+        timings.append(Timing(plan(case, variant, soc), "kernel", float(rows["duration_us"].median())))
     if not timings:
-        reason = "expected launches of polar, an indexer or sparse attention, with their shapes (Level1)"
+        reason = f"expected launches with their shapes (Level1), of any of {', '.join(types)}"
         raise ContractError(OP, "measurements", profile, reason)
     return timings
 
 
 def runnable_variants(variants: Any) -> list[Variant] | None:
+    """Return `calibrate`'s argument as a list of vendor variants without what-if values, or None."""
     if variants is None:
         return None
-    listed = [vendor_variant(variant, OP) for variant in as_list(variants)]
-    for variant in listed:
+    variants = [vendor_variant(variant, OP) for variant in as_list(variants)]
+    for variant in variants:
         if variant.tiling:
             raise ContractError(OP, "variants", variant, "expected no tiling fields: no board can run them")
-    return listed
+    return variants
+
+
+def _modelled_rows(rows: pd.DataFrame) -> pd.DataFrame:
+    """Leave out the rows of operators that have no model. Raises `Refused` if that is all of them."""
+    type_names = [case_data_of(row, OP).type_name for row in rows.to_dict("records")]
+    modelled_names = {case_type.__name__ for case_type in vendor_models()}
+    if type_names and modelled_names.isdisjoint(type_names):
+        raise Refused(OP, f"there is nothing to fit. {why_no_model(type_names[0])}")
+    return rows.loc[[name in modelled_names for name in type_names]]
+
+
+def _checked_chip(soc: str | Chip, row_chips: pd.Series) -> Chip:
+    """Return the chip that `soc` names, unless the rows say that they were measured on another."""
+    if row_chips.nunique() > 1:
+        raise ContractError(OP, "soc", soc, f"expected None for rows of {', '.join(row_chips.unique())}")
+    chip = chips.chip(soc, OP)
+    for other in chips.known_chips():
+        if other.name != chip.name and (row_chips == other.name).any():
+            reason = f"expected {other.name}, on which the rows were measured"
+            raise ContractError(OP, "soc", chip.name, reason)
+    return chip
 
 
 def _vendor_variants(labels: Iterable[object]) -> Iterator[Variant]:
-    for found in filter(None, (re.fullmatch(_VENDOR_LABEL, str(label)) for label in labels)):
-        if found["env"] and not found["build"]:
-            reason = "expected a build for an operator package of your own; name what to fit in variants="
-            raise ContractError(OP, "measurements", found[0], reason)
-        yield Variant("vendor", build=found["build"], label=found[0])
+    for label in map(str, labels):
+        if match := re.fullmatch(_VENDOR_LABEL, label):
+            # An operator package may hold any build.
+            if match["env"] and not match["build"]:
+                reason = "expected a build for an operator package of your own; name what to fit in variants="
+                raise ContractError(OP, "measurements", label, reason)
+            yield Variant("vendor", build=match["build"], label=label)
 
 
 def _checked_time(time_us: Any) -> float:

@@ -1,20 +1,23 @@
-"""Whether a tiling of perfkit's own kernels compiles for a chip and fits in its buffers, without the chip."""
+"""Whether a tiling of perfkit's Triton kernels compiles for a chip and fits in its buffers."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from perfkit import chips
 from perfkit.ascend.tools.compiler import Compiled, compile_launch, describe
-from perfkit.chips import Chip, chip
+from perfkit.chips import Chip
 from perfkit.core.case import Case
+from perfkit.core.kernel import Kernel
 from perfkit.core.registry import kernels_of
 from perfkit.core.tiling import require_fields
 from perfkit.core.variant import Variant, as_variant
 from perfkit.errors import ContractError, require_real
-from perfkit.kernels.triton.target import Step, Target, aiming_at
+from perfkit.kernels.triton.target import TRITON_DEVICES, Step, Target, aiming_at
 
 OP = "compile_check"
+# For callers that have only a name. `triton_kernels` gives the kernels themselves.
 TRITON_KERNELS = ("simd", "simt", "tiled")
 NO_SIZE_VERDICT = "The compiler gives no size verdict for a SIMT kernel."
 CAVEAT = "This is evidence, not a guarantee: your CANN has another compiler release, and nothing has run."
@@ -22,7 +25,7 @@ CAVEAT = "This is evidence, not a guarantee: your CANN has another compiler rele
 
 @dataclass(frozen=True, repr=False)
 class CompileCheck:
-    """The verdict, the tiling with its defaults filled in, and what the compiler said of each kernel."""
+    """The verdict, the tiling with its defaults filled in, and the compiler's result for each kernel."""
 
     variant: str
     soc: str
@@ -38,12 +41,13 @@ class CompileCheck:
 
     @property
     def needed_bytes(self) -> int | None:
-        """Of the buffer that overflowed, where the compiler says."""
-        return next((own.needed_bytes for own in self.kernels if own.reason), None)
+        """The bytes needed in the buffer that overflowed, if the compiler reports them."""
+        return next((kernel.needed_bytes for kernel in self.kernels if kernel.reason), None)
 
     @property
     def available_bytes(self) -> int | None:
-        return next((own.available_bytes for own in self.kernels if own.reason), None)
+        """The size of the buffer that overflowed, if the compiler reports it."""
+        return next((kernel.available_bytes for kernel in self.kernels if kernel.reason), None)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -55,9 +59,15 @@ class CompileCheck:
             lines = [f"{self.variant} compiles and fits on {self.soc}"]
         else:
             lines = [f"{self.variant} compiles on {self.soc}. {NO_SIZE_VERDICT}"]
-        lines += [", ".join(f"{name}={value}" for name, value in self.tiling.items())] if self.tiling else []
+        if self.tiling:
+            lines.append(", ".join(f"{name}={value}" for name, value in self.tiling.items()))
         lines += map(str, self.kernels or [self.reason])
         return "\n  ".join([*lines, CAVEAT] if self.ok else lines)
+
+
+def triton_kernels(case: Case | type[Case]) -> list[Kernel]:
+    """Return the kernels that `compile_check` accepts for a case: perfkit's Triton kernels."""
+    return [kernel for kernel in kernels_of(case) if kernel.built_in and kernel.devices == TRITON_DEVICES]
 
 
 def compile_check(
@@ -66,32 +76,41 @@ def compile_check(
     """Compile each kernel that `variant` would launch for `case` on `soc`, with Huawei's compiler.
 
     It needs `perfkit toolchain install` and no NPU, and allocates no input. Verdicts are cached on disk.
+
+    Args:
+        case: One case of a built-in operator.
+        variant: The name of one of perfkit's Triton kernels, or a `Variant` of it with tiling values.
+        soc: The chip's full name, or a `pk.Chip`.
+        timeout_s: The longest time that the compiler may take for one kernel.
     """
     if not isinstance(case, Case):
-        raise ContractError(OP, "case", case, "expected a case, such as pk.Polar(...)")
+        raise ContractError(OP, "case", case, "expected one case, such as an item of what pk.grid returns")
     require_real(OP, "timeout_s", timeout_s, 0)
-    variant, where = as_variant(variant, OP), chip(soc, OP)
-    built_in = [kernel for kernel in kernels_of(type(case), "npu") if kernel.built_in]
-    choices = {kernel.name: kernel for kernel in built_in if kernel.name in TRITON_KERNELS}
-    if variant.name not in choices:
-        reason = f"expected one of perfkit's Triton kernels; {case.op} has {', '.join(choices) or 'none'}"
+    variant = as_variant(variant, OP)
+    chip = chips.chip(soc, OP)
+    choices = {kernel.name: kernel for kernel in triton_kernels(case)}
+    if variant.function is not None or variant.name not in choices:
+        reason = (
+            "expected one of perfkit's Triton kernels, since the compile check does not apply to other "
+            f"functions; {case.op} has {', '.join(choices) or 'none'}"
+        )
         raise ContractError(OP, "variant", variant.name, reason)
     require_fields(choices[variant.name].fields(), variant, OP)
 
     steps: list[Step] = []
     try:
-        arguments = case.check_inputs(case.outline(), where.family.value, contents=False)
-        with aiming_at(Target(where.name, where.family, where.cube_cores, where.vector_cores, steps.append)):
+        arguments = case.check_inputs(case.outline(), chip.family.value, contents=False)
+        with aiming_at(Target(chip.name, chip.family, chip.cube_cores, chip.vector_cores, steps.append)):
             launch = choices[variant.name].launch(variant, case.op, arguments)
             launch.function(**arguments)
     except ContractError as error:
-        return CompileCheck(variant.label, where.name, str(error))
+        return CompileCheck(variant.label, chip.name, str(error))
     if not steps:
         reason = f"it launches no Triton kernel for {case!r}, so there is nothing to compile"
         raise ContractError(OP, "variant", variant.label, reason)
-    launches = dict.fromkeys(describe(step, where) for step in steps)
+    launches = dict.fromkeys(describe(step, chip) for step in steps)
     with ThreadPoolExecutor() as pool:
         kernels = tuple(pool.map(partial(compile_launch, timeout_s=timeout_s), launches))
     reason = "; ".join(str(kernel) for kernel in kernels if kernel.reason)
     size_checked = all(step.options.get("compile_mode") != "simt_only" for step in steps)
-    return CompileCheck(variant.label, where.name, reason, launch.tiling, kernels, size_checked)
+    return CompileCheck(variant.label, chip.name, reason, launch.tiling, kernels, size_checked)

@@ -41,31 +41,33 @@ class AttentionTiling:
 
 def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, arguments: Arguments) -> Plan:
     on_950 = chip.family is Family.ASCEND_950
-    head_tile, key_tile = (
-        (min(64, case.heads), 128) if on_950 else (case.heads, min(512, padded_keys(arguments)))
-    )
-    vendors = AttentionTiling(chip.cube_cores, head_tile, key_tile)
-    tiling = overridden(vendors, variant, case.op, chip, chip.cube_cores)
-    sharers = ceil_div(case.heads, tiling.head_tile)
-    if sharers > tiling.cores:
+    head_tile = min(64, case.heads) if on_950 else case.heads
+    key_tile = 128 if on_950 else min(512, padded_keys(arguments))
+    default = AttentionTiling(chip.cube_cores, head_tile, key_tile)
+    tiling = overridden(default, variant, case.op, chip, chip.cube_cores)
+    cores_per_token = ceil_div(case.heads, tiling.head_tile)
+    if cores_per_token > tiling.cores:
         argument = "head_tile" if "head_tile" in variant.tiling else "cores"
-        reason = f"a token's {case.heads} heads need {sharers} cores, and {tiling.cores} are available"
+        reason = (
+            f"{case.heads} heads need {cores_per_token} cores for a token, and {tiling.cores} are available"
+        )
         raise ContractError(case.op, argument, getattr(tiling, argument), reason)
-    buffers = fitted_buffers(_needs(tiling, on_950), ("key_tile", "head_tile"), variant, chip, case.op)
+    buffers = fitted_buffers(_buffer_bytes(tiling, on_950), ("key_tile", "head_tile"), variant, chip, case.op)
     gathers = bool(case.quant) or case.block_size <= 4
     vectorised = on_950 and _vectorises_addresses(case, arguments)
     if on_950:
+        workspace_bytes = 0
         # The quantised kernel gathers straight into L1, unless another core needs the same keys.
-        workspace = (
-            3 * tiling.key_tile * ROW_BYTES * (tiling.cores // sharers) * (sharers > 1 or not case.quant)
-        )
-        workspace += vectorised * 8 * case.topk * padded_tokens(arguments)
+        if cores_per_token > 1 or not case.quant:
+            workspace_bytes += 3 * tiling.key_tile * ROW_BYTES * (tiling.cores // cores_per_token)
+        if vectorised:
+            workspace_bytes += 8 * case.topk * padded_tokens(arguments)
     else:
-        workspace = tiling.cores * _core_workspace(case, tiling, arguments)
+        workspace_bytes = tiling.cores * _core_workspace_bytes(case, tiling, arguments)
     if tiling.kv_splits > 1:
         # Each split leaves a float32 output, a maximum and a sum for every head.
-        workspace += padded_tokens(arguments) * tiling.kv_splits * case.heads * (LATENT_DIM + 2) * 4
-    fields = {"template": "V" if gathers else "C", "cores_per_token": sharers}
+        workspace_bytes += padded_tokens(arguments) * tiling.kv_splits * case.heads * (LATENT_DIM + 2) * 4
+    fields = {"template": "V" if gathers else "C", "cores_per_token": cores_per_token}
     return Plan(
         case=case,
         variant=variant,
@@ -75,34 +77,35 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
             *(int(tiling.kv_splits > 1), *layout_key(case), int(gathers), int(case.heads > 64)),
             *([int(vectorised)] if case.quant else []),
         ),
-        workspace_bytes=int(workspace),
+        workspace_bytes=int(workspace_bytes),
         fields=asdict(tiling) | fields | {"padded_keys": padded_keys(arguments)},
         tiling=asdict(tiling),
-        vendors_tiling=vendors,
-        cores=_deal(case, tiling, sharers, chip),
+        vendors_tiling=default,
+        cores=_split_over_cores(case, tiling, cores_per_token, chip),
         work_column="keys",
         buffers=buffers,
     )
 
 
 def selected_keys(case: SparseAttention) -> Counts:
-    """How many keys each query token attends to, in order."""
+    """Return how many keys each query token attends to, in order."""
     if case.given:
         return np.array([count for counts, _ in case.given_counts for count in counts], np.int64)
     return np.minimum(query_tiles(case, 1)[1], min(case.topk * case.block_size, case.longest_kv_len))
 
 
-def _needs(tiling: AttentionTiling, on_950: bool) -> dict[str, int]:
-    """The least that a step holds at once. Each of a cube core's two vector cores takes half the heads."""
+def _buffer_bytes(tiling: AttentionTiling, on_950: bool) -> dict[str, int]:
+    """Return the least bytes that a step needs in each buffer. A vector core takes half of the heads."""
     heads, keys = tiling.head_tile, tiling.key_tile
-    probabilities, own_heads = 2 * heads * keys, ceil_div(heads, 2)
+    probabilities = 2 * heads * keys
+    vector_heads = ceil_div(heads, 2)
     if not on_950:
         # Keys and outputs pass through the workspace, so L1 takes the keys 128 at a time.
-        return {"L1": (heads + min(keys, 128)) * ROW_BYTES + probabilities, "UB": 4 * own_heads * keys}
+        return {"L1": (heads + min(keys, 128)) * ROW_BYTES + probabilities, "UB": 4 * vector_heads * keys}
     return {
         "L1": (heads + keys) * ROW_BYTES + probabilities,
         "L0C": 4 * heads * max(keys, LATENT_DIM),
-        "UB": 4 * own_heads * (keys + LATENT_DIM),
+        "UB": 4 * vector_heads * (keys + LATENT_DIM),
     }
 
 
@@ -113,8 +116,8 @@ def _vectorises_addresses(case: SparseAttention, arguments: Arguments) -> bool:
     return case.page_size.bit_count() == 1 and case.topk % 128 == 0 and needed_bytes <= ADDRESS_BUFFER_BYTES
 
 
-def _core_workspace(case: SparseAttention, tiling: AttentionTiling, arguments: Arguments) -> int:
-    """On A2/A3: scores, outputs, and four buffers of gathered keys."""
+def _core_workspace_bytes(case: SparseAttention, tiling: AttentionTiling, arguments: Arguments) -> int:
+    """Return one A2/A3 core's bytes for scores, outputs, and four buffers of gathered keys."""
     rows = round_up(min(case.heads * arguments["query"].shape[-3], 128), 16)
     scores = 12 * rows * round_up(tiling.key_tile, 32)
     gathered = 4 * max(512, tiling.key_tile) * ROW_BYTES
@@ -123,18 +126,22 @@ def _core_workspace(case: SparseAttention, tiling: AttentionTiling, arguments: A
     )
 
 
-def _deal(case: SparseAttention, tiling: AttentionTiling, sharers: int, chip: Chip) -> pd.DataFrame:
-    """Each core's work. The split counts tokens, however few keys each selects."""
-    keys, teams = selected_keys(case), tiling.cores // sharers
+def _split_over_cores(
+    case: SparseAttention, tiling: AttentionTiling, cores_per_token: int, chip: Chip
+) -> pd.DataFrame:
+    """Return each core's work. Upstream splits by tokens, and ignores how many keys a token selects."""
+    keys = selected_keys(case)
+    core_groups = tiling.cores // cores_per_token
     units = len(keys) * tiling.kv_splits
-    bounds = greedy_bounds(units, teams, ceil_div(units, teams))
-    shares, in_split = Shares(np.full_like(keys, tiling.kv_splits), bounds), ceil_div(keys, tiling.kv_splits)
-    steps = ceil_div(in_split, tiling.key_tile)
+    bounds = greedy_bounds(units, core_groups, ceil_div(units, core_groups))
+    shares = Shares(np.full_like(keys, tiling.kv_splits), bounds)
+    keys_per_split = ceil_div(keys, tiling.kv_splits)
+    steps = ceil_div(keys_per_split, tiling.key_tile)
     columns = {
         "units": np.diff(bounds),
         "steps": shares.of(steps * tiling.kv_splits, steps),
-        "keys": shares.of(keys, in_split),
+        "keys": shares.of(keys, keys_per_split),
     }
-    columns = {name: own.repeat(sharers) for name, own in columns.items()}
-    heads = np.tile(np.diff(greedy_bounds(case.heads, sharers, tiling.head_tile)), teams)
-    return core_table(chip.cube_cores, **columns, heads=heads * (columns["units"] > 0))
+    columns = {name: counts.repeat(cores_per_token) for name, counts in columns.items()}
+    heads = np.tile(np.diff(greedy_bounds(case.heads, cores_per_token, tiling.head_tile)), core_groups)
+    return core_table(chip.cube_cores, **columns, heads=np.where(columns["units"] > 0, heads, 0))

@@ -1,11 +1,23 @@
-"""Registers the indexer's variants."""
+"""Registers the indexer: its variants, its model, its profile rows and its examples."""
 
+from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.kernels.triton.target import TRITON_DEVICES
+from perfkit.operators.batch.examples import checked_cases, smallest_cases
 from perfkit.operators.indexer import cpu, triton_launch
 from perfkit.operators.indexer.case import Indexer
+from perfkit.operators.indexer.costs import MODEL
+from perfkit.operators.indexer.profile_rows import read_launch
 from perfkit.operators.indexer.reference import reference
 from perfkit.operators.indexer.vendor import vendor
+
+EXAMPLES = Examples(
+    smallest=smallest_cases(Indexer),
+    is_in_torch=False,
+    checked=checked_cases(Indexer),
+    other_tilings=[],
+    timed=[],
+)
 
 
 def register_operator() -> None:
@@ -19,4 +31,7 @@ def register_operator() -> None:
         triton_launch.Tiling,
         devices=TRITON_DEVICES,
         scratch_bytes=triton_launch.scratch_bytes,
+    )
+    register_built_in(
+        BuiltIn(case_type=Indexer, vendor_model=MODEL, read_launch=read_launch, examples=EXAMPLES)
     )

@@ -1,17 +1,24 @@
-"""Registers the pipeline's variants."""
+"""Registers the pipeline: its variants and its examples."""
 
+from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import find_kernel, kernels_of, register
 from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.pipeline.case import Pipeline, chain
 
+NO_MODEL = "it runs two kernels. Use its stages, which are its .indexer and .attention"
+EXAMPLES = Examples(
+    smallest=[], is_in_torch=False, checked=[Pipeline(kv_len=4096)], other_tilings=[], timed=[]
+)
+
 
 def register_operator() -> None:
     """Pair each of the indexer's variants with the attention variant of the same name.
 
-    Folders register in alphabetical order, so both stages are known by now.
+    Folders register in alphabetical order, so both stages are already registered.
     """
     for select in kernels_of(Indexer):
         attend = find_kernel(SparseAttention, select.name, select.devices[0], "pipeline")
         function = chain(select.at_default_tiling, attend.at_default_tiling)
         register(Pipeline, select.name, function, devices=select.devices)
+    register_built_in(BuiltIn(case_type=Pipeline, vendor_model=NO_MODEL, read_launch=None, examples=EXAMPLES))

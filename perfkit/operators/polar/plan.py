@@ -17,8 +17,10 @@ from perfkit.ascend.model.base import (
     fitted_buffers,
     greedy_bounds,
     overridden,
+    require_at_most,
 )
 from perfkit.chips import Chip, Family
+from perfkit.core.case import MAX_ELEMENTS
 from perfkit.core.rules import Arguments
 from perfkit.core.sizes import ceil_div
 from perfkit.core.tiling import knob, require_fields
@@ -28,9 +30,10 @@ from perfkit.operators.polar.broadcast import aligned_shapes, merged_shapes
 from perfkit.operators.polar.case import Polar
 from perfkit.operators.polar.contract import MAX_RANK, Shape, broadcast_shape
 
+BUILDS = ("simd", "simt")
 COMPOSITE_KERNELS = ("Sin", "Cos", "Mul", "Mul", "Complex")
 SIMD_WORKSPACE_BYTES = 16 * 2**20
-# A schedule's tiling key is its mode's place in this list.
+# A schedule's tiling key is the index of its mode in this list.
 MODES = (1, 2, 101, 102, 103, 104, 109, 201, 202)
 WIDE_ROW = 1024
 ELEMENT_BYTES = 8
@@ -50,40 +53,47 @@ class SimdTiling:
     reuse_trig: bool = knob(SWITCH, False)
 
 
+def require_plannable(case: Polar) -> None:
+    require_at_most(case, "abs", case.elements, MAX_ELEMENTS, "output elements")
+
+
 def plan_polar(case: Polar, variant: Variant, chip: Chip, _: Arguments) -> Plan:
     if chip.family is Family.A2_A3 and variant.build:
         reason = f"both builds are for Ascend 950; {chip.label} runs {', '.join(COMPOSITE_KERNELS)}"
         raise Unavailable(case.op, "build", variant.build, reason)
     build = "composite" if chip.family is Family.A2_A3 else variant.build or "simt"
-    # aclnnPolar returns before tiling if there is no element. One element serves to check the overrides.
+    # aclnnPolar returns before tiling if there is no element. We tile one element, to check the overrides.
     tiled = case if case.elements else Polar((1,), (1,))
     parts = {"composite": _composite, "simt": _simt, "simd": _simd}[build](tiled, variant, chip)
     if not case.elements:
         parts = {"block_dim": 0, "tiling_key": None, "workspace_bytes": 0, "fields": {}, "tiling": {}}
-        parts |= _split(chip, np.zeros(1, np.int64), np.zeros(1, np.int64))
+        parts |= _cores(chip, np.zeros(1, np.int64), np.zeros(1, np.int64))
         parts["notes"] = ("The output is empty, so no kernel is launched.",)
+    if build in BUILDS:
+        parts["other_builds"] = tuple(other for other in BUILDS if other != build)
     return Plan(case=case, variant=variant, chip=chip, build=build, work_column="elements", **parts)
 
 
 def _composite(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
     require_fields([], variant, case.op)
     bounds = even_bounds(case.elements, chip.vector_cores)
-    return _split(chip, bounds, bounds) | {
+    return _cores(chip, bounds, bounds) | {
         "block_dim": min(case.elements, chip.vector_cores),
         "tiling_key": None,
         "workspace_bytes": 0,
         "fields": {"kernels": COMPOSITE_KERNELS},
         "tiling": {},
+        "pipes_overlap": False,
         "notes": (
-            "This chip runs five general kernels. Their own tilings and the tensors between them are not "
+            "This chip runs five general kernels. Their tilings and the tensors between them are not "
             "reproduced: the even split is an assumption.",
         ),
     }
 
 
 def _simt(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
-    vendors = SimtTiling(chip.vector_cores)
-    tiling = overridden(vendors, variant, case.op, chip, chip.vector_cores)
+    default = SimtTiling(chip.vector_cores)
+    tiling = overridden(default, variant, case.op, chip, chip.vector_cores)
     abs, angle = (merged_shapes if tiling.merge_axes else aligned_shapes)(case.abs, case.angle)
     shape = broadcast_shape(abs, angle)
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -100,13 +110,13 @@ def _simt(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
         "yStride": [*strides, *[0] * unused],
     }
     bounds = even_bounds(case.elements, tiling.cores)
-    return _split(chip, bounds, bounds) | {
+    return _cores(chip, bounds, bounds) | {
         "block_dim": min(case.elements, tiling.cores),
         "tiling_key": 0,
         "workspace_bytes": 0,
         "fields": fields,
         "tiling": asdict(tiling),
-        "vendors_tiling": vendors,
+        "vendors_tiling": default,
         "tiling_bytes": np.hstack(list(fields.values())).astype("<i8").tobytes(),
     }
 
@@ -114,17 +124,17 @@ def _simt(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
 def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
     abs, angle = merged_shapes(case.abs, case.angle)
     dims = broadcast_shape(abs, angle)
-    wide = dims[-1] >= WIDE_ROW and any(1 in own[:-1] and own[-1] > 1 for own in (abs, angle))
+    is_wide = dims[-1] >= WIDE_ROW and any(1 in shape[:-1] and shape[-1] > 1 for shape in (abs, angle))
     # Two inputs and the output are double-buffered. Broadcasting inside UB takes one more for each input.
-    bytes_per_element = (8 if wide else 6) * ELEMENT_BYTES
+    bytes_per_element = (8 if is_wide else 6) * ELEMENT_BYTES
     cores = overridden(SimdTiling(chip.vector_cores), variant, case.op, chip, chip.vector_cores).cores
     tile = max(64, chip.ub_bytes // bytes_per_element // 64 * 64)
     if len(dims) == 1 and case.elements < cores * max(tile, 128):
         tile = max(128, case.elements // cores // 64 * 64)
-    vendors = SimdTiling(chip.vector_cores, tile)
-    tiling = overridden(vendors, variant, case.op, chip, chip.vector_cores)
+    default = SimdTiling(chip.vector_cores, tile)
+    tiling = overridden(default, variant, case.op, chip, chip.vector_cores)
     buffers = fitted_buffers({"UB": tiling.tile * bytes_per_element}, ("tile",), variant, chip, case.op)
-    parts = _one_axis(case, tiling, chip) if len(dims) == 1 else _several_axes(dims, wide, tiling, chip)
+    parts = _one_axis(case, tiling, chip) if len(dims) == 1 else _several_axes(dims, is_wide, tiling, chip)
     axes = {"dims": list(dims), "absStride": _strides(abs), "angleStride": _strides(angle)}
     return parts | {
         "block_dim": parts["fields"]["blockNum"],
@@ -132,7 +142,7 @@ def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
         "workspace_bytes": SIMD_WORKSPACE_BYTES,
         "fields": axes | parts["fields"],
         "tiling": asdict(tiling),
-        "vendors_tiling": vendors,
+        "vendors_tiling": default,
         "buffers": buffers,
         "notes": ("The number of buffers, and so the tile, is derived; no upstream test asserts it.",),
     }
@@ -144,21 +154,22 @@ def _one_axis(case: Polar, tiling: SimdTiling, chip: Chip) -> dict[str, Any]:
     fields = {"dimLen": case.elements, "tileNum": tiling.tile, "blockNum": ceil_div(tiles, per_core)}
     fields["scalarFlag"] = (math.prod(case.abs) == 1) + 2 * (math.prod(case.angle) == 1)
     bounds = greedy_bounds(tiles, tiling.cores, per_core)
-    return _split(chip, bounds, np.minimum(bounds * tiling.tile, case.elements)) | {
+    return _cores(chip, bounds, np.minimum(bounds * tiling.tile, case.elements)) | {
         "fields": {"schedule": "one-dimensional", "mode": 202, **fields},
         "tiling_bytes": struct.pack("<qihh", *fields.values()),
     }
 
 
-def _several_axes(dims: Shape, wide: bool, tiling: SimdTiling, chip: Chip) -> dict[str, Any]:
+def _several_axes(dims: Shape, is_wide: bool, tiling: SimdTiling, chip: Chip) -> dict[str, Any]:
     axis = max((axis for axis in range(len(dims)) if math.prod(dims[axis:]) > tiling.tile), default=0)
-    inner, rank = math.prod(dims[axis + 1 :]), len(dims) - axis
+    inner = math.prod(dims[axis + 1 :])
+    rank = len(dims) - axis
     former = tiling.tile // inner
     outer = ceil_div(dims[axis], former)
     tiles = outer * math.prod(dims[:axis])
     per_core = ceil_div(tiles, tiling.cores)
     blocks = ceil_div(tiles, per_core)
-    if wide:
+    if is_wide:
         schedule, mode = "broadcast inside UB", 100 + rank if rank <= 4 else 109
     else:
         schedule, mode = ("NDDMA", 1) if rank <= 5 else ("NDDMA with an outer loop", 2)
@@ -167,11 +178,11 @@ def _several_axes(dims: Shape, wide: bool, tiling: SimdTiling, chip: Chip) -> di
     fields |= {"blockNum": blocks, "blockTail": tiles - (blocks - 1) * per_core}
     bounds = greedy_bounds(tiles, tiling.cores, per_core)
     starts = (bounds // outer * dims[axis] + bounds % outer * former) * inner
-    return _split(chip, bounds, starts) | {"fields": fields}
+    return _cores(chip, bounds, starts) | {"fields": fields}
 
 
-def _split(chip: Chip, units: Counts, elements: Counts) -> dict[str, Any]:
-    """The core table, from where each core's units and elements start and the last one's end."""
+def _cores(chip: Chip, units: Counts, elements: Counts) -> dict[str, Any]:
+    """Return the core table, from the cores' bounds in units and in elements."""
     starts = np.pad(elements, (0, chip.vector_cores + 1 - len(elements)), "edge")
     columns = {"units": np.diff(units), "start": starts[:-1], "elements": np.diff(starts)}
     return {"cores": core_table(chip.vector_cores, **columns)}

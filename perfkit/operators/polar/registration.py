@@ -1,11 +1,28 @@
-"""Registers polar's variants."""
+"""Registers polar: its variants, its model, its profile rows and its examples."""
 
+from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
+from perfkit.core.variant import Variant
 from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.operators.polar import cpu_simd, cpu_simt, triton_launch
 from perfkit.operators.polar.case import Polar
+from perfkit.operators.polar.costs import MODEL
+from perfkit.operators.polar.profile_rows import read_launch
 from perfkit.operators.polar.reference import reference
 from perfkit.operators.polar.vendor import require_build, vendor
+
+EXAMPLES = Examples(
+    smallest=[Polar((8,), (8,))],
+    is_in_torch=True,
+    checked=[
+        Polar((100_003,), (100_003,)),
+        Polar((255, 1), (255, 257), preallocate=True),
+        Polar((64, 8, 64), (64, 1, 64)),
+        Polar((2, 1, 3, 1, 4, 1, 5, 1), (2, 2, 1, 3, 1, 4, 1, 5)),
+    ],
+    other_tilings=[Variant("simd", reuse_trig=True), Variant("simt", merge_axes=True)],
+    timed=[(Polar((2**24,), (2**24,), preallocate=True), "simd")],
+)
 
 
 def register_operator() -> None:
@@ -17,3 +34,6 @@ def register_operator() -> None:
         )
     for simt, devices in ((cpu_simt, ["cpu"]), (triton_launch, TRITON_DEVICES)):
         register(Polar, "simt", simt.simt, simt.SimtTiling, devices=devices)
+    register_built_in(
+        BuiltIn(case_type=Polar, vendor_model=MODEL, read_launch=read_launch, examples=EXAMPLES)
+    )
