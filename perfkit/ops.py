@@ -3,9 +3,10 @@
 Each checks its contract, picks a kernel for the tensors' device, and calls it. All take three more
 arguments:
 
-- `variant`: which implementation runs. An NPU defaults to the vendor's, and other devices to perfkit's own.
+- `variant`: which implementation runs. The default is the vendor's on an NPU, and perfkit's elsewhere.
   A variant with an `env` is refused, since it needs a new process.
-- `soc`: the chip whose rules apply. Unset, that is the tensors' NPU; off an NPU, either family may accept.
+- `soc`: the chip whose rules apply. The default is the tensors' NPU. On other devices, a call then has to
+  meet the rules of at least one chip family.
 - `check_contents`: also check lengths, block tables and indices, which synchronises a device.
 
 They are for inference: results carry no gradient.

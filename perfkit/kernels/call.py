@@ -22,20 +22,20 @@ def call_operator(
 ) -> Any:
     arguments = operator.check(arguments, soc, check_contents)
     device_kind = arguments[operator.required[0]].device.type
-    chosen = as_variant(
-        _default_variant(case_type, device_kind) if variant is None else variant, operator.name
-    )
-    if chosen.env:
+    if variant is None:
+        variant = _default_variant(case_type, device_kind)
+    variant = as_variant(variant, operator.name)
+    if variant.env:
         reason = (
             "pk.ops runs in this process, so it cannot apply an env. Use pk.sweep or pk.profile_kernel, or "
-            f"export the variables before Python starts and pass {chosen.name!r} with no env or build"
+            f"export the variables before Python starts and pass {variant.name!r} with no env or build"
         )
-        raise ContractError(operator.name, "variant", chosen, reason)
-    kernel = kernel_for(case_type, chosen, device_kind, operator.name)
-    # Autocast would drop the kernels' float32 products to 16 bits. Leaving it costs time, so check first.
-    is_casting = torch.amp.is_autocast_available(device_kind) and torch.is_autocast_enabled(device_kind)
-    with torch.no_grad(), torch.autocast(device_kind, enabled=False) if is_casting else nullcontext():
-        return kernel.launch(chosen, operator.name, arguments).function(**arguments)
+        raise ContractError(operator.name, "variant", variant, reason)
+    kernel = kernel_for(case_type, variant, device_kind, operator.name)
+    # Autocast would run the float32 products in 16 bits. Switching it off costs time, so check first.
+    is_autocast_on = torch.amp.is_autocast_available(device_kind) and torch.is_autocast_enabled(device_kind)
+    with torch.no_grad(), torch.autocast(device_kind, enabled=False) if is_autocast_on else nullcontext():
+        return kernel.launch(variant, operator.name, arguments).function(**arguments)
 
 
 def _default_variant(case_type: type[Case], device_kind: str) -> str:

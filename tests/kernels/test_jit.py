@@ -11,6 +11,7 @@ import pytest
 
 import perfkit
 from perfkit.kernels.cpu import floats, jit
+from perfkit.operators.attention import cpu_gather as attention_gather
 from perfkit.operators.batch import cpu_gather as gather
 from perfkit.operators.polar import cpu_simd as polar_simd
 from perfkit.operators.polar import cpu_trig as trig
@@ -63,7 +64,7 @@ def test_a_kernel_runs_with_no_folder_to_cache_in(run, tmp_path):
 @pytest.mark.parametrize(
     ("kernel", "owner", "name", "value"),
     [
-        (gather._unpack, gather, "SCALE_GROUP", 64),
+        (attention_gather._unpack, attention_gather, "SCALE_GROUP", 64),
         (polar_simd._run_tiles, trig, "_SINE", (np.float32(0),) * 3),
         (polar_simd._run_tiles, floats.fma, "_defn", gather._prefetch._defn),
         (polar_simd._run_tiles, trig.rotate, "targetoptions", {"fastmath": True}),

@@ -12,7 +12,7 @@ from perfkit.profiles.traces import OWN_PREFIX
 CORE_COUNTS = range(1, numba.config.NUMBA_NUM_THREADS + 1)
 
 # Numba's fallback thread pool aborts the process if two threads enter it together.
-_ONE_AT_A_TIME = threading.RLock()
+_POOL_LOCK = threading.RLock()
 
 
 def default_cores() -> int:
@@ -21,19 +21,19 @@ def default_cores() -> int:
 
 @contextmanager
 def using_cores(cores: int) -> Iterator[None]:
-    """Limit both libraries, and give the caller's settings back afterwards."""
-    with _ONE_AT_A_TIME:
-        # Torch's is read first: starting Numba's pool changes it when they share an OpenMP runtime.
-        before = torch.get_num_threads(), numba.get_num_threads()
+    """Limit Numba and PyTorch to `cores` threads, and restore the caller's settings afterwards."""
+    with _POOL_LOCK:
+        # Read torch's count first: starting Numba's pool changes it when they share an OpenMP runtime.
+        saved_counts = torch.get_num_threads(), numba.get_num_threads()
         _set_threads(cores, cores)
         try:
             yield
         finally:
-            _set_threads(*before)
+            _set_threads(*saved_counts)
 
 
 def traced(name: str) -> AbstractContextManager[object]:
-    """Show a Numba kernel in a capture, since torch's profiler sees only torch's own operators."""
+    """Add a Numba kernel to a capture, since torch's profiler records only torch's operators."""
     is_profiling = torch.autograd._profiler_enabled()
     return torch.profiler.record_function(OWN_PREFIX + name) if is_profiling else nullcontext()
 

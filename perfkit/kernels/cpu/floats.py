@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 
 @intrinsic
 def fma(context: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c` with one rounding, which a compiler flag would only permit and not promise."""
+    """Compute `a * b + c` with one rounding. A compiler flag would allow this, but not guarantee it."""
     signature = types.float32(types.float32, types.float32, types.float32)
     return signature, lambda context, builder, signature, operands: builder.fma(*operands)
 
@@ -32,7 +32,7 @@ def widen_bfloat16(bits: int) -> Any:
 @njit(inline="always")
 def widen_float16(bits: int) -> Any:
     shifted = np.uint32((bits & 0x7FFF) << 13)
-    # The product rebases the exponent, and normalises a subnormal on the way.
+    # The product corrects the exponent's bias, and also normalises a subnormal number.
     finite = bits_of(from_bits(shifted) * np.float32(2.0**112))
     magnitude = np.uint32(shifted | 0x7F800000) if shifted >= 0x0F800000 else finite
     return from_bits(magnitude | np.uint32((bits & 0x8000) << 16))

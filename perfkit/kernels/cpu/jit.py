@@ -1,4 +1,4 @@
-"""Numba's `njit`, with a disk cache that follows everything that a kernel uses.
+"""Numba's `njit`, with a disk cache that notices an edit of anything that a kernel uses.
 
 `njit(cache=True)` notices an edit only in the kernel's own file, and raises if no folder can be written.
 """
@@ -17,7 +17,7 @@ _FIRST_DIGESTS: dict[FunctionType, str] = {}
 
 
 def cached_njit(**options: Any) -> Callable[[Any], Any]:
-    """Like `njit(cache=True, **options)`. With no folder to write in, each process compiles the kernel."""
+    """Work like `njit(cache=True, **options)`. If no folder can be written, compile in each process."""
 
     def decorate(function: Any) -> Any:
         kernel = njit(**options)(function)
@@ -29,7 +29,7 @@ def cached_njit(**options: Any) -> Callable[[Any], Any]:
 
 
 class _DigestCache(FunctionCache):
-    """Names its files after the code in memory, so processes with different code never share a file."""
+    """Has a hash of the loaded code in its file names, so that different code never shares a file."""
 
     def __init__(self, function: FunctionType, options: dict[str, Any]) -> None:
         super().__init__(function)
@@ -61,9 +61,9 @@ def _digest(function: FunctionType, callers: tuple[FunctionType, ...]) -> str:
         if hasattr(value, "_defn"):  # An intrinsic.
             return describe(value._defn)
         if isinstance(value, FunctionType):
-            return _digest(value, (*callers, function)) if _is_ours(value.__module__) else value.__name__
+            return _digest(value, (*callers, function)) if _in_perfkit(value.__module__) else value.__name__
         if isinstance(value, ModuleType):
-            return describe(_values(vars(value), names)) if _is_ours(value.__name__) else value.__name__
+            return describe(_values(vars(value), names)) if _in_perfkit(value.__name__) else value.__name__
         if isinstance(value, CodeType):
             return _hash(value.co_code.hex(), describe((value.co_consts, value.co_names, value.co_varnames)))
         if isinstance(value, np.ndarray | np.generic):
@@ -72,7 +72,8 @@ def _digest(function: FunctionType, callers: tuple[FunctionType, ...]) -> str:
 
     cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
     digest = describe((function.__code__, function.__defaults__, cells, _values(function.__globals__, names)))
-    # After a reload, Numba still links what it compiled before. A new process must not load such a mix.
+    # After a reload, Numba still links code that it compiled earlier. The first digest is included so that
+    # a new process does not load such a mix of old and new code.
     return _hash(_FIRST_DIGESTS.setdefault(function, digest), digest)
 
 
@@ -87,7 +88,7 @@ def _values(namespace: dict[str, Any], names: list[str]) -> tuple[Any, ...]:
     return tuple(namespace[name] for name in names if name in namespace)
 
 
-def _is_ours(module: str) -> bool:
+def _in_perfkit(module: str) -> bool:
     return module.partition(".")[0] == "perfkit"
 
 

@@ -23,7 +23,7 @@ INSTALL_TRITON = {
 
 
 class Step(NamedTuple):
-    """One launch of a Triton function. `kernel` is its full name, so only a run imports Triton."""
+    """One launch of a Triton function. `kernel` is its full name, so Triton is imported only to run it."""
 
     kernel: str
     programs: int
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    """What tiling depends on, and what becomes of a step: it runs, or the compile check records it."""
+    """The device properties that tiling depends on. `run` launches a step, or records it for a check."""
 
     name: str
     family: Family | None
@@ -47,56 +47,60 @@ class Target:
     run: Callable[[Step], Any]
     shared_bytes: int = 0
     has_fp8: bool = False
-    """triton-ascend 3.2.0 and GPUs before sm_89 lack the dtype, and the kernels then decode its bytes."""
+    """triton-ascend 3.2.0 and GPUs before sm_89 have no fp8 dtype. The kernels then decode its bytes."""
 
     @property
     def is_npu(self) -> bool:
         return self.family is not None
 
     def vector_programs(self, cube_programs: int) -> int:
-        """The programs that fill the vector cores which come with so many cube cores."""
+        """Return how many programs fill the vector cores that belong to `cube_programs` cube cores."""
         return min(self.vector_cores, cube_programs * self.vector_cores // self.cube_cores)
 
     @classmethod
     def of_gpu(cls, properties: Any, run: Callable[[Step], Any]) -> "Target":
-        count, shared_bytes = properties.multi_processor_count, properties.shared_memory_per_block_optin
+        sms = properties.multi_processor_count
+        shared_bytes = properties.shared_memory_per_block_optin
         has_fp8 = (properties.major, properties.minor) >= (8, 9)
-        return cls(properties.name, None, count, VECTOR_PROGRAMS_PER_SM * count, run, shared_bytes, has_fp8)
+        return cls(properties.name, None, sms, VECTOR_PROGRAMS_PER_SM * sms, run, shared_bytes, has_fp8)
 
 
-_AIMED_AT: ContextVar[Target | None] = ContextVar("target", default=None)
+_TARGET_OVERRIDE: ContextVar[Target | None] = ContextVar("target", default=None)
 
 
 @contextmanager
 def aiming_at(target: Target) -> Iterator[None]:
     """Tile and launch for this target, whatever device the tensors are on."""
-    token = _AIMED_AT.set(target)
+    token = _TARGET_OVERRIDE.set(target)
     try:
         yield
     finally:
-        _AIMED_AT.reset(token)
+        _TARGET_OVERRIDE.reset(token)
 
 
 def target_of(tensor: torch.Tensor) -> Target:
-    return _AIMED_AT.get() or _attached(tensor.device.type, tensor.device.index)
+    return _TARGET_OVERRIDE.get() or _device_target(tensor.device.type, tensor.device.index)
 
 
 def why_no_triton(device_kind: str) -> str:
-    """Both distributions install as `triton`, so only a backend tells them apart."""
+    """Return why Triton cannot run on this kind of device, or "" if it can."""
+    # Triton and triton-ascend both install as `triton`, so only the backend shows which is installed.
     backend = "ascend" if device_kind == "npu" else "nvidia"
     try:
         importlib.import_module(f"triton.backends.{backend}")
     except ImportError as error:
-        return f"Triton's {backend} backend does not load ({error})"
+        return f"Triton's {backend} backend cannot be imported ({error})"
     return ""
 
 
 @cache
-def _attached(kind: str, index: int) -> Target:
+def _device_target(kind: str, index: int) -> Target:
     if reason := why_no_triton(kind):
-        raise Unavailable("Triton kernel", "device", f"{kind}:{index}", f"{reason}: {INSTALL_TRITON[kind]}")
+        reason += f". To fix it: {INSTALL_TRITON[kind]}"
+        raise Unavailable("Triton kernel", "device", f"{kind}:{index}", reason)
     backend = getattr(torch, kind)
-    properties, run = backend.get_device_properties(index), partial(_launch, backend, index)
+    properties = backend.get_device_properties(index)
+    run = partial(_launch, backend, index)
     if kind == "cuda":
         return Target.of_gpu(properties, run)
     name = properties.name

@@ -1,4 +1,4 @@
-"""What the Triton tilings share: the program count, and each backend's own launch options."""
+"""What the Triton tilings share: the program count, and each backend's launch options."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,28 +18,28 @@ def powers_of_two(least: int, most: int) -> tuple[int, ...]:
 
 
 def padded(size: int) -> int:
-    """The next power of two, which every axis of a Triton tile must be."""
+    """Round up to a power of two, as Triton requires for every axis of a tile."""
     return 1 << (size - 1).bit_length()
 
 
 @dataclass(frozen=True)
 class SimdOptions:
-    """An NPU has `multibuffer`, and a GPU `warps`. Each refuses the other's."""
+    """`multibuffer` is only for an NPU, and `warps` is only for a GPU."""
 
     cores: int = knob(PROGRAM_COUNTS)
     multibuffer: bool = knob((False, True))
     warps: int = knob(powers_of_two(1, 32))
 
     def filled(self, op: str, target: Target, on_npu: dict[str, Any], on_gpu: dict[str, Any]) -> Self:
-        """With this target's defaults for the unset fields. A field that has none there is refused."""
+        """Set the unset fields to this target's defaults. Refuse a field that the target does not have."""
         defaults = on_npu if target.is_npu else on_gpu
         for name in (on_npu | on_gpu).keys() - defaults.keys():
             if (value := getattr(self, name)) is not None:
-                reason = f"{target.name} cannot honour it: it is for {'CUDA' if target.is_npu else 'an NPU'}"
+                other_kind = "CUDA" if target.is_npu else "an NPU"
+                reason = f"it is only for {other_kind}, and this device is {target.name}"
                 raise Unavailable(op, name, value, reason)
-        return replace(
-            self, **{name: value for name, value in defaults.items() if getattr(self, name) is None}
-        )
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return replace(self, **unset)
 
     def options(self, target: Target) -> dict[str, Any]:
         # The default mode and warp count differ between triton-ascend releases, so both are always passed.
@@ -50,7 +50,7 @@ class SimdOptions:
 
 @dataclass(frozen=True)
 class CubeOptions(SimdOptions):
-    """On a GPU, `stages` tiles of keys are in flight at once."""
+    """`stages` is only for a GPU. It is the number of key tiles in the software pipeline."""
 
     stages: int = knob(range(1, 9))
 

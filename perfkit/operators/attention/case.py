@@ -12,9 +12,10 @@ from typing_extensions import Self
 
 from perfkit.core.checker import Checker
 from perfkit.core.rules import Arguments
+from perfkit.core.sizes import ceil_div
 from perfkit.operators.attention.checker import AttentionChecker
 from perfkit.operators.attention.contract import ABSORBED_MLA, ATTENTION, QUANT_ATTENTION, QUANT_ATTRIBUTES
-from perfkit.operators.attention.hard import hard_values
+from perfkit.operators.attention.hard import hard_attention_values
 from perfkit.operators.attention.reference import NAMES, AttentionCall
 from perfkit.operators.batch.case import BatchCase
 from perfkit.operators.batch.layout import Batch
@@ -22,12 +23,12 @@ from perfkit.operators.batch.quant import LATENT_DIM, PACKED_BYTES, ROPE_DIM, ST
 
 KEY_DIM = LATENT_DIM + ROPE_DIM
 FLOPS_PER_HEAD_AND_KEY = 2 * (KEY_DIM + LATENT_DIM)
-# DeepSeek-V3.2's, before its YaRN correction. The value has no effect on speed.
+# DeepSeek-V3.2's softmax scale, before its YaRN correction. The value has no effect on speed.
 SCALE = 192**-0.5
 
 
 class Selected(NamedTuple):
-    """What the queries of `requests` alike requests select, for each of them."""
+    """Selected-key counts for one request. `requests` is how many requests have these counts."""
 
     pairs: int
     distinct_keys: int
@@ -36,10 +37,22 @@ class Selected(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SparseAttention(BatchCase):
-    """SparseFlashAttention, or its quantised form.
+    """A case of SparseFlashAttention, or of its quantised form.
 
-    `selection` sets the locality of the indices: `random`, the most `recent` keys, or one random choice
-    `shared` by a request's queries. Each of the `topk` entries stands for `block_size` keys.
+    Args:
+        kv_len: The keys of each request, its queries included. A tuple gives one length for each request.
+        q_len: The query tokens of each request, in the same way.
+        batch: The number of requests. A tuple of lengths also sets it.
+        heads: The number of query heads.
+        topk, block_size: The entries in a row of `sparse_indices`, and the keys that one entry selects.
+        selection: `"random"` keys, the most `"recent"`, or a random set `"shared"` by a request's queries.
+        dtype: `"bfloat16"` or `"float16"`.
+        quant: `"int8"`, `"fp8"` or `"hifloat8"` selects the quantised operator.
+        causal: True is `sparse_mode=3`, and False is `sparse_mode=0`.
+        layout_query, layout_kv: `"TND"` or `"BSND"`. Keys have the query's layout, or are paged: `"PA_BSND"`.
+        page_size: The keys in one page.
+        name: The case's name in tables.
+        given: Your tensors. Only `Case.from_inputs` sets it.
     """
 
     operators = (ATTENTION, QUANT_ATTENTION)
@@ -71,13 +84,14 @@ class SparseAttention(BatchCase):
 
     @property
     def flops(self) -> int:
-        """Both products, over the selected keys."""
-        return self.heads * FLOPS_PER_HEAD_AND_KEY * sum(own.pairs * own.requests for own in self.selected)
+        """The FLOPs of both matrix products, over the selected keys."""
+        pairs = sum(group.pairs * group.requests for group in self.selected)
+        return self.heads * FLOPS_PER_HEAD_AND_KEY * pairs
 
     @property
     def bytes(self) -> int:
-        """A key counts once, however many queries select it."""
-        keys = sum(own.distinct_keys * own.requests for own in self.selected)
+        """The bytes read and written. A key counts once, even if several queries select it."""
+        keys = sum(group.distinct_keys * group.requests for group in self.selected)
         per_query = 2 * self.heads * (KEY_DIM + LATENT_DIM) + 4 * self.topk
         return self.query_tokens * per_query + keys * self.cache_bytes_per_token
 
@@ -86,98 +100,103 @@ class SparseAttention(BatchCase):
         rows, slots = math.prod(self.query_dims), math.prod(self.key_dims)
         row_bytes = 2 * self.heads * KEY_DIM
         stored = self._stored_bytes(slots * self.cache_bytes_per_token + rows * (row_bytes + 4 * self.topk))
-        making = slots * (2 * KEY_DIM if self.quant else 0) + rows * (row_bytes + 64 * KEY_DIM)
+        temporary = slots * (2 * KEY_DIM if self.quant else 0) + rows * (row_bytes + 64 * KEY_DIM)
         selected = min(self.topk * self.block_size, self.longest_kv_len)
         reference = 16 * selected * (KEY_DIM + 2 * self.heads) + 4 * self._checked_rows() * row_bytes
         # A result, its copy on the host, and an earlier result for each set of inputs.
-        return stored + making + reference + 4 * rows * row_bytes
+        return stored + temporary + reference + 4 * rows * row_bytes
 
     @property
     def selected(self) -> list[Selected]:
-        """Given indices are counted. Generated ones are taken to overlap as little as `selection` allows."""
+        """The selected-key counts: exact for given indices, else with the least possible overlap."""
         if self.given:
             return [Selected(sum(counts), distinct, 1) for counts, distinct in self.given_counts]
-        most, kinds = self.topk * self.block_size, []
+        max_keys = self.topk * self.block_size
+        groups = []
         for (q_len, kv_len), count in self.length_pairs.items():
-            pairs = self.seen_pairs(q_len, kv_len, most)
-            # Queries that choose alike differ only by the keys that the mask uncovers.
-            reach = kv_len if self.selection == "random" else most + self.causal * max(0, q_len - 1)
-            kinds.append(Selected(pairs, min(pairs, kv_len, reach), count))
-        return kinds
+            pairs = self.seen_pairs(q_len, kv_len, max_keys)
+            distinct = min(pairs, kv_len)
+            if self.selection != "random":
+                # The queries select the same keys, but with a mask each later query sees one new key.
+                new_keys = max(0, q_len - 1) if self.causal else 0
+                distinct = min(distinct, max_keys + new_keys)
+            groups.append(Selected(pairs, distinct, count))
+        return groups
 
     @cached_property
     def given_counts(self) -> list[tuple[list[int], int]]:
         """For each request of `from_inputs`: how many keys each query selects, and how many are distinct."""
         assert self.given
-        call, found = AttentionCall(self.given.arguments), []
+        call = AttentionCall(self.given.arguments)
+        by_request = []
         for request in call.batch.requests:
-            counts, is_selected = [], np.zeros(request.kv_len, bool)
+            counts = []
+            is_selected = np.zeros(request.kv_len, bool)
             for row in request.rows:
                 positions = call.selected(request, row).numpy()
                 is_selected[positions] = True
                 counts.append(len(positions))
-            found.append((counts, int(is_selected.sum())))
-        return found
+            by_request.append((counts, int(is_selected.sum())))
+        return by_request
 
     def _outline(self) -> dict[str, Any]:
-        dtype, queries, keys = getattr(torch, self.dtype), (*self.query_dims, self.heads), (*self.key_dims, 1)
+        dtype = getattr(torch, self.dtype)
+        queries, keys = (*self.query_dims, self.heads), (*self.key_dims, 1)
         arguments = self._layout_outline(NAMES) | self._attributes()
         arguments["query"] = self._blank(dtype, *queries, KEY_DIM if self.quant else LATENT_DIM)
         if self.quant:
             key = self._blank(STORAGE[self.quant], *keys, PACKED_BYTES)
         else:
-            key, arguments["key_rope"] = (
-                self._blank(dtype, *keys, width) for width in (LATENT_DIM, ROPE_DIM)
-            )
+            key = self._blank(dtype, *keys, LATENT_DIM)
+            arguments["key_rope"] = self._blank(dtype, *keys, ROPE_DIM)
             arguments["query_rope"] = self._blank(dtype, *queries, ROPE_DIM)
         indices = self._blank(torch.int32, *self.query_dims, 1, self.topk)
         return arguments | {"key": key, "value": key, "sparse_indices": indices}
 
     def _attributes(self) -> dict[str, Any]:
         attributes: dict[str, Any] = {"scale_value": SCALE, "attention_mode": ABSORBED_MLA}
-        attributes |= {"sparse_block_size": self.block_size} | (QUANT_ATTRIBUTES if self.quant else {})
-        declared = dict.fromkeys(("key_dtype", "value_dtype"), self.quant)
-        return attributes | (declared if self.quant == "hifloat8" else {})
+        attributes["sparse_block_size"] = self.block_size
+        if self.quant:
+            attributes |= QUANT_ATTRIBUTES
+        if self.quant == "hifloat8":
+            attributes |= {"key_dtype": "hifloat8", "value_dtype": "hifloat8"}
+        return attributes
 
     def make_inputs(self, generator: torch.Generator) -> dict[str, Any]:
-        query, query_rope, key, key_rope = (
-            self._random(generator, *dims, width)
-            for dims in ((*self.query_dims, self.heads), (*self.key_dims, 1))
-            for width in (LATENT_DIM, ROPE_DIM)
-        )
+        query = self._random(generator, *self.query_dims, self.heads, LATENT_DIM)
+        query_rope = self._random(generator, *self.query_dims, self.heads, ROPE_DIM)
+        key = self._random(generator, *self.key_dims, 1, LATENT_DIM)
+        key_rope = self._random(generator, *self.key_dims, 1, ROPE_DIM)
         arguments: dict[str, Any]
         if self.quant:
             key = pack_kv(key, key_rope, self.quant)
             arguments = {"query": torch.cat([query, query_rope], -1)}
         else:
             arguments = {"query": query, "query_rope": query_rope, "key_rope": key_rope}
-        arguments |= {
-            "key": key,
-            "value": key,
-            **self._attributes(),
-            **self._layout_arguments(NAMES, generator),
-        }
+        arguments |= {"key": key, "value": key} | self._attributes()
+        arguments |= self._layout_arguments(NAMES, generator)
         rng = np.random.default_rng(generator.initial_seed())
         return arguments | {"sparse_indices": self._indices(Batch(arguments, NAMES), rng)}
 
     def _indices(self, batch: Batch, rng: np.random.Generator) -> Tensor:
         indices = np.full((batch.row_count, self.topk), -1, np.int32)
         for request in batch.requests:
-            favourites = rng.permutation(-(-request.kv_len // self.block_size) * (self.selection == "shared"))
+            if self.selection == "shared":
+                shared_order = rng.permutation(ceil_div(request.kv_len, self.block_size))
             for row in request.seeing_rows:
-                blocks = -(-request.visible(row) // self.block_size)
+                blocks = ceil_div(request.visible(row), self.block_size)
                 count = min(self.topk, blocks)
                 if self.selection == "random":
                     indices[row, :count] = rng.choice(blocks, count, replace=False)
                 elif self.selection == "recent":
                     indices[row, :count] = np.arange(blocks - count, blocks)
                 else:
-                    indices[row, :count] = favourites[favourites < blocks][:count]
+                    indices[row, :count] = shared_order[shared_order < blocks][:count]
         return torch.from_numpy(indices).view(*batch.query_dims, 1, self.topk)
 
     def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
         pages = self._hard_pages(inputs, NAMES, generator)
-        return pages | hard_values({**inputs, **pages}, generator)
+        return pages | hard_attention_values({**inputs, **pages}, generator)
 
     def checker(self, inputs: Arguments) -> Checker:
         return AttentionChecker(AttentionCall(inputs), self._sample_size())

@@ -14,7 +14,7 @@ from perfkit.operators.batch.checker import RowChecker
 from perfkit.operators.batch.quant import LATENT_DIM
 
 STATISTICS_TOLERANCE = 1e-4
-# The largest error among fewer heads than this is too much a matter of luck to set a limit.
+# A limit needs the errors of at least this many heads. With fewer, the largest error varies too much.
 PLAIN_HEADS = 256
 # A head's limit comes from the heads whose logits are at most this many times as large as its own.
 SIMILAR_LOGITS = 4
@@ -22,11 +22,12 @@ _HEADS_AT_ONCE = 1024
 
 
 class AttentionChecker(RowChecker):
-    """The error is a fraction of the largest magnitude in that head's output."""
+    """Checks attention. The error is a fraction of the largest magnitude in that head's output."""
 
     def __init__(self, call: AttentionCall, sample_size: int) -> None:
         super().__init__(call.batch, sample_size)
-        self.outputs, self._call = call.outputs, call
+        self.outputs = call.outputs
+        self._call = call
         self._limits = torch.finfo(call.query.dtype)
         self._rows_at_once = max(1, _HEADS_AT_ONCE // call.heads)
         self._expected: dict[int, Attended] = {}
@@ -46,24 +47,25 @@ class AttentionChecker(RowChecker):
 
     def scan(self, result: Sequence[Tensor]) -> Tensor:
         batch = self._batch
-        # Nothing defines the TND rows after the last prefix sum.
-        defined = batch.requests[-1].rows.stop if batch.layout_query == "TND" else batch.row_count
-        without_keys = [row for row in range(defined) if row not in self._request_of]
+        # The output is undefined in the TND rows after the last prefix sum.
+        defined_rows = batch.requests[-1].rows.stop if batch.layout_query == "TND" else batch.row_count
+        without_keys = [row for row in range(defined_rows) if row not in self._request_of]
         is_suspect = torch.zeros(batch.row_count, dtype=torch.bool)
         for tensor, output in zip(result, self.outputs, strict=False):
             smallest, largest = _magnitudes(tensor, self._rows_at_once)
-            for (place,) in (largest[without_keys] != 0).nonzero()[:1].tolist():
-                row = without_keys[place]
+            not_zero = (largest[without_keys] != 0).nonzero()
+            if len(not_zero):
+                row = without_keys[int(not_zero[0])]
                 raise Mismatch(f"{output.name}[row {row}]: expected 0 in a row that sees no key")
-            # Memory that was never written holds zeros, NaN, or values of another size altogether.
-            usual = largest[list(self.sample)].nan_to_num(0, 0, 0).max() if self.sample else 0
-            is_suspect |= (smallest == 0) | ~(largest <= 4 * usual)
+            # Memory that was never written holds zeros, NaN, or values of a very different size.
+            typical = largest[list(self.sample)].nan_to_num(0, 0, 0).max() if self.sample else 0
+            is_suspect |= (smallest == 0) | ~(largest <= 4 * typical)
         return is_suspect
 
     def distances(self, result: Sequence[Tensor], earlier: Sequence[Tensor]) -> Tensor:
         distances = torch.zeros(self._batch.row_count, dtype=torch.float32)
         for tensor, earlier_tensor in zip(result, earlier, strict=True):
-            parts = (each.split(self._rows_at_once) for each in (distances, tensor, earlier_tensor))
+            parts = (whole.split(self._rows_at_once) for whole in (distances, tensor, earlier_tensor))
             for distance, now, before in zip(*parts, strict=True):
                 change = (now - before).abs_().amax(2).float() / before.abs().amax(2)
                 torch.maximum(distance, change.nan_to_num(0).amax(1), out=distance)
@@ -71,19 +73,19 @@ class AttentionChecker(RowChecker):
 
     def check_row(self, row: int, result: Sequence[Tensor]) -> float:
         expected = self._expected_of(row)
-        # One step for rounding the output, and one for rounding the probabilities, as the vendor does.
+        # Allow one eps for rounding the output, and one for rounding the probabilities, as the vendor does.
         limits = 2 * self._limits.eps, STATISTICS_TOLERANCE, STATISTICS_TOLERANCE
         scales = self._scales(expected)
         errors = [
             self.judge(
-                f"{self.outputs[place].name}[row {row}]",
+                f"{self.outputs[output].name}[row {row}]",
                 tensor[row],
-                expected[place].view(self._call.heads, -1),
-                scales[place],
-                limits[place],
-                partial(self._twice_plain_error, row, place),
+                expected[output].view(self._call.heads, -1),
+                scales[output],
+                limits[output],
+                partial(self._twice_plain_error, row, output),
             )
-            for place, tensor in enumerate(result)
+            for output, tensor in enumerate(result)
         ]
         return errors[0]
 
@@ -96,7 +98,7 @@ class AttentionChecker(RowChecker):
         return expected
 
     def _scales(self, expected: Attended) -> list[Tensor]:
-        """Return what the errors of the output, the max and the sum are fractions of, as columns."""
+        """Return the divisors for the errors of the output, the max and the sum, as columns."""
         peak = expected.out.abs().nan_to_num_(0, 0, 0).amax(1).clamp(min=self._limits.tiny)
         # A logit's rounding error grows with its size, and passes through exp into the sum.
         logit_scale = expected.max.abs().clamp(min=1)
@@ -119,29 +121,31 @@ class AttentionChecker(RowChecker):
             errors = torch.zeros(4, self._call.heads, dtype=torch.float32)
             errors[-1] = scales[1][:, 0].nan_to_num(1)
             for plain in self._plain_results(row):
-                for place, scale in enumerate(scales):
-                    error = (plain[place] - expected[place]).view(len(scale), -1).abs() / scale
-                    # Where the plain implementation overflows, it excuses nothing.
-                    errors[place] = errors[place].maximum(error.nan_to_num(0, 0, 0).amax(1))
+                for output, scale in enumerate(scales):
+                    error = (plain[output] - expected[output]).view(len(scale), -1).abs() / scale
+                    # An overflow in the plain implementation must not widen the limit.
+                    errors[output] = errors[output].maximum(error.nan_to_num(0, 0, 0).amax(1))
             self._plain_errors[row] = errors
         return self._plain_errors[row]
 
     def _plain_results(self, row: int) -> list[Attended]:
         """Attend as plain PyTorch does, rounding each step to the query's dtype.
 
-        It scales the logits in one trial and the query in the next. With few heads there are more trials, on
-        shifted grids, which give other rounding errors.
+        It scales the logits in one trial and the query in the next. With few heads there are more trials.
+        They multiply the values by `shift` before rounding, which gives other rounding errors.
         """
-        call, request = self._call, self._request_of[row]
+        call = self._call
+        request = self._request_of[row]
         query, keys = call.queries(row), call.keys(request, call.selected(request, row))
         trials = max(2, ceil_div(PLAIN_HEADS, len(self.sample) * call.heads))
         results = []
         for trial in range(trials):
             rounded = partial(_rounded, dtype=call.query.dtype, shift=2 ** (-(trial // 2) * 2 / trials))
-            left = rounded(call.scale * query) if trial % 2 else query
+            scales_query = trial % 2 == 1
+            left = rounded(call.scale * query) if scales_query else query
             latent = rounded(left[:, :LATENT_DIM] @ keys[:, :LATENT_DIM].T)
             dots = rounded(latent + rounded(left[:, LATENT_DIM:] @ keys[:, LATENT_DIM:].T))
-            logits = dots if trial % 2 else rounded(call.scale * dots)
+            logits = dots if scales_query else rounded(call.scale * dots)
             results.append(Attended(*map(rounded, call.weigh(logits, keys))))
         return results
 

@@ -9,7 +9,7 @@ from perfkit.core.rules import Arguments, Operator, Rules
 from perfkit.core.tensors import same_view
 from perfkit.errors import is_real
 from perfkit.operators.attention.reference import NAMES, AttentionCall
-from perfkit.operators.batch.contract import LayoutRules
+from perfkit.operators.batch.contract import LayoutRules, check_declared_dtype
 from perfkit.operators.batch.layout import WINDOW_ARGUMENTS
 from perfkit.operators.batch.quant import (
     HALF_DTYPES,
@@ -18,7 +18,6 @@ from perfkit.operators.batch.quant import (
     QUANT_OF,
     ROPE_DIM,
     SCALE_GROUP,
-    check_declared_dtype,
 )
 
 ABSORBED_MLA = 2
@@ -32,8 +31,8 @@ QUANT_ATTRIBUTES = {
 _POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
-def _plain(rules: Rules) -> None:
-    layout = _single_arguments(rules)
+def _check_16_bit(rules: Rules) -> None:
+    layout = _check_each_argument(rules)
     dtype = rules.tensor("query").dtype
     rules.dtype("key", (dtype,))
     rules.dtype("value", (dtype,))
@@ -52,17 +51,17 @@ def _plain(rules: Rules) -> None:
         reason = "expected False for the key layout PA_BSND, got True"
         rules.rule_out("return_softmax_lse", True, {Family.A2_A3: reason})
 
-    _agreement(rules, layout)
+    _check_combinations(rules, layout)
     rules.shape("value", rules.shape_of("key"))
     rules.shape("query_rope", (*rules.shape_of("query")[:-1], ROPE_DIM))
     rules.shape("key_rope", (*rules.shape_of("key")[:-1], ROPE_DIM))
     if rules.check_contents:
-        _contents(rules, layout)
-        _value_is_key(rules)
+        _check_contents(rules, layout)
+        _check_value_is_key(rules)
 
 
-def _quantised(rules: Rules) -> None:
-    layout = _single_arguments(rules)
+def _check_quantised(rules: Rules) -> None:
+    layout = _check_each_argument(rules)
     rules.dtype("key", (torch.int8,), on_950=QUANT_OF)
     dtype = rules.tensor("key").dtype
     rules.dtype("value", (dtype,))
@@ -82,12 +81,12 @@ def _quantised(rules: Rules) -> None:
     if dtype == torch.uint8:
         rules.size("sparse_indices", -1, "hifloat8's top-k of", (2048,))
 
-    _agreement(rules, layout)
+    _check_combinations(rules, layout)
     if rules.check_contents:
-        _contents(rules, layout)
+        _check_contents(rules, layout)
 
 
-def _single_arguments(rules: Rules) -> LayoutRules:
+def _check_each_argument(rules: Rules) -> LayoutRules:
     layout = LayoutRules(rules, NAMES)
     layout.ranks()
     rules.dtype("query", HALF_DTYPES)
@@ -101,7 +100,7 @@ def _single_arguments(rules: Rules) -> LayoutRules:
     return layout
 
 
-def _agreement(rules: Rules, layout: LayoutRules) -> None:
+def _check_combinations(rules: Rules, layout: LayoutRules) -> None:
     rules.attribute("attention_mode", (ABSORBED_MLA,))
     layout.key_heads()
     layout.page_size()
@@ -120,22 +119,22 @@ def _agreement(rules: Rules, layout: LayoutRules) -> None:
     layout.strides("key")
 
 
-def _contents(rules: Rules, layout: LayoutRules) -> None:
+def _check_contents(rules: Rules, layout: LayoutRules) -> None:
     layout.contents()
     if rules.tensor("sparse_indices").min() >= -1:
         return
-    # Padding may hold anything, so only an entry that would be read is at fault.
+    # Padding may hold any value, so only the entries that would be read are checked.
     call = AttentionCall(rules.arguments)
     for request, row in call.batch.seeing_rows():
         entries = call.entries(request, row)
-        for entry in entries[entries < 0][:1].tolist():
-            if entry != -1:
-                reason = f"expected a position, or -1 to end the row, got {entry} in query row {row}"
-                rules.fail("sparse_indices", entry, reason)
+        negative = entries[entries < 0]
+        if len(negative) and (entry := int(negative[0])) != -1:
+            reason = f"expected a position, or -1 to end the row, got {entry} in query row {row}"
+            rules.fail("sparse_indices", entry, reason)
 
 
-def _value_is_key(rules: Rules) -> None:
-    """Implementations disagree on whether they read `value`, so a different one has no defined result."""
+def _check_value_is_key(rules: Rules) -> None:
+    """Refuse a `value` that differs from `key`, since only some implementations read `value`."""
     key, value = rules.tensor("key").view(torch.int16), rules.tensor("value").view(torch.int16)
     if same_view(key, value) or torch.equal(key, value):
         return
@@ -143,10 +142,11 @@ def _value_is_key(rules: Rules) -> None:
     differs = call.batch.by_page((key != value).any(-1))
     for request, row in call.batch.seeing_rows():
         positions = call.selected(request, row)
-        for position in positions[differs[call.batch.locate(request, positions)]][:1].tolist():
+        differing = positions[differs[call.batch.locate(request, positions)]]
+        if len(differing):
             reason = (
                 "expected the key tensor, since absorbed MLA takes its values from it, "
-                f"got other values at position {position} of request {request.number}"
+                f"got other values at position {int(differing[0])} of request {request.number}"
             )
             rules.fail("value", rules.shape_of("value"), reason)
 
@@ -157,7 +157,7 @@ ATTENTION = Operator(
     "sparse_flash_attention",
     ("query", "key", "value", "sparse_indices", "scale_value"),
     {**_DEFAULTS, "query_rope": None, "key_rope": None, "return_softmax_lse": False},
-    _plain,
+    _check_16_bit,
     WINDOW_ARGUMENTS,
 )
 QUANT_ATTENTION = Operator(
@@ -168,7 +168,7 @@ QUANT_ATTENTION = Operator(
         **dict.fromkeys(("key_dequant_scale", "value_dequant_scale", "key_dtype", "value_dtype")),
         **{name: QUANT_ATTRIBUTES[name] for name in ("quant_scale_repo_mode", "tile_size", "rope_head_dim")},
     },
-    _quantised,
+    _check_quantised,
     WINDOW_ARGUMENTS,
 )
 

@@ -1,6 +1,5 @@
 """Tiled sparse attention: gather a tile of selected keys, then online softmax."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -11,9 +10,9 @@ from perfkit.core.rules import Arguments
 from perfkit.core.tiling import knob
 from perfkit.kernels.cpu.cores import CORE_COUNTS, default_cores, using_cores
 from perfkit.kernels.products import dot_rows
+from perfkit.operators.attention.cpu_gather import KeyReader, key_reader
 from perfkit.operators.attention.reference import AttentionCall
 from perfkit.operators.attention.softmax import Partial, merge
-from perfkit.operators.batch.cpu_gather import attention_key_reader
 from perfkit.operators.batch.layout import Request
 
 _KEY_TILE = 2048
@@ -39,7 +38,7 @@ class AttentionTiling:
 def tiled(*, tiling: AttentionTiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
     with using_cores(tiling.cores):
         call = AttentionCall(arguments)
-        read = attention_key_reader(call, tiling.key_tile)
+        read = key_reader(call, tiling.key_tile)
         result = call.blank(call.batch.row_count)
         head_tiles = [
             slice(start, start + tiling.head_tile) for start in range(0, call.heads, tiling.head_tile)
@@ -51,25 +50,21 @@ def tiled(*, tiling: AttentionTiling, **arguments: Any) -> Tensor | tuple[Tensor
             parts = [
                 _attend(queries, request, split, read, tiling.key_tile) for split in splits if len(split)
             ]
-            for heads, own_parts in zip(head_tiles, zip(*parts, *sinks, strict=True), strict=False):
-                attended = reduce(Partial.merged, own_parts).finished()
+            for heads, head_parts in zip(head_tiles, zip(*parts, *sinks, strict=True), strict=False):
+                attended = reduce(Partial.merged, head_parts).finished()
                 result.out[row, heads], result.max[row, heads], result.sum[row, heads] = attended
         return call.result(result)
 
 
 def _attend(
-    queries: tuple[Tensor, ...],
-    request: Request,
-    positions: Tensor,
-    read: Callable[[Request, Tensor], Tensor],
-    key_tile: int,
+    queries: tuple[Tensor, ...], request: Request, positions: Tensor, read: KeyReader, key_tile: int
 ) -> list[Any]:
-    """One part for each tile of heads. A tile of keys is gathered once and serves them all."""
+    """Return a `Partial` for each tile of heads. Each tile of keys is gathered once for all of them."""
     parts: list[Any] = [None] * len(queries)
     for tile in positions.split(key_tile):
         keys = read(request, tile)
         parts = [
-            merge(part, Partial.over(dot_rows(own, keys), keys))
-            for part, own in zip(parts, queries, strict=True)
+            merge(part, Partial.over(dot_rows(query, keys), keys))
+            for part, query in zip(parts, queries, strict=True)
         ]
     return parts

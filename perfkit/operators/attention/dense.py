@@ -1,6 +1,5 @@
-"""Attention that scores every visible key and masks the unselected ones: what sparsity has to beat."""
+"""The baseline for sparse attention: it scores every visible key, and masks the unselected ones."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,9 +7,9 @@ from torch import Tensor
 
 from perfkit.kernels.products import dot_rows
 from perfkit.operators.attention.case import FLOPS_PER_HEAD_AND_KEY, SparseAttention
+from perfkit.operators.attention.cpu_gather import KeyReader, key_reader
 from perfkit.operators.attention.reference import Attended, AttentionCall
 from perfkit.operators.attention.softmax import Partial, merge
-from perfkit.operators.batch.cpu_gather import attention_key_reader
 from perfkit.operators.batch.layout import Request
 
 HEAD_ROWS = 512
@@ -19,15 +18,15 @@ KEY_TILE = 2048
 
 def dense(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
     call = AttentionCall(arguments)
-    # A slow reader would flatter the sparse kernel, so both use the same one.
-    read = attention_key_reader(call, KEY_TILE) if call.key.is_cpu else call.keys
+    # The sparse kernel uses the same reader, so that the comparison is fair.
+    read = key_reader(call, KEY_TILE) if call.key.is_cpu else call.keys
     result = call.blank(call.batch.row_count)
-    step = max(1, HEAD_ROWS // call.heads)
+    rows_at_once = max(1, HEAD_ROWS // call.heads)
     for request in call.batch.requests:
-        for start in range(0, len(request.seeing_rows), step):
-            rows = request.seeing_rows[start : start + step]
-            for whole, part in zip(result, _attend(call, request, rows, read), strict=True):
-                whole[rows.start : rows.stop] = part.unflatten(0, (len(rows), call.heads))
+        for start in range(0, len(request.seeing_rows), rows_at_once):
+            rows = request.seeing_rows[start : start + rows_at_once]
+            for output, part in zip(result, _attend(call, request, rows, read), strict=True):
+                output[rows.start : rows.stop] = part.unflatten(0, (len(rows), call.heads))
     return call.result(result)
 
 
@@ -39,15 +38,14 @@ def dense_scratch_bytes(case: SparseAttention, tiling: None) -> int:
     return 12 * max(1, HEAD_ROWS // case.heads) * case.longest_kv_len
 
 
-def _attend(
-    call: AttentionCall, request: Request, rows: range, read: Callable[[Request, Tensor], Tensor]
-) -> Attended:
+def _attend(call: AttentionCall, request: Request, rows: range, read: KeyReader) -> Attended:
     visible = request.visible(rows[-1])
     counts = torch.zeros(len(rows), visible, dtype=torch.float32, device=call.key.device)
-    for own_counts, row in zip(counts, rows, strict=True):
+    for row_counts, row in zip(counts, rows, strict=True):
         selected = call.selected(request, row)
-        own_counts.index_add_(0, selected, own_counts.new_ones(len(selected)))
-    mask, has_repeats = torch.where(counts > 0, 0, -torch.inf)[:, None], bool(counts.max() > 1)
+        row_counts.index_add_(0, selected, row_counts.new_ones(len(selected)))
+    mask = torch.where(counts > 0, 0, -torch.inf)[:, None]
+    has_repeats = bool(counts.max() > 1)
     queries = call.queries(slice(rows.start, rows.stop)).flatten(0, 1) * call.scale
     total = None if call.sinks is None else Partial.of_sinks(call.sinks.repeat(len(rows)))
     for start in range(0, visible, KEY_TILE):

@@ -1,4 +1,4 @@
-"""Attention's hard inputs: rows that list hidden keys and end in -1, and very large logits."""
+"""Attention's hard inputs: index rows that list masked keys and end in -1, and very large logits."""
 
 import math
 from typing import Any
@@ -14,21 +14,23 @@ from perfkit.operators.attention.reference import NAMES, AttentionCall
 from perfkit.operators.batch.layout import Batch, Request
 from perfkit.operators.batch.quant import LATENT_DIM, QUANT_OF, ROPE_DIM, SCALE_GROUP, pack_kv
 
-# How many different keys there are. A prime, so that no page size repeats with it.
+# The number of different keys. It is prime, so that the keys do not repeat with any page size.
 _POOL_KEYS = 2039
-# The last two rope values of a key. One is the same in all keys, so a query can shift all its logits at
-# once. The other is one of a few levels, so a query can make large logits that are equal or far apart.
-_COMMON, _COMMON_VALUE = -1, 4.0
-_LEVEL, _LEVELS, _LOGIT_PER_LEVEL = -2, 5, 70.0
-# Logits far beyond exp's range of 88. They are also far apart, so that rounding cannot change the winner,
-# and a correct 16-bit kernel stays accurate.
-_HIDDEN_LOGIT, _WINNER_LOGIT, _SECOND_LOGIT, _NEGATIVE_SHIFT = 600.0, 300.0, 130.0, -600.0
+# The last rope value is the same in all keys, so a query can shift all its logits at once.
+_COMMON_COLUMN, _COMMON_VALUE = -1, 4.0
+# The value before it is one of a few levels, so a query can make large logits that are equal or far apart.
+_LEVEL_COLUMN, _LEVELS, _LOGIT_PER_LEVEL = -2, 5, 70.0
+# These logits are far beyond exp's range of 88. They are also far apart, so that rounding cannot change which
+# is the largest, and a correct 16-bit kernel stays accurate.
+_MASKED_LOGIT, _LARGEST_LOGIT, _SECOND_LOGIT, _NEGATIVE_SHIFT = 600.0, 300.0, 130.0, -600.0
 # With a smaller scale the logits shrink, since larger dot products would overflow float16.
 _SMALLEST_SCALE = 1 / 32
 _HEAD_KINDS = 4
 
 
-def hard_values(inputs: Arguments, generator: torch.Generator, makes_indices: bool = True) -> dict[str, Any]:
+def hard_attention_values(
+    inputs: Arguments, generator: torch.Generator, makes_indices: bool = True
+) -> dict[str, Any]:
     """Return new values for an attention call's queries, keys and sinks, and for its indices if asked."""
     values = _keys(inputs, generator)
     if "sinks" in inputs:
@@ -36,24 +38,25 @@ def hard_values(inputs: Arguments, generator: torch.Generator, makes_indices: bo
     if makes_indices:
         values["sparse_indices"] = _indices(inputs, np.random.default_rng(generator.initial_seed()))
     call = AttentionCall({**inputs, **values})
-    aims = torch.zeros(call.batch.row_count, _HEAD_KINDS, LATENT_DIM + ROPE_DIM, dtype=torch.float32)
+    directions = torch.zeros(call.batch.row_count, _HEAD_KINDS, LATENT_DIM + ROPE_DIM, dtype=torch.float32)
     if makes_indices:
         for request in call.batch.requests:
             if rows := request.seeing_rows:
-                aims[rows.start : rows.stop] = _aims(call, request)
+                directions[rows.start : rows.stop] = _directions(call, request)
     else:
-        aims[:, [0, 2], _LEVEL] = _LOGIT_PER_LEVEL
-    # Beside a sink, a head with only negative logits would have an output of 0 and show nothing.
+        directions[:, [0, 2], _LEVEL_COLUMN] = _LOGIT_PER_LEVEL
+    # With a sink, a head with only negative logits would have an output of 0, which tests nothing.
     if call.sinks is None:
-        aims[:, 2, _COMMON] = _NEGATIVE_SHIFT / _COMMON_VALUE
-    query = _queries(call, aims, generator).view(*inputs["query"].shape[:-1], -1)
+        directions[:, 2, _COMMON_COLUMN] = _NEGATIVE_SHIFT / _COMMON_VALUE
+    query = _queries(call, directions, generator).view(*inputs["query"].shape[:-1], -1)
     if "query_rope" in inputs:
         return values | {"query": query[..., :LATENT_DIM], "query_rope": query[..., LATENT_DIM:]}
     return values | {"query": query}
 
 
 def _keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
-    key, dtype = inputs["key"], inputs["query"].dtype
+    key = inputs["key"]
+    dtype = inputs["query"].dtype
     count = min(_POOL_KEYS, math.prod(key.shape[:-1]))
     latent = torch.randn(count, LATENT_DIM, generator=generator, dtype=torch.float32)
     # No value is quantised to 0, because a 0 in the result makes the check compute that row's reference.
@@ -62,8 +65,8 @@ def _keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
     groups = latent.view(count, -1, SCALE_GROUP)
     groups *= 0.5 + torch.rand(*groups.shape[:2], 1, generator=generator, dtype=torch.float32)
     rope = torch.randn(count, ROPE_DIM, generator=generator, dtype=dtype)
-    rope[:, _COMMON] = _COMMON_VALUE
-    rope[:, _LEVEL] = torch.randint(_LEVELS, (count,), generator=generator)
+    rope[:, _COMMON_COLUMN] = _COMMON_VALUE
+    rope[:, _LEVEL_COLUMN] = torch.randint(_LEVELS, (count,), generator=generator)
     if quant := QUANT_OF.get(key.dtype):
         values = {"key": repeated(pack_kv(latent, rope, quant).view(torch.uint8), key.shape).view(key.dtype)}
     else:
@@ -79,71 +82,74 @@ def _keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
 
 
 def _indices(inputs: Arguments, rng: np.random.Generator) -> Tensor:
-    batch, shape = Batch(inputs, NAMES), inputs["sparse_indices"].shape
+    batch = Batch(inputs, NAMES)
+    shape = inputs["sparse_indices"].shape
     block_size, topk = inputs["sparse_block_size"], shape[-1]
     indices = np.full((batch.row_count, topk), -1, np.int32)
     for number, (request, row) in enumerate(batch.seeing_rows()):
         visible = ceil_div(request.visible(row), block_size)
-        hidden = batch.capacity(request) // block_size - visible
+        masked = batch.capacity(request) // block_size - visible
         # The vendor's implementations disagree on a row with more entries than visible blocks.
-        most = min(topk, visible)
-        length = min(most, _row_length(number, most, rng))
-        hidden_count = max(0, min(hidden, length // 2))
-        # The blocks on both sides of the mask's edge are always listed.
-        older = rng.choice(visible - 1, length - hidden_count - 1, replace=False)
-        entries = np.concatenate([visible + np.arange(hidden_count), older, [visible - 1]])
-        # A row that is not shuffled starts with its hidden keys, so a whole tile may be masked.
+        max_entries = min(topk, visible)
+        length = min(max_entries, _row_length(number, max_entries, rng))
+        masked_count = max(0, min(masked, length // 2))
+        # The blocks just before and just after the end of the visible keys are always listed.
+        older = rng.choice(visible - 1, length - masked_count - 1, replace=False)
+        entries = np.concatenate([visible + np.arange(masked_count), older, [visible - 1]])
+        # A row that is not shuffled starts with its masked keys, so a whole tile may have no visible key.
         indices[row, :length] = rng.permutation(entries) if number % 3 else entries
     return torch.from_numpy(indices).view(shape)
 
 
-def _row_length(number: int, most: int, rng: np.random.Generator) -> int:
-    """Return how many entries a row lists. Most are short: each key then matters, and the check is quick."""
+def _row_length(number: int, max_entries: int, rng: np.random.Generator) -> int:
+    """Return how many entries a row lists. Most rows are short, so each key matters and checking is quick."""
     if number % 16 == 0:
-        return max(3, (2 * most // 3) | 1)
+        return max(3, (2 * max_entries // 3) | 1)
     if number % 16 == 2:
-        return most
+        return max_entries
     return int(rng.integers(2, 8 if number % 2 else 80))
 
 
-def _queries(call: AttentionCall, aims: Tensor, generator: torch.Generator) -> Tensor:
-    """Return `[rows, heads, 576]` queries. Each head takes one of its row's aims, or noise if that is 0."""
-    dtype, rows = call.query.dtype, torch.arange(call.batch.row_count)
+def _queries(call: AttentionCall, directions: Tensor, generator: torch.Generator) -> Tensor:
+    """Return `[rows, heads, 576]` queries. A head gets one of its row's directions, or noise if that is 0."""
+    dtype = call.query.dtype
+    rows = torch.arange(call.batch.row_count)
     dot_per_logit = math.copysign(1 / max(abs(call.scale), _SMALLEST_SCALE), call.scale)
-    # Noise gives logits of about 1, so that every listed key counts.
+    # Noise gives logits of about 1, so that every listed key affects the output.
     noise = torch.randn(POOL_SIZE, generator=generator, dtype=torch.float32) * (dot_per_logit / 32)
-    query = repeated(noise.to(dtype), (len(rows), call.heads, aims.shape[-1]))
-    aims = (aims * dot_per_logit).to(dtype)
+    query = repeated(noise.to(dtype), (len(rows), call.heads, directions.shape[-1]))
+    directions = (directions * dot_per_logit).to(dtype)
     for head in range(min(_HEAD_KINDS, call.heads)):
-        # The kinds move from row to row, so that even a single head meets all of them.
-        aim = aims[rows, (head + rows // 4) % _HEAD_KINDS]
-        has_aim = (aim != 0).any(1)
-        query[has_aim, head::_HEAD_KINDS] = aim[has_aim, None]
+        # The choice changes from row to row, so that even a single head gets all the directions.
+        direction = directions[rows, (head + rows // 4) % _HEAD_KINDS]
+        has_direction = (direction != 0).any(1)
+        query[has_direction, head::_HEAD_KINDS] = direction[has_direction, None]
     return query
 
 
-def _aims(call: AttentionCall, request: Request) -> Tensor:
+def _directions(call: AttentionCall, request: Request) -> Tensor:
     """Return four vectors for each row of a request, whose dot products with the keys are logits.
 
-    Three of them favour keys that kernels often miss: the newest, the last listed and the first listed.
+    Three give the largest logit to a key that kernels often miss: the newest, last listed or first listed.
     """
-    rows, size = request.seeing_rows, call.block_size
+    rows = request.seeing_rows
+    block_size = call.block_size
     visible = np.array([request.visible(row) for row in rows])
     entries = call.indices[rows.start : rows.stop].numpy()
-    is_visible = (entries >= 0) & (entries < ceil_div(visible, size)[:, None])
+    is_visible = (entries >= 0) & (entries < ceil_div(visible, block_size)[:, None])
     first_entry = entries[np.arange(len(rows)), is_visible.argmax(1)]
     last_entry = entries[np.arange(len(rows)), -1 - is_visible[:, ::-1].argmax(1)]
-    has_hidden = visible < call.batch.capacity(request)
+    has_masked = visible < call.batch.capacity(request)
 
     def towards(positions: np.ndarray) -> Tensor:
         keys = call.keys(request, torch.from_numpy(positions).long())
-        keys[:, [_LEVEL, _COMMON]] = 0
+        keys[:, [_LEVEL_COLUMN, _COMMON_COLUMN]] = 0
         return keys / keys.square().sum(1, keepdim=True)
 
-    newest, first = towards(visible - 1), towards(first_entry * size)
-    last = towards(np.minimum((last_entry + 1) * size, visible) - 1)
-    hidden = _HIDDEN_LOGIT * towards(visible - 1 + has_hidden) * torch.from_numpy(has_hidden)[:, None]
-    at_edge = hidden + _WINNER_LOGIT * newest + _SECOND_LOGIT * first
-    at_start = hidden + _WINNER_LOGIT * first + _SECOND_LOGIT * last
-    at_end = _WINNER_LOGIT * last + _SECOND_LOGIT * first
+    newest, first = towards(visible - 1), towards(first_entry * block_size)
+    last = towards(np.minimum((last_entry + 1) * block_size, visible) - 1)
+    masked = _MASKED_LOGIT * towards(visible - 1 + has_masked) * torch.from_numpy(has_masked)[:, None]
+    at_edge = masked + _LARGEST_LOGIT * newest + _SECOND_LOGIT * first
+    at_start = masked + _LARGEST_LOGIT * first + _SECOND_LOGIT * last
+    at_end = _LARGEST_LOGIT * last + _SECOND_LOGIT * first
     return torch.stack([at_edge, torch.zeros_like(newest), at_end, at_start], 1)

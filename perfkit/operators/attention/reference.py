@@ -7,6 +7,7 @@ from torch import Tensor
 
 from perfkit.core.checker import Output
 from perfkit.core.rules import Arguments
+from perfkit.core.sizes import ceil_div
 from perfkit.operators.batch.layout import Batch, KeyNames, Request
 from perfkit.operators.batch.quant import LATENT_DIM, QUANT_OF, unpack_kv
 
@@ -29,7 +30,8 @@ class AttentionCall:
         self.query, self.key = batch.by_row(arguments["query"]), batch.by_page(arguments["key"])
         self.heads = self.query.shape[1]
         self.indices = batch.by_row(arguments["sparse_indices"])[:, 0]
-        self.block_size, self.scale = arguments["sparse_block_size"], float(arguments["scale_value"])
+        self.block_size = arguments["sparse_block_size"]
+        self.scale = float(arguments["scale_value"])
         self.sinks: Tensor | None = arguments.get("sinks")
         self.returns_statistics = arguments.get("return_softmax_lse", False)
         self.quant = QUANT_OF.get(self.key.dtype)
@@ -38,31 +40,32 @@ class AttentionCall:
             self.key_rope = batch.by_page(arguments["key_rope"])
 
     def entries(self, request: Request, row: int) -> Tensor:
-        """The part of a row of `sparse_indices` that may be read: one entry for each visible block."""
-        return self.indices[row, : -(-request.visible(row) // self.block_size)]
+        """Return the part of a row of `sparse_indices` that may be read: one entry for each visible block."""
+        return self.indices[row, : ceil_div(request.visible(row), self.block_size)]
 
     def selected(self, request: Request, row: int) -> Tensor:
-        """The key positions that a query attends to. A repeated entry counts twice."""
+        """Return the key positions that a query attends to. A repeated entry counts twice."""
         positions = self.entries(request, row).long()
-        for (end,) in (positions < 0).nonzero()[:1].tolist():
-            positions = positions[:end]
+        end_marks = (positions < 0).nonzero()
+        if len(end_marks):
+            positions = positions[: int(end_marks[0])]
         if self.block_size > 1:
-            within = torch.arange(self.block_size, device=positions.device)
-            positions = (positions[:, None] * self.block_size + within).flatten()
+            offsets = torch.arange(self.block_size, device=positions.device)
+            positions = (positions[:, None] * self.block_size + offsets).flatten()
         return positions[positions < request.visible(row)]
 
     def queries(self, rows: int | slice) -> Tensor:
-        """Latent and rope parts side by side, as float32."""
+        """Return the queries' latent and rope parts side by side, as float32."""
         query = self.query[rows]
         return (query if self.quant else torch.cat([query, self.query_rope[rows]], -1)).float()
 
     def keys(self, request: Request, positions: Tensor) -> Tensor:
-        """Latent and rope parts side by side, as float32. The latent part is also the value."""
-        place = self.batch.locate(request, positions)
+        """Return the keys' latent and rope parts side by side, as float32. The latent part is the value."""
+        locations = self.batch.locate(request, positions)
         if not self.quant:
-            return torch.cat([self.key[place], self.key_rope[place]], -1).float()
-        # Moved as bytes, because rope and scale bytes can look like float8 NaNs.
-        packed = self.key.view(torch.uint8)[place].view(self.key.dtype)
+            return torch.cat([self.key[locations], self.key_rope[locations]], -1).float()
+        # Copied as bytes, because rope and scale bytes can look like float8 NaNs.
+        packed = self.key.view(torch.uint8)[locations].view(self.key.dtype)
         return torch.cat(unpack_kv(packed, self.query.dtype), -1).float()
 
     def attend(self, request: Request, row: int) -> Attended:
@@ -70,7 +73,7 @@ class AttentionCall:
         return self.weigh(self.scale * (self.queries(row) @ keys.T), keys)
 
     def weigh(self, logits: Tensor, keys: Tensor) -> Attended:
-        """The softmax of one query's logits, applied to its keys. Overwrites `logits`."""
+        """Apply the softmax of one query's logits to its keys. Overwrites `logits`."""
         if self.sinks is not None:
             logits = torch.cat([logits, self.sinks[:, None]], 1)
         if logits.shape[1] == 0:
@@ -89,7 +92,7 @@ class AttentionCall:
         return [out] if self.quant else [out, *statistics]
 
     def blank(self, rows: int) -> Attended:
-        """Results by row, as they are for rows with no key."""
+        """Return results of zeros, by row. A row with no key keeps them."""
         statistic = self.query.new_zeros((rows, self.heads), dtype=torch.float32)
         return Attended(self.query.new_zeros((rows, self.heads, LATENT_DIM)), statistic, statistic.clone())
 

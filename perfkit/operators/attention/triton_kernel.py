@@ -1,4 +1,4 @@
-"""Sparse attention: gather a tile of selected keys, then online softmax. Splits over keys merge last."""
+"""Sparse attention: gather a tile of selected keys, then online softmax. A second kernel merges splits."""
 
 import triton
 import triton.language as tl
@@ -18,7 +18,7 @@ ROPE_DIM = tl.constexpr(64)
 SCALE_GROUPS = tl.constexpr(4)
 PACKED_BYTES = tl.constexpr(656)
 SCAN_TILE = tl.constexpr(1024)
-# A finite floor gives a tile with no key the weight 0 in place of NaN.
+# With a finite lower bound, a tile with no key gets weights of 0 and not NaN.
 LOWEST_LOGIT = tl.constexpr(-3.0e38)
 
 
@@ -57,10 +57,10 @@ def attention_tiles(
     KEY_TILE: tl.constexpr,
     FP8_AS_BYTES: tl.constexpr,
 ) -> None:
-    """A unit of work is one query, one split of its keys and one tile of heads.
+    """Compute attention. A unit of work is one query, one split of its keys and one tile of heads.
 
-    Outputs are `[rows, splits, heads]`, each split normalised on its own. With `key_scales`, the three key
-    pointers are views of the same packed rows, and both query pointers views of one tensor.
+    Outputs are `[rows, splits, heads]`, and each split is normalised separately. With `key_scales`, the three
+    key pointers are views of the same packed rows, and both query pointers are views of one tensor.
     """
     PACKED: tl.constexpr = key_scales is not None
     HEAD_TILES: tl.constexpr = (HEADS + HEAD_TILE - 1) // HEAD_TILE
@@ -73,15 +73,15 @@ def attention_tiles(
         _, stop_row = query_rows(request, q_lengths, padded_q_len, QUERY_TND)
         first_slot, kv_len = key_span(request, kv_lengths, padded_kv_len, KEY_TND)
         visible = visible_keys(row, stop_row, kv_len, CAUSAL)
-        own_indices = indices + row.to(tl.int64) * topk
+        row_indices = indices + row.to(tl.int64) * topk
         entries = tl.minimum(tl.cdiv(visible, BLOCK_SIZE), topk)
-        listed = _count_listed(own_indices, entries) * BLOCK_SIZE
+        listed_keys = _count_listed(row_indices, entries) * BLOCK_SIZE
 
         heads, in_use = (row.to(tl.int64) * HEADS + first_head + head)[:, None], head < HEADS - first_head
-        latent_place = query + heads * (LATENT_DIM + ROPE_DIM * PACKED) + latent_dim
-        rope_place = query_rope + heads * (ROPE_DIM + LATENT_DIM * PACKED) + rope_dim
-        latent_query = tl.load(latent_place, in_use[:, None], 0.0)
-        rope_query = tl.load(rope_place, in_use[:, None], 0.0)
+        latent_pointers = query + heads * (LATENT_DIM + ROPE_DIM * PACKED) + latent_dim
+        rope_pointers = query_rope + heads * (ROPE_DIM + LATENT_DIM * PACKED) + rope_dim
+        latent_query = tl.load(latent_pointers, in_use[:, None], 0.0)
+        rope_query = tl.load(rope_pointers, in_use[:, None], 0.0)
 
         weighted = tl.zeros((HEAD_TILE, LATENT_DIM), tl.float32)
         largest, total = tl.full((HEAD_TILE,), LOWEST_LOGIT, tl.float32), tl.zeros((HEAD_TILE,), tl.float32)
@@ -92,15 +92,17 @@ def attention_tiles(
             largest = tl.maximum(largest, sink)
             total = tl.exp(sink - largest)
 
-        share = tl.cdiv(tl.cdiv(entries * BLOCK_SIZE, KEY_TILE), splits) * KEY_TILE
-        for first in range(split * share, tl.minimum((split + 1) * share, entries * BLOCK_SIZE), KEY_TILE):
+        split_keys = tl.cdiv(tl.cdiv(entries * BLOCK_SIZE, KEY_TILE), splits) * KEY_TILE
+        for first in range(
+            split * split_keys, tl.minimum((split + 1) * split_keys, entries * BLOCK_SIZE), KEY_TILE
+        ):
             if BLOCK_SIZE == 1:
-                positions = tl.load(own_indices + first + lane, lane < entries - first, 0).to(tl.float32)
+                positions = tl.load(row_indices + first + lane, lane < entries - first, 0).to(tl.float32)
             else:
                 entry = tl.minimum((first + lane) // BLOCK_SIZE, entries - 1)
-                positions = tl.load(own_indices + entry).to(tl.float32) * BLOCK_SIZE
+                positions = tl.load(row_indices + entry).to(tl.float32) * BLOCK_SIZE
                 positions += ((first + lane) % BLOCK_SIZE).to(tl.float32)
-            selected = ((first + lane).to(tl.float32) < listed) & (positions < visible.to(tl.float32))
+            selected = ((first + lane).to(tl.float32) < listed_keys) & (positions < visible.to(tl.float32))
             slots = first_slot + tl.where(selected, positions, 0.0).to(tl.int32)
             page, slots = locate(request, slots, block_table, table_width, PAGE_SIZE, KEY_TND)
 
@@ -111,15 +113,15 @@ def attention_tiles(
             else:
                 latent = tl.load(key + (page * page_stride + slots * LATENT_DIM)[:, None] + latent_dim)
                 rope = tl.load(key_rope + (page * rope_page_stride + slots * ROPE_DIM)[:, None] + rope_dim)
-            # An idle lane read the request's first key, which need not be finite.
+            # An unselected lane has read the request's first key, which may be NaN or infinite.
             latent = tl.where(selected[:, None], latent, tl.zeros_like(latent))
 
             logits = tl.dot(latent_query, tl.trans(latent)) + tl.dot(rope_query, tl.trans(rope))
             logits = tl.where(selected[None, :], logits * scale, float("-inf"))
-            raised = tl.maximum(largest, tl.max(logits, 1))
-            weights, fading = tl.exp(logits - raised[:, None]), tl.exp(largest - raised)
-            weighted = weighted * fading[:, None] + tl.dot(weights.to(latent.dtype), latent)
-            largest, total = raised, total * fading + tl.sum(weights, 1)
+            new_largest = tl.maximum(largest, tl.max(logits, 1))
+            weights, rescale = tl.exp(logits - new_largest[:, None]), tl.exp(largest - new_largest)
+            weighted = weighted * rescale[:, None] + tl.dot(weights.to(latent.dtype), latent)
+            largest, total = new_largest, total * rescale + tl.sum(weights, 1)
 
         _write(out, maxima, sums, part.to(tl.int64) * HEADS + first_head, in_use, weighted, largest, total)
 
@@ -146,19 +148,21 @@ def attention_merge(
         largest, total = tl.full((HEAD_TILE,), LOWEST_LOGIT, tl.float32), tl.zeros((HEAD_TILE,), tl.float32)
         for split in range(splits):
             heads = (row * splits + split) * HEADS + first_head + head
-            own_total = tl.load(part_sums + heads, in_use, 0.0)
-            own_largest = tl.where(own_total == 0, LOWEST_LOGIT, tl.load(part_maxima + heads, in_use, 0.0))
-            own_out = tl.load(part_out + heads[:, None] * LATENT_DIM + latent_dim, in_use[:, None], 0.0)
-            raised = tl.maximum(largest, own_largest)
-            weight, fading = own_total * tl.exp(own_largest - raised), tl.exp(largest - raised)
-            weighted = weighted * fading[:, None] + own_out * weight[:, None]
-            largest, total = raised, total * fading + weight
+            split_total = tl.load(part_sums + heads, in_use, 0.0)
+            split_largest = tl.where(
+                split_total == 0, LOWEST_LOGIT, tl.load(part_maxima + heads, in_use, 0.0)
+            )
+            split_out = tl.load(part_out + heads[:, None] * LATENT_DIM + latent_dim, in_use[:, None], 0.0)
+            new_largest = tl.maximum(largest, split_largest)
+            weight, rescale = split_total * tl.exp(split_largest - new_largest), tl.exp(largest - new_largest)
+            weighted = weighted * rescale[:, None] + split_out * weight[:, None]
+            largest, total = new_largest, total * rescale + weight
         _write(out, maxima, sums, row * HEADS + first_head, in_use, weighted, largest, total)
 
 
 @triton.jit
 def _count_listed(indices: tl.tensor, entries: tl.tensor) -> tl.tensor:
-    """The entries before the first -1. Whatever follows it is padding, even if it looks like a position."""
+    """Count the entries before the first -1. All later entries are padding, even valid positions."""
     lane = tl.arange(0, SCAN_TILE)
     ends = tl.zeros((SCAN_TILE,), tl.float32) + entries.to(tl.float32)
     for first in range(0, entries, SCAN_TILE):
@@ -190,7 +194,7 @@ def _write(
     total: tl.tensor,
 ) -> None:
     heads = first_head + tl.arange(0, weighted.shape[0])
-    # The largest logit has weight 1, so a sum below 1 is the 0 of a row with no key.
+    # The largest logit has weight 1, so the sum is below 1 only in a row with no key, where it is 0.
     result = (weighted / tl.maximum(total, 1.0)[:, None]).to(out.dtype.element_ty)
     tl.store(out + heads[:, None] * LATENT_DIM + tl.arange(0, LATENT_DIM)[None, :], result, in_use[:, None])
     if sums is not None:

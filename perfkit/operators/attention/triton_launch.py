@@ -21,9 +21,10 @@ from perfkit.operators.batch.triton_launch import Layout
 
 _KERNELS = f"{__package__}.triton_kernel"
 MAX_SPLITS = 64
-FEW_WAVES = 3
-# What loading a unit's queries and writing its result are assumed to cost, in tiles of keys.
-UNIT_TILES = 4
+# With this many units of work for each core, the cores are evenly loaded without splitting the keys.
+ENOUGH_UNITS_PER_CORE = 3
+# The assumed cost of loading a unit's queries and writing its result, in tiles of keys.
+UNIT_COST_TILES = 4
 MERGE_HEADS = 8
 HOPPER_SHARED_BYTES = 227 * 1024
 
@@ -38,18 +39,13 @@ class Tiling(CubeOptions):
         op = attention_of(arguments).name
         layout = Layout(op, arguments, NAMES)
         target = layout.target
-        most_heads, keys = _largest_tile(target, "key_quant_mode" in arguments)
-        head_tile, key_tile = (
-            self.head_tile or min(max(16, padded(layout.heads)), most_heads),
-            self.key_tile or keys,
-        )
+        max_heads, max_keys = _largest_tile(target, "key_quant_mode" in arguments)
+        head_tile = self.head_tile or min(max(16, padded(layout.heads)), max_heads)
+        key_tile = self.key_tile or max_keys
         units = layout.rows * ceil_div(layout.heads, head_tile)
-        selected = min(
-            arguments["sparse_indices"].shape[-1] * arguments["sparse_block_size"], layout.padded_keys
-        )
-        splits = self.kv_splits or _splits(
-            units, ceil_div(selected, key_tile), self.cores or target.cube_cores
-        )
+        listed_keys = arguments["sparse_indices"].shape[-1] * arguments["sparse_block_size"]
+        tiles = ceil_div(min(listed_keys, layout.padded_keys), key_tile)
+        splits = self.kv_splits or _best_splits(units, tiles, self.cores or target.cube_cores)
         cores = min(target.cube_cores, units * splits)
         shared = {"cores": cores, "head_tile": head_tile, "key_tile": key_tile, "kv_splits": splits}
         return self.filled(op, target, shared | {"multibuffer": True}, shared | {"warps": 8, "stages": 2})
@@ -57,17 +53,19 @@ class Tiling(CubeOptions):
 
 def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
     layout = Layout(attention_of(arguments).name, arguments, NAMES)
-    target, query, splits = layout.target, arguments["query"], tiling.kv_splits
+    target = layout.target
+    query = arguments["query"]
+    splits = tiling.kv_splits
 
-    def results(dims: tuple[int, ...], dtype: torch.dtype, with_statistics: bool) -> dict[str, Any]:
+    def new_outputs(dims: tuple[int, ...], dtype: torch.dtype, with_statistics: bool) -> dict[str, Any]:
         shape = (*dims[:-1], 1, dims[-1], layout.heads)
         return {"out": query.new_empty((*dims, layout.heads, LATENT_DIM), dtype=dtype)} | {
             name: query.new_empty(shape, dtype=torch.float32) if with_statistics else None
             for name in ("maxima", "sums")
         }
 
-    whole = results(layout.query_dims, query.dtype, "return_softmax_lse" in arguments)
-    parts = whole if splits == 1 else results((layout.rows, splits), torch.float32, True)
+    outputs = new_outputs(layout.query_dims, query.dtype, "return_softmax_lse" in arguments)
+    parts = outputs if splits == 1 else new_outputs((layout.rows, splits), torch.float32, True)
     sizes = {"rows": layout.rows, "splits": splits, "HEADS": layout.heads}
     selection = {
         "indices": layout.dense("sparse_indices"),
@@ -78,42 +76,39 @@ def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
         "HEAD_TILE": tiling.head_tile,
         "KEY_TILE": tiling.key_tile,
     }
-    attending = _vectors(layout) | layout.key_arguments() | selection | sizes | parts
-    target.run(Step(f"{_KERNELS}.attention_tiles", tiling.cores, tiling.options(target), attending))
+    tile_arguments = _queries_and_keys(layout) | layout.key_arguments() | selection | sizes | parts
+    target.run(Step(f"{_KERNELS}.attention_tiles", tiling.cores, tiling.options(target), tile_arguments))
     if splits > 1:
-        merging = {f"part_{name}": part for name, part in parts.items()} | whole | sizes
+        merge_arguments = {f"part_{name}": part for name, part in parts.items()} | outputs | sizes
+        merge_arguments["HEAD_TILE"] = MERGE_HEADS
         units = layout.rows * ceil_div(layout.heads, MERGE_HEADS)
         programs = min(units, target.vector_programs(tiling.cores))
-        target.run(
-            Step(
-                f"{_KERNELS}.attention_merge",
-                programs,
-                tiling.options(target),
-                merging | {"HEAD_TILE": MERGE_HEADS},
-            )
-        )
+        target.run(Step(f"{_KERNELS}.attention_merge", programs, tiling.options(target), merge_arguments))
     if "key_quant_mode" in arguments:
-        return whole["out"]
-    return tuple(query.new_empty(0, dtype=torch.float32) if own is None else own for own in whole.values())
+        return outputs["out"]
+    return tuple(query.new_empty(0, dtype=torch.float32) if out is None else out for out in outputs.values())
 
 
 def scratch_bytes(case: SparseAttention, tiling: Tiling) -> int:
-    """By default only a batch too small to fill the cores is split, which takes next to nothing."""
+    """Return the memory of the splits' results. By default only a tiny batch is split, which counts as 0."""
     splits = tiling.kv_splits or 1
-    return 4 * (LATENT_DIM + 2) * case.query_tokens * case.heads * splits * (splits > 1)
+    return 4 * (LATENT_DIM + 2) * case.query_tokens * case.heads * splits if splits > 1 else 0
 
 
 @lru_cache(maxsize=256)
-def _splits(units: int, tiles: int, cores: int) -> int:
-    """The split that leaves the busiest core least to do. Several waves lose little without one."""
-    counts = range(1, 1 + (min(tiles, MAX_SPLITS) if units < FEW_WAVES * cores else 1))
-    return min(
-        counts, key=lambda count: ceil_div(units * count, cores) * (ceil_div(tiles, count) + UNIT_TILES)
-    )
+def _best_splits(units: int, tiles: int, cores: int) -> int:
+    """Return the number of key splits that gives the busiest core the least work."""
+    if units >= ENOUGH_UNITS_PER_CORE * cores:
+        return 1
+
+    def busiest_core_tiles(splits: int) -> int:
+        return ceil_div(units * splits, cores) * (ceil_div(tiles, splits) + UNIT_COST_TILES)
+
+    return min(range(1, 1 + min(tiles, MAX_SPLITS)), key=busiest_core_tiles)
 
 
 def _largest_tile(target: Target, is_quantised: bool) -> tuple[int, int]:
-    """Heads and keys that fit on chip. Heads come first, since each tile of heads gathers the keys again."""
+    """Return the heads and keys that fit on chip. Prefer heads, since each head tile gathers the keys."""
     if target.family == Family.A2_A3:
         return 16, 16 if is_quantised else 32
     if target.family == Family.ASCEND_950:
@@ -121,14 +116,16 @@ def _largest_tile(target: Target, is_quantised: bool) -> tuple[int, int]:
     return (64, 32) if target.shared_bytes >= HOPPER_SHARED_BYTES else (16, 16)
 
 
-def _vectors(layout: Layout) -> dict[str, Any]:
+def _queries_and_keys(layout: Layout) -> dict[str, Any]:
     query, query_rope = layout.dense("query"), layout.dense("query_rope")
-    (key, page_stride), (key_rope, rope_page_stride) = map(layout.pages, ("key", "key_rope"))
+    key, page_stride = layout.pages("key")
+    key_rope, rope_page_stride = layout.pages("key_rope")
     key_scales = None
     if query_rope is None:
-        # Pointers to the parts of the first packed row. The kernel steps them from row to row.
+        # Pointers to the parts of the first packed row. The kernel adds each row's offset.
         first_row = key[(0,) * (key.ndim - 1)].view(torch.int8)
-        query_rope, key_rope = query[..., LATENT_DIM:], first_row[ROPE_OFFSET:SCALES_OFFSET].view(query.dtype)
+        query_rope = query[..., LATENT_DIM:]
+        key_rope = first_row[ROPE_OFFSET:SCALES_OFFSET].view(query.dtype)
         key_scales = first_row[SCALES_OFFSET:].view(torch.float32)
     return {
         "query": query,

@@ -25,14 +25,14 @@ from perfkit.operators.batch.quant import QUANT_OF, STORAGE
 
 Lengths = int | tuple[int, ...]
 
-# A result check spends about this much work on the reference, within these row counts.
+# A result check computes the reference for about this many FLOPs, and for a number of rows in this range.
 CHECK_FLOPS = 8e9
 CHECKED_ROWS = range(16, 1025)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class BatchCase(Case):
-    """One length applies to every request. A tuple gives each its own, and also sets `batch`."""
+    """The shared fields. A length is one number for all requests, or a tuple that also sets `batch`."""
 
     batch: int = 1
     q_len: Lengths = 1
@@ -57,8 +57,8 @@ class BatchCase(Case):
         self._among("causal", (True, False))
         self._among("layout_query", QUERY_LAYOUTS)
         self._among("layout_kv", KEY_LAYOUTS)
-        ragged = {name: getattr(self, name) for name in ("q_len", "kv_len")}
-        ragged = {name: value for name, value in ragged.items() if isinstance(value, tuple | list)}
+        length_fields = {"q_len": self.q_len, "kv_len": self.kv_len}
+        ragged = {name: value for name, value in length_fields.items() if isinstance(value, tuple | list)}
         if self.batch == 1:
             self._set("batch", max([1, *map(len, ragged.values())]))
         for name, lengths in ragged.items():
@@ -70,14 +70,14 @@ class BatchCase(Case):
 
     @property
     def operator(self) -> Operator:
-        return self.operators[self.quant is not None]
+        return self.operators[1 if self.quant else 0]
 
     @property
     def length_pairs(self) -> Counter[tuple[int, int]]:
-        """How many requests have each query and key length. Counting keeps a huge batch cheap to refuse."""
+        """How many requests have each `(q_len, kv_len)`. This stays small for a huge, uniform batch."""
         if isinstance(self.q_len, int) and isinstance(self.kv_len, int):
             return Counter({(self.q_len, self.kv_len): self.batch})
-        return Counter(zip(self._each(self.q_len), self._each(self.kv_len), strict=True))
+        return Counter(zip(self._per_request(self.q_len), self._per_request(self.kv_len), strict=True))
 
     @property
     def query_tokens(self) -> int:
@@ -85,7 +85,7 @@ class BatchCase(Case):
 
     @property
     def key_tokens(self) -> int:
-        """The keys of the requests that have a query."""
+        """The number of keys in the requests that have a query."""
         return sum(kv_len * count for (q_len, kv_len), count in self.length_pairs.items() if q_len)
 
     @property
@@ -94,21 +94,20 @@ class BatchCase(Case):
 
     @property
     def visible_pairs(self) -> int:
-        """How many (query, key) pairs the mask leaves."""
-        return sum(
-            self.seen_pairs(*lengths, lengths[1]) * count for lengths, count in self.length_pairs.items()
-        )
+        """The number of (query, key) pairs that are not masked."""
+        pairs = self.length_pairs.items()
+        return sum(self.seen_pairs(q_len, kv_len, kv_len) * count for (q_len, kv_len), count in pairs)
 
     def seen_pairs(self, q_len: int, kv_len: int, most: int) -> int:
-        """The sum, over one request's queries, of the visible keys capped at `most`."""
+        """Return one request's unmasked (query, key) pairs, counting at most `most` keys for a query."""
         if not self.causal:
             return q_len * min(kv_len, most)
 
-        def up_to(visible: int) -> int:
-            rising = min(visible, most)
-            return rising * (rising + 1) // 2 + (visible - rising) * most
+        def pairs_of_first(tokens: int) -> int:
+            uncapped = min(tokens, most)
+            return uncapped * (uncapped + 1) // 2 + (tokens - uncapped) * most
 
-        return up_to(kv_len) - up_to(max(0, kv_len - q_len))
+        return pairs_of_first(kv_len) - pairs_of_first(max(0, kv_len - q_len))
 
     # The vendor refuses a dimension of size 0, so even a batch of empty requests has one row and one key.
     @property
@@ -121,13 +120,13 @@ class BatchCase(Case):
     def key_dims(self) -> tuple[int, ...]:
         if self.layout_kv == "BSND":
             return self.batch, max(1, self.longest_kv_len)
-        page = self.page_size if self.layout_kv == "PA_BSND" else 1
-        pages = max(
-            1, sum(ceil_div(kv_len, page) * count for (_, kv_len), count in self.length_pairs.items())
-        )
-        return (pages, page) if self.layout_kv == "PA_BSND" else (pages,)
+        pairs = self.length_pairs.items()
+        if self.layout_kv == "TND":
+            return (max(1, sum(kv_len * count for (_, kv_len), count in pairs)),)
+        pages = sum(ceil_div(kv_len, self.page_size) * count for (_, kv_len), count in pairs)
+        return max(1, pages), self.page_size
 
-    def _each(self, lengths: Lengths) -> tuple[int, ...]:
+    def _per_request(self, lengths: Lengths) -> tuple[int, ...]:
         return (lengths,) * self.batch if isinstance(lengths, int) else lengths
 
     def _random(self, generator: torch.Generator, *shape: int) -> Tensor:
@@ -147,24 +146,24 @@ class BatchCase(Case):
         return arguments
 
     def _layout_arguments(self, names: KeyNames, generator: torch.Generator) -> dict[str, Any]:
-        def encoded(lengths: Lengths, layout: str) -> Tensor:
-            each = self._each(lengths)
-            return torch.tensor(list(accumulate(each)) if layout == "TND" else each, dtype=torch.int32)
+        def length_tensor(lengths: Lengths, layout: str) -> Tensor:
+            entries = self._per_request(lengths)
+            return torch.tensor(list(accumulate(entries)) if layout == "TND" else entries, dtype=torch.int32)
 
         arguments = self._layout_outline(names)
-        arguments[QUERY_LENGTHS] = encoded(self.q_len, self.layout_query)
-        arguments[names.lengths] = encoded(self.kv_len, self.layout_kv)
+        arguments[QUERY_LENGTHS] = length_tensor(self.q_len, self.layout_query)
+        arguments[names.lengths] = length_tensor(self.kv_len, self.layout_kv)
         if self.layout_kv == "PA_BSND":
             page_starts = torch.arange(arguments["block_table"].shape[1]) * self.page_size
-            used = page_starts < torch.tensor(self._each(self.kv_len))[:, None]
+            used = page_starts < torch.tensor(self._per_request(self.kv_len))[:, None]
             pages = torch.randperm(self.key_dims[0], generator=generator, dtype=torch.int32)
             arguments["block_table"] = torch.zeros(used.shape, dtype=torch.int32).masked_scatter(used, pages)
         return arguments
 
     def _sample_size(self) -> int:
         """Return how many rows a result check compares with the reference, if there are fewer requests."""
-        affordable = int(CHECK_FLOPS * self.query_tokens / max(1, self.flops))
-        return min(max(affordable, CHECKED_ROWS[0]), CHECKED_ROWS[-1])
+        rows = int(CHECK_FLOPS * self.query_tokens / max(1, self.flops))
+        return min(max(rows, CHECKED_ROWS[0]), CHECKED_ROWS[-1])
 
     def _checked_rows(self) -> int:
         """Return the most rows whose reference values a result check keeps."""
@@ -175,10 +174,12 @@ class BatchCase(Case):
         """Return a block table whose pages are in another order, if the keys are paged."""
         if inputs[names.layout] != "PA_BSND":
             return {}
-        table, page_size = inputs["block_table"].clone(), inputs["key"].shape[1]
+        table = inputs["block_table"].clone()
+        page_size = inputs["key"].shape[1]
         used = torch.arange(table.shape[1]) * page_size < inputs[names.lengths][:, None]
-        # One cycle through all the used entries, so that each of them changes.
-        pages, order = table[used], torch.randperm(int(used.sum()), generator=generator)
+        # Move the used entries in one cycle, so that every one of them changes.
+        pages = table[used]
+        order = torch.randperm(len(pages), generator=generator)
         pages[order] = pages[order.roll(1)]
         table[used] = pages
         return {"block_table": table}

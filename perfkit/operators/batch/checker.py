@@ -1,4 +1,4 @@
-"""Checking a batch's result by query row, where the reference for every row would cost too much."""
+"""Checks a result by query row, since the reference for every row of a batch would take too long."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ MOST_DIFFERENT_ROWS = 4
 
 
 class RowChecker(Checker):
-    """Looks at every element, and compares three kinds of row with the reference.
+    """Scans every element, and compares three kinds of row with the reference.
 
     They are a sample that covers every request, the rows that look unwritten, and the rows that differ most
     from an earlier result that passed.
@@ -31,11 +31,11 @@ class RowChecker(Checker):
 
     @abstractmethod
     def scan(self, result: Sequence[Tensor]) -> Tensor:
-        """Apply the rules that need no reference to all rows. Returns which rows look unwritten."""
+        """Apply the rules that need no reference to all rows. Return which rows look unwritten."""
 
     @abstractmethod
     def distances(self, result: Sequence[Tensor], earlier: Sequence[Tensor]) -> Tensor:
-        """Return how much each row differs between two results: 0 where rounding explains it."""
+        """Return how much each row differs between two results: 0 if only by rounding."""
 
     @abstractmethod
     def check_row(self, row: int, result: Sequence[Tensor]) -> float:
@@ -48,10 +48,10 @@ class RowChecker(Checker):
         if len(rows) <= self._sample_size:
             return set(rows)
         rng = np.random.default_rng(self.seed)
-        requests = [request.seeing_rows for request in self._batch.requests if request.seeing_rows]
-        sample = {rows[0], rows[-1], *(int(rng.choice(request)) for request in requests)}
-        # Faults gather at the ends of a request, so these come before the other rows.
-        ends = [row for request in requests for row in (request[0], request[-1])]
+        request_rows = [span.seeing_rows for span in self._batch.requests if span.seeing_rows]
+        sample = {rows[0], rows[-1], *(int(rng.choice(span)) for span in request_rows)}
+        # Bugs are most common in a request's first and last rows, so these are chosen first.
+        ends = [row for span in request_rows for row in (span[0], span[-1])]
         candidates = [*rng.permutation(ends)[: self._sample_size // 2], *rng.permutation(rows)]
         for row in candidates:
             if len(sample) >= self._sample_size:
@@ -74,10 +74,10 @@ class RowChecker(Checker):
             return set()
         rows = list(self._request_of)
         largest = self.distances(result, self._earlier)[rows].topk(min(MOST_DIFFERENT_ROWS, len(rows)))
-        return {rows[place] for place in largest.indices[largest.values != 0].tolist()} - self.sample
+        return {rows[index] for index in largest.indices[largest.values != 0].tolist()} - self.sample
 
     def _check_earlier(self, rows: set[int]) -> None:
-        """Add a row to the sample if it was the earlier result that was wrong there."""
+        """Check the earlier result on these rows. If it is wrong in one, add that row to the sample."""
         for row in sorted(rows):
             try:
                 self.check_row(row, self._earlier)

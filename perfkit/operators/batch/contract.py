@@ -1,9 +1,10 @@
-"""The layout, length and paging rules that the indexers and the attention operators share."""
+"""The layout, length, paging and dtype rules that the indexers and the attention operators share."""
 
 import torch
 
 from perfkit.chips import Family
 from perfkit.core.rules import UNLIMITED, Rules
+from perfkit.errors import is_among
 from perfkit.operators.batch.layout import (
     CAUSAL,
     KEY_LAYOUTS,
@@ -12,12 +13,25 @@ from perfkit.operators.batch.layout import (
     UNMASKED,
     KeyNames,
 )
+from perfkit.operators.batch.quant import HIFLOAT8_NAMES
 
 PAGE_SIZES = range(16, 1025, 16)
 
 
+def check_declared_dtype(rules: Rules, name: str) -> None:
+    """Require the argument `<name>_dtype` to be hifloat8 for a uint8 tensor, and None for any other."""
+    argument = f"{name}_dtype"
+    declared = rules.arguments[argument]
+    dtype = rules.tensor(name).dtype
+    if declared is None and dtype == torch.uint8:
+        rules.fail(argument, None, f"expected 'hifloat8' or torch_npu.hifloat8 for a uint8 {name}, got None")
+    if declared is not None and not (dtype == torch.uint8 and is_among(declared, HIFLOAT8_NAMES)):
+        reason = f"expected None, or hifloat8 with a uint8 {name}, got {declared!r} with {dtype}"
+        rules.fail(argument, declared, reason)
+
+
 class LayoutRules:
-    """Each method is one stage, because the operators run the stages in different orders."""
+    """Each method checks one group of rules, because the operators check the groups in different orders."""
 
     def __init__(self, rules: Rules, names: KeyNames) -> None:
         self._rules, self._names, self._arguments = rules, names, rules.arguments
@@ -39,12 +53,16 @@ class LayoutRules:
         self._rules.attribute("next_tokens", (UNLIMITED,))
 
     def optional_inputs(self) -> None:
-        rules, why = self._rules, f"for the key layout {self._key_layout}"
+        rules = self._rules
+        why = f"for the key layout {self._key_layout}"
         if self._query_layout == "TND":
             rules.present(QUERY_LENGTHS, "for the query layout TND")
         if self._key_layout != "BSND":
             rules.present(self._names.lengths, why)
-        (rules.present if self.paged else rules.absent)("block_table", why)
+        if self.paged:
+            rules.present("block_table", why)
+        else:
+            rules.absent("block_table", why)
         for name in self._per_request():
             rules.dtype(name, (torch.int32,))
             rules.rank(name, (2 if name == "block_table" else 1,))
@@ -62,14 +80,18 @@ class LayoutRules:
             self._rules.size("key", 1, "page size", PAGE_SIZES)
 
     def request_counts(self) -> None:
-        rules, counted = self._rules, self._per_request()
+        rules = self._rules
+        names = self._per_request()
         if self._query_layout == "BSND":
-            count, source = rules.shape_of("query")[0], "query"
+            source = "query"
         elif self._query_has_extra_zero():
-            count, source = rules.shape_of(counted[-1])[0], counted[-1]
+            source = names[-1]
         else:
-            count, source = rules.shape_of(QUERY_LENGTHS)[0], QUERY_LENGTHS
-        for name in ["key", *counted] if self._key_layout == "BSND" else counted:
+            source = QUERY_LENGTHS
+        count = rules.shape_of(source)[0]
+        if self._key_layout == "BSND":
+            names = ["key", *names]
+        for name in names:
             shape = rules.shape_of(name)
             if shape[0] == count:
                 continue
@@ -84,12 +106,12 @@ class LayoutRules:
     def strides(self, name: str) -> None:
         tensor = self._rules.tensor(name)
         if not (tensor[0] if self.paged else tensor).is_contiguous():
-            what = "contiguous pages" if self.paged else "a contiguous tensor"
-            reason = f"expected {what}, got strides {tensor.stride()}"
+            expected = "contiguous pages" if self.paged else "a contiguous tensor"
+            reason = f"expected {expected}, got strides {tensor.stride()}"
             self._rules.rule_out(name, tensor.stride(), {Family.ASCEND_950: reason})
 
     def contents(self) -> None:
-        """What the vendor never looks at, and what then faults the device."""
+        """Check the lengths and the block table. The vendor does not, and bad values fault the device."""
         rules = self._rules
         query, key = rules.shape_of("query"), rules.shape_of("key")
         packed = self._query_layout == "TND"
@@ -97,19 +119,22 @@ class LayoutRules:
         if not self.paged:
             self._lengths(self._names.lengths, packed, key[0 if packed else 1], "key")
             return
-        table, (pages, page_size) = rules.tensor("block_table").cpu(), key[:2]
+        table = rules.tensor("block_table").cpu()
+        pages, page_size = key[:2]
         width = table.shape[1]
-        holder = f"a block_table row of {width} pages of {page_size}"
-        self._lengths(self._names.lengths, False, width * page_size, holder)
+        container = f"a block_table row of {width} pages of {page_size}"
+        self._lengths(self._names.lengths, False, width * page_size, container)
         used = torch.arange(width) * page_size < rules.tensor(self._names.lengths).cpu()[:, None]
-        for request, column in (used & ((table < 0) | (table >= pages))).nonzero()[:1].tolist():
+        bad_entries = (used & ((table < 0) | (table >= pages))).nonzero()
+        if len(bad_entries):
+            request, column = bad_entries[0].tolist()
             page = int(table[request, column])
             reason = (
                 f"expected a page from 0 to {pages - 1} at [{request}, {column}], which is in use, got {page}"
             )
             rules.fail("block_table", page, reason)
 
-    def _lengths(self, name: str, are_prefix_sums: bool, capacity: int, holder: str) -> None:
+    def _lengths(self, name: str, are_prefix_sums: bool, capacity: int, container: str) -> None:
         if self._arguments[name] is None:
             return
         previous = 0
@@ -119,13 +144,14 @@ class LayoutRules:
             elif length < previous:
                 expected = f"prefix sums that never fall, so at least {previous}"
             elif length > capacity:
-                expected = f"at most the {capacity} tokens that {holder} holds"
+                expected = f"at most the {capacity} tokens that {container} holds"
             else:
                 previous = length if are_prefix_sums else 0
                 continue
             self._rules.fail(name, length, f"expected {expected}, got {length} at entry {entry}")
 
     def _per_request(self) -> list[str]:
+        """Return the names of the given arguments that have one entry for each request."""
         names = QUERY_LENGTHS, self._names.lengths, "block_table"
         return [name for name in names if self._arguments[name] is not None]
 
@@ -134,7 +160,7 @@ class LayoutRules:
         return tensor.shape == (count + 1,) and not tensor.is_meta and int(tensor[0]) == 0
 
     def _query_has_extra_zero(self) -> bool:
-        """Whether the other arguments agree on one request fewer than the TND query lengths list."""
+        """Return whether the TND query lengths have a leading zero, judging by the other arguments."""
         count = self._rules.shape_of(self._per_request()[-1])[0]
         keys = self._names.lengths
         keys_agree = self._rules.shape_of(keys)[0] == count or self._has_extra_zero(keys, count)

@@ -41,7 +41,7 @@ class KeyNames(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """One sequence. `rows` are its query tokens among all query rows, padding rows counted."""
+    """One sequence. `rows` are the positions of its query tokens among all rows, padding included."""
 
     number: int
     rows: range
@@ -50,7 +50,7 @@ class Request:
     causal: bool
 
     def visible(self, row: int) -> int:
-        """How many keys the query at `row` sees. The mask is aligned so that the last query sees all."""
+        """Return how many keys the query at `row` sees. With a causal mask, the last query sees all."""
         return max(0, self.kv_len - (self.rows.stop - 1 - row)) if self.causal else self.kv_len
 
     @property
@@ -75,41 +75,40 @@ class Batch:
         self._block_table = arguments.get("block_table")
 
         if self.layout_query == "TND":
-            rows = _between(arguments[QUERY_LENGTHS])
+            rows = _ranges_of(arguments[QUERY_LENGTHS])
         else:
             count, padded = self.query_dims
             lengths = _lengths(arguments.get(QUERY_LENGTHS), count, padded)
             rows = [range(number * padded, number * padded + length) for number, length in enumerate(lengths)]
         if self.layout_key == "TND":
-            keys = _between(arguments[names.lengths])
+            keys = _ranges_of(arguments[names.lengths])
         else:
-            keys = [
-                range(length) for length in _lengths(arguments.get(names.lengths), len(rows), key.shape[1])
-            ]
+            lengths = _lengths(arguments.get(names.lengths), len(rows), key.shape[1])
+            keys = [range(length) for length in lengths]
         self.requests = [
-            Request(number, own_rows, own_keys.start, len(own_keys), self.causal)
-            for number, (own_rows, own_keys) in enumerate(zip(rows, keys, strict=True))
+            Request(number, row_range, key_range.start, len(key_range), self.causal)
+            for number, (row_range, key_range) in enumerate(zip(rows, keys, strict=True))
         ]
 
     def seeing_rows(self) -> Iterator[tuple[Request, int]]:
         return ((request, row) for request in self.requests for row in request.seeing_rows)
 
     def by_row(self, tensor: Tensor) -> Tensor:
-        """A query-side tensor with one leading axis of rows."""
+        """Return a query-side tensor with one leading axis of rows."""
         return tensor.flatten(0, len(self.query_dims) - 1)
 
     def by_page(self, tensor: Tensor) -> Tensor:
-        """A view of a key-side tensor as `[pages, slots, ...]`, without the axis of its one head."""
+        """Return a view of a key-side tensor as `[pages, slots, ...]`, without its single head's axis."""
         return (tensor[None] if self.layout_key == "TND" else tensor).squeeze(2)
 
     def capacity(self, request: Request) -> int:
-        """How many key positions of a request have memory. Those from `kv_len` on are not its keys."""
+        """Return how many key positions of a request have memory. Only the first `kv_len` are its keys."""
         if self.page_size:
             return int(ceil_div(request.kv_len, self.page_size) * self.page_size)
         return int(self._slots - request.first_key)
 
     def locate(self, request: Request, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The page and slot of each of a request's key positions."""
+        """Return the page and the slot of each of these key positions."""
         if self._block_table is not None:
             columns = positions // self.page_size
             return self._block_table[request.number][columns].long(), positions - columns * self.page_size
@@ -117,7 +116,7 @@ class Batch:
         return positions.new_full(positions.shape, page), positions + request.first_key
 
 
-def _between(prefix_sums: Tensor) -> list[range]:
+def _ranges_of(prefix_sums: Tensor) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([0, *prefix_sums.tolist()])]
 
 

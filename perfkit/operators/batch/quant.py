@@ -2,13 +2,11 @@
 
 import math
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from perfkit.core.rules import Rules
-from perfkit.errors import ContractError, is_among, require_among
+from perfkit.errors import ContractError, require_among
 
 LATENT_DIM = 512
 ROPE_DIM = 64
@@ -23,8 +21,8 @@ QUANT_OF = {dtype: quant for quant, dtype in STORAGE.items()}
 # The number is torch_npu.hifloat8, which cannot be imported without CANN.
 HIFLOAT8_NAMES = ("hifloat8", 290)
 
-# Where a group's largest magnitude lands. hifloat8 reaches 32768, but has all three fraction bits only
-# below 16.
+# A group's largest magnitude is scaled to this value. hifloat8 reaches 32768, but has all three fraction bits
+# only below 16.
 _FULL_SCALE = {"int8": 127.0, "fp8": 448.0, "hifloat8": 15.0}
 _ROWS_AT_ONCE = 4096
 
@@ -32,9 +30,12 @@ _ROWS_AT_ONCE = 4096
 def quantise(
     values: Tensor, quant: str = "int8", scale_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Quantise with one scale for each vector along the last axis. Returns the 8-bit tensor and the scales.
+    """Return the 8-bit tensor and its scales, with one symmetric scale for each vector of the last axis.
 
-    By default scales are what the quantised indexer takes: float16 for int8, otherwise float32.
+    Args:
+        values: A floating-point tensor of finite values.
+        quant: `"int8"`, `"fp8"` (e4m3fn) or `"hifloat8"`, which is stored as uint8.
+        scale_dtype: float16 or float32. Unset, as the indexer takes them: float16 only for int8.
     """
     require_among("quantise", "quant", quant, STORAGE)
     _require_floats("quantise", "values", values)
@@ -48,9 +49,9 @@ def quantise(
         rows = rows.float()
         row_scales.copy_(_scales(rows.abs().amax(-1), _FULL_SCALE[quant], scale_dtype))
         stored_rows.copy_(_encode(rows / row_scales[:, None], quant))
-    # A few vanishing vectors matter as little as their values. If all are, the tensor would be lost.
-    smallest = torch.finfo(scale_dtype).tiny * torch.finfo(scale_dtype).eps
-    if scales.numel() and scales.max() == smallest and (peak := float(values.abs().max())):
+    # A few vectors that are too small for a scale do no harm. If all are too small, the tensor would be lost.
+    smallest_scale = torch.finfo(scale_dtype).tiny * torch.finfo(scale_dtype).eps
+    if scales.numel() and scales.max() == smallest_scale and (peak := float(values.abs().max())):
         reason = (
             f"expected values large enough for a {scale_dtype} scale, got a largest magnitude of {peak:.3g}"
         )
@@ -59,7 +60,12 @@ def quantise(
 
 
 def dequantise(stored: Tensor, scales: Tensor) -> Tensor:
-    """The float32 values of a `quantise` result."""
+    """Return the float32 values of a `quantise` result.
+
+    Args:
+        stored: The 8-bit tensor.
+        scales: One scale for each vector of its last axis.
+    """
     require_among("dequantise", "stored", getattr(stored, "dtype", type(stored)), QUANT_OF)
     if scales.shape != stored.shape[:-1]:
         reason = f"expected shape {tuple(stored.shape[:-1])}, got {tuple(scales.shape)}"
@@ -68,7 +74,15 @@ def dequantise(stored: Tensor, scales: Tensor) -> Tensor:
 
 
 def pack_kv(latent: Tensor, rope: Tensor, quant: str = "int8") -> Tensor:
-    """Pack `[..., 512]` and `[..., 64]` into `[..., 656]` cache rows. `rope` has the query's dtype."""
+    """Return the `[..., 656]` cache rows that the quantised attention takes.
+
+    A row has 512 codes, 64 rope values and 4 float32 scales.
+
+    Args:
+        latent: Floating-point values of shape `[..., 512]`.
+        rope: Values of shape `[..., 64]`, in the query's dtype: float16 or bfloat16.
+        quant: `"int8"`, `"fp8"` or `"hifloat8"`.
+    """
     require_among("pack_kv", "quant", quant, STORAGE)
     _require_floats("pack_kv", "latent", latent)
     _require_floats("pack_kv", "rope", rope)
@@ -83,7 +97,12 @@ def pack_kv(latent: Tensor, rope: Tensor, quant: str = "int8") -> Tensor:
 
 
 def unpack_kv(packed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The latent and rope values that attention sees in packed rows, for a query of `dtype`."""
+    """Return the latent and rope values that attention reads from packed rows.
+
+    Args:
+        packed: The `[..., 656]` rows from `pack_kv`.
+        dtype: The query's dtype, float16 or bfloat16. Both results have it.
+    """
     require_among("unpack_kv", "packed", getattr(packed, "dtype", type(packed)), QUANT_OF)
     require_among("unpack_kv", "dtype", dtype, HALF_DTYPES)
     if packed.shape[-1:] != (PACKED_BYTES,):
@@ -96,7 +115,7 @@ def unpack_kv(packed: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def decode(codes: Tensor, dtype: torch.dtype) -> Tensor:
-    """The float32 values of bytes in the format that `dtype` stores."""
+    """Return the float32 values of bytes in the format that `dtype` stores."""
     if dtype == torch.int8:
         return codes.view(dtype).float()
     return code_values(dtype).to(codes.device)[codes.int()]
@@ -104,21 +123,10 @@ def decode(codes: Tensor, dtype: torch.dtype) -> Tensor:
 
 @cache
 def code_values(dtype: torch.dtype) -> Tensor:
-    """The value of each of the 256 bytes in the format that `dtype` stores."""
+    """Return the value of each of the 256 bytes in the format that `dtype` stores."""
     if dtype == STORAGE["hifloat8"]:
         return torch.tensor([_hifloat8_value(code) for code in range(256)], dtype=torch.float32)
     return torch.arange(256, dtype=torch.uint8).view(dtype).float()
-
-
-def check_declared_dtype(rules: Rules, name: str) -> None:
-    """A uint8 tensor is hifloat8, and only it must be declared so by the argument `<name>_dtype`."""
-    argument, dtype = f"{name}_dtype", rules.tensor(name).dtype
-    declared: Any = rules.arguments[argument]
-    if declared is None and dtype == torch.uint8:
-        rules.fail(argument, None, f"expected 'hifloat8' or torch_npu.hifloat8 for a uint8 {name}, got None")
-    if declared is not None and not (dtype == torch.uint8 and is_among(declared, HIFLOAT8_NAMES)):
-        reason = f"expected None, or hifloat8 with a uint8 {name}, got {declared!r} with {dtype}"
-        rules.fail(argument, declared, reason)
 
 
 def _require_floats(op: str, name: str, values: Tensor) -> None:
@@ -131,8 +139,9 @@ def _require_floats(op: str, name: str, values: Tensor) -> None:
 
 
 def _scales(peaks: Tensor, full_scale: float, dtype: torch.dtype) -> Tensor:
-    limits, exact = torch.finfo(dtype), peaks / full_scale
-    # Subnormal scales are coarse, so they round up, or the largest values would be clipped. None is zero.
+    limits = torch.finfo(dtype)
+    exact = peaks / full_scale
+    # Subnormal scales are coarse. They are rounded up, so that no value is clipped and no scale is zero.
     step = limits.tiny * limits.eps
     scales = torch.where(exact < limits.tiny, (exact / step).ceil().clamp(min=1) * step, exact).to(dtype)
     if not scales.isfinite().all():
@@ -158,7 +167,8 @@ def _hifloat8_value(code: int) -> float:
     special = {0x00: 0.0, 0x80: math.nan, 0x6F: math.inf, 0xEF: -math.inf}
     if code in special:
         return special[code]
-    sign, bits = -1.0 if code & 0x80 else 1.0, f"{code & 0x7F:07b}"
+    sign = -1.0 if code & 0x80 else 1.0
+    bits = f"{code & 0x7F:07b}"
     for prefix, exponent_bits in (("11", 4), ("10", 3), ("01", 2), ("001", 1), ("0001", 0)):
         if bits.startswith(prefix):
             rest = bits.removeprefix(prefix)

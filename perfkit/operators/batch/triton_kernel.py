@@ -8,7 +8,7 @@ import triton.language as tl
 def query_rows(
     request: tl.tensor, q_lengths: tl.tensor, padded_q_len: tl.tensor, TND: tl.constexpr
 ) -> "tuple":
-    """A request's first query row, and the row after its last."""
+    """Return a request's first query row, and the row after its last."""
     if TND:
         first, stop = _sum_before(q_lengths, request), tl.load(q_lengths + request)
     else:
@@ -19,7 +19,7 @@ def query_rows(
 
 @triton.jit
 def key_span(request: tl.tensor, kv_lengths: tl.tensor, page_size: tl.tensor, TND: tl.constexpr) -> "tuple":
-    """A request's first slot and its key count. Unpaged, each request has one page, or all share one."""
+    """Return a request's first slot and its key count. BSND has a page for each request, and TND one page."""
     if TND:
         first = _sum_before(kv_lengths, request)
         count = tl.load(kv_lengths + request) - first
@@ -31,16 +31,16 @@ def key_span(request: tl.tensor, kv_lengths: tl.tensor, page_size: tl.tensor, TN
 
 @triton.jit
 def visible_keys(row: tl.tensor, stop_row: tl.tensor, kv_len: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
-    """The mask is aligned so that the last query sees all keys. A padding row sees none."""
-    seen = tl.maximum(kv_len - (stop_row - 1 - row), 0) if CAUSAL else kv_len
-    return tl.where(row < stop_row, seen, 0)
+    """Return how many keys a row sees. The last query sees all keys, and a padding row sees none."""
+    count = tl.maximum(kv_len - (stop_row - 1 - row), 0) if CAUSAL else kv_len
+    return tl.where(row < stop_row, count, 0)
 
 
 @triton.jit
 def request_of(
     row: tl.tensor, q_lengths: tl.tensor, padded_q_len: tl.tensor, requests: tl.tensor, TND: tl.constexpr
 ) -> tl.tensor:
-    """TND rows after the last prefix sum count as the last request's padding."""
+    """Return the request of a row. TND rows after the last prefix sum are the last request's padding."""
     if TND:
         low = row * 0
         high = low + requests - 1
@@ -62,7 +62,7 @@ def locate(
     PAGE_SIZE: tl.constexpr,
     TND: tl.constexpr,
 ) -> "tuple":
-    """The page and the slot in it, for one key or a vector of them. A cache can pass 2^31 elements."""
+    """Return the page and the slot of one key or a vector of keys, as int64: a cache can exceed 2^31."""
     if block_table is None:
         page = request * 0 if TND else request
     else:
@@ -74,7 +74,7 @@ def locate(
 
 @triton.jit
 def fp8_values(codes: tl.tensor) -> tl.tensor:
-    """float8_e4m3fn bytes as float16, for a toolchain without the dtype. Both formats have subnormals."""
+    """Decode float8_e4m3fn bytes to float16, for a toolchain without fp8. Both formats have subnormals."""
     magnitude = codes.to(tl.int16) & 0x7F
     value = (magnitude * 128).to(tl.int16).to(tl.float16, bitcast=True) * 256.0
     value = tl.where(value > 448.0, float("nan"), value)

@@ -1,4 +1,4 @@
-"""A call's layout as the kernels take it. It also works on meta tensors."""
+"""Turns a call's layout into the arguments of the Triton kernels. It also works on meta tensors."""
 
 import math
 from itertools import pairwise
@@ -33,21 +33,21 @@ class Layout:
         self.page_size = 0 if table is None else key.shape[1]
         self.padded_keys = key.shape[-3] * (1 if table is None else table.shape[1])
         if (longest := self.longest(enough=MAX_KEYS)) > MAX_KEYS:
-            reason = f"Triton's kernels take up to {MAX_KEYS:,} keys a request, got room for {longest:,}"
+            reason = f"the Triton kernels take up to {MAX_KEYS:,} keys a request, and this holds {longest:,}"
             raise Unavailable(op, "key", tuple(key.shape), reason)
 
     def longest(self, enough: int) -> int:
-        """A bound on a request's keys.
+        """Return an upper bound on the keys of one request.
 
-        TND keys hold the whole batch's. Only if that is more than `enough` is it worth waiting for the
-        device, to read the lengths.
+        A TND tensor holds the keys of the whole batch, so its size is a loose bound. Reading the lengths
+        synchronises the device, so they are read only if that size is more than `enough`.
         """
         if not self._key_is_packed or self.padded_keys <= enough:
             return self.padded_keys
-        sums = self._arguments[self._names.lengths]
-        if sums.is_meta:
+        prefix_sums = self._arguments[self._names.lengths]
+        if prefix_sums.is_meta:
             return ceil_div(self.padded_keys, self.requests)
-        return max(1, *(stop - start for start, stop in pairwise([0, *sums.tolist()])))
+        return max(1, *(stop - start for start, stop in pairwise([0, *prefix_sums.tolist()])))
 
     def length_arguments(self) -> dict[str, Any]:
         return {
@@ -71,11 +71,12 @@ class Layout:
         }
 
     def dense(self, name: str) -> Any:
+        """Return an argument as a contiguous tensor, or None if it was not given."""
         tensor = self._arguments.get(name)
         return None if tensor is None else self._as_stored(tensor, tensor.is_contiguous())
 
     def pages(self, name: str) -> tuple[Any, int]:
-        """A key-side tensor and its stride from page to page. Gaps between pages cost no copy."""
+        """Return a key-side tensor and its stride from page to page. Gaps between pages need no copy."""
         if (tensor := self._arguments.get(name)) is None:
             return None, 0
         # The packed rows of a quantised cache are also read as float32.
@@ -85,7 +86,7 @@ class Layout:
         return stored, stored.stride(0)
 
     def _as_stored(self, tensor: Tensor, in_place: bool) -> Tensor:
-        # fp8 moves as bytes, because the rope and scale bytes in a packed row can look like NaNs.
+        # fp8 is copied as bytes, because the rope and scale bytes in a packed row can look like NaNs.
         raw = tensor.view(torch.int8) if tensor.dtype == torch.float8_e4m3fn else tensor
         raw = raw if in_place else raw.clone(memory_format=torch.contiguous_format)
         return raw if self.fp8_as_bytes else raw.view(tensor.dtype)

@@ -21,7 +21,22 @@ from perfkit.operators.indexer.reference import IndexerCall
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Indexer(BatchCase):
-    """LightningIndexer, or its quantised form. With `quant`, `dtype` is the values' before quantising."""
+    """A case of LightningIndexer, or of its quantised form.
+
+    Args:
+        kv_len: The keys of each request, its queries included. A tuple gives one length for each request.
+        q_len: The query tokens of each request, in the same way.
+        batch: The number of requests. A tuple of lengths also sets it.
+        heads: The number of query heads.
+        topk: The keys to select for each query.
+        dtype: `"bfloat16"` or `"float16"`. With `quant`, it is the dtype before quantising.
+        quant: `"int8"`, `"fp8"` or `"hifloat8"` selects the quantised operator.
+        causal: True is `sparse_mode=3`, and False is `sparse_mode=0`.
+        layout_query, layout_kv: `"TND"` or `"BSND"`. Keys have the query's layout, or are paged: `"PA_BSND"`.
+        page_size: The keys in one page.
+        name: The case's name in tables.
+        given: Your tensors. Only `Case.from_inputs` sets it.
+    """
 
     operators = (INDEXER, QUANT_INDEXER)
 
@@ -41,7 +56,7 @@ class Indexer(BatchCase):
 
     @property
     def flops(self) -> int:
-        """The dot products of every head with every visible key."""
+        """The FLOPs of the dot products of every head with every visible key."""
         return 2 * self.heads * HEAD_DIM * self.visible_pairs
 
     @property
@@ -54,9 +69,9 @@ class Indexer(BatchCase):
         rows, slots = math.prod(self.query_dims), math.prod(self.key_dims)
         elements = (rows * self.heads + slots) * HEAD_DIM
         stored = self._stored_bytes(elements * self.cache_bytes_per_token // HEAD_DIM)
-        making = 4 * rows * self.heads * HEAD_DIM + (2 * elements if self.quant else 0) + 24 * slots
+        temporary = 4 * rows * self.heads * HEAD_DIM + (2 * elements if self.quant else 0) + 24 * slots
         reference = 4 * self.longest_kv_len * (2 * HEAD_DIM + 4 * self.heads + 2 * self._checked_rows())
-        return stored + making + 40 * rows * self.topk + reference
+        return stored + temporary + 40 * rows * self.topk + reference
 
     def _outline(self) -> dict[str, Any]:
         dtype = getattr(torch, self.dtype)
@@ -77,9 +92,11 @@ class Indexer(BatchCase):
 
     def _attributes(self) -> dict[str, Any]:
         attributes: dict[str, Any] = {"sparse_count": self.topk}
-        attributes |= {"query_quant_mode": 0, "key_quant_mode": 0} if self.quant else {}
-        declared = dict.fromkeys(("query_dtype", "key_dtype"), self.quant)
-        return attributes | (declared if self.quant == "hifloat8" else {})
+        if self.quant:
+            attributes |= {"query_quant_mode": 0, "key_quant_mode": 0}
+        if self.quant == "hifloat8":
+            attributes |= {"query_dtype": "hifloat8", "key_dtype": "hifloat8"}
+        return attributes
 
     def make_inputs(self, generator: torch.Generator) -> dict[str, Any]:
         query = self._random(generator, *self.query_dims, self.heads, HEAD_DIM)
@@ -87,7 +104,7 @@ class Indexer(BatchCase):
         weights = self._random(generator, *self.query_dims, self.heads)
         arguments = {"query": query, "key": key, "weights": weights, **self._attributes()}
         arguments |= self._layout_arguments(NAMES, generator)
-        _favour_own_tokens(IndexerCall(arguments))
+        _align_newest_keys(IndexerCall(arguments))
         return self._quantised(arguments)
 
     def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
@@ -99,11 +116,11 @@ class Indexer(BatchCase):
         values = {"query": query.mul_(8), "key": key, "weights": weights}
         values |= self._hard_pages(inputs, NAMES, generator)
         batch = Batch({**inputs, **values}, NAMES)
-        # A row with no positive score shows a kernel that masks with 0, or that ranks floats by their bits.
+        # Rows with no positive score detect a kernel that masks with 0, or that ranks floats by their bits.
         for request in batch.requests:
             first = request.seeing_rows.start + request.number % 2
             batch.by_row(weights)[first : request.seeing_rows.stop : 2].abs_().neg_()
-        _favour_own_tokens(IndexerCall({**inputs, **values}))
+        _align_newest_keys(IndexerCall({**inputs, **values}))
         _shrink_later_keys(batch, key)
         return self._quantised(values)
 
@@ -127,21 +144,21 @@ def _shrink_later_keys(batch: Batch, key: Tensor) -> None:
     pages = batch.by_page(key)
     gains = torch.ones(pages.shape[:2], dtype=torch.float32)
     for request in batch.requests:
-        place = batch.locate(request, torch.arange(request.kv_len))
-        gains[place] = torch.logspace(0, -1.2, request.kv_len, dtype=torch.float32)
+        locations = batch.locate(request, torch.arange(request.kv_len))
+        gains[locations] = torch.logspace(0, -1.2, request.kv_len, dtype=torch.float32)
     pages *= gains.to(key.dtype)[..., None]
 
 
-def _favour_own_tokens(call: IndexerCall) -> None:
-    """Point each query token's own key at that query and at the one before.
+def _align_newest_keys(call: IndexerCall) -> None:
+    """Make the key of each query token score high for that query and for the previous query.
 
-    Among random keys, a kernel whose mask is off by one would nearly always pick the same set. Now it drops
-    the newest key that a query sees, or picks the first one that it must not.
+    With random keys, a kernel whose mask is off by one would nearly always select the right set. With these,
+    it either drops the newest visible key or selects the first masked key.
     """
     for request in call.batch.requests:
         count = min(len(request.rows), request.kv_len)
         rows = slice(request.rows.stop - count, request.rows.stop)
-        liked = torch.einsum("rh,rhd->rd", call.weights[rows], call.queries(rows))
-        liked[1:] += liked[:-1].clone()
-        place = call.batch.locate(request, torch.arange(request.kv_len - count, request.kv_len))
-        call.key[place] = (HEAD_DIM**0.5 * torch.nn.functional.normalize(liked)).to(call.key.dtype)
+        directions = torch.einsum("rh,rhd->rd", call.weights[rows], call.queries(rows))
+        directions[1:] += directions[:-1].clone()
+        locations = call.batch.locate(request, torch.arange(request.kv_len - count, request.kv_len))
+        call.key[locations] = (HEAD_DIM**0.5 * torch.nn.functional.normalize(directions)).to(call.key.dtype)

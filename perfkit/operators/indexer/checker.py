@@ -11,19 +11,21 @@ from perfkit.operators.batch.checker import RowChecker
 from perfkit.operators.batch.layout import Request
 from perfkit.operators.indexer.reference import IndexerCall
 
-# Two keys may swap at the cut if their scores are this close, as a fraction of the row's largest score.
-# int8 leaves room for skipping the float16 roundings, and the float8 formats for one bfloat16 step.
+# The "cut" is the lowest score in a row's top-k. Two keys may swap there if their scores are this close, as a
+# fraction of the row's largest score. int8 allows for a kernel that skips the float16 roundings, and the
+# float8 formats allow for one bfloat16 step.
 TIE_BANDS = {None: 1e-5, "int8": 2e-3, "fp8": 2**-7, "hifloat8": 2**-7}
 # vllm-ascend's build for the 950 ranks on bfloat16 scores, which tie when they are this close.
 BFLOAT16_STEP = torch.finfo(torch.bfloat16).eps
 
 
 class TopKChecker(RowChecker):
-    """Checks every row's form, and some rows as sets. The error is a fraction of the largest score."""
+    """Checks that all rows are valid, and compares some as sets. The error is relative to the top score."""
 
     def __init__(self, call: IndexerCall, sample_size: int) -> None:
         super().__init__(call.batch, sample_size)
-        self.outputs, self._call = call.outputs, call
+        self.outputs = call.outputs
+        self._call = call
         self._visible = np.zeros((call.batch.row_count, 1), np.int32)
         for row, request in self._request_of.items():
             self._visible[row] = request.visible(row)
@@ -36,16 +38,17 @@ class TopKChecker(RowChecker):
 
     def scan(self, result: Sequence[Tensor]) -> Tensor:
         filled = np.arange(self._call.topk) < self._visible
-        self._check_form(result[0].numpy(), filled)
+        self._check_valid_indices(result[0].numpy(), filled)
         if len(result) == 1:
             return torch.zeros(len(filled), dtype=torch.bool)
-        values, has_key = result[1], torch.from_numpy(filled)
+        values = result[1]
+        has_key = torch.from_numpy(filled)
         if (values[~has_key] != -torch.inf).any():
             raise Mismatch("sparse_values: expected -inf wherever sparse_indices is -1")
         return (has_key & (~values.isfinite() | (values == 0))).any(1)
 
     def distances(self, result: Sequence[Tensor], earlier: Sequence[Tensor]) -> Tensor:
-        # Both rows have the same number of positions, and one that they share appears twice.
+        # Both rows have the same number of positions. A position that is in both appears twice here.
         both = np.sort(np.concatenate([result[0].numpy(), earlier[0].numpy()], 1))
         shared = ((both[:, 1:] == both[:, :-1]) & (both[:, 1:] >= 0)).sum(1)
         distances = torch.from_numpy(self._visible[:, 0].clip(max=self._call.topk) - shared).float()
@@ -80,13 +83,13 @@ class TopKChecker(RowChecker):
         try:
             return super().compare(tensors)
         finally:
-            # A request's keys as float32 are large, and the next result will hardly need them.
+            # A request's keys as float32 are large, and the check of the next result rarely needs them.
             self._last_keys = {}
 
-    def _check_form(self, indices: np.ndarray, filled: np.ndarray) -> None:
-        fits = np.where(filled, (indices >= 0) & (indices < self._visible), indices == -1)
-        if not fits.all():
-            row, column = np.argwhere(~fits)[0]
+    def _check_valid_indices(self, indices: np.ndarray, filled: np.ndarray) -> None:
+        is_valid = np.where(filled, (indices >= 0) & (indices < self._visible), indices == -1)
+        if not is_valid.all():
+            row, column = np.argwhere(~is_valid)[0]
             expected = f"a position below {self._visible[row, 0]}" if filled[row, column] else "-1"
             raise Mismatch(
                 f"sparse_indices[row {row}, {column}]: expected {expected}, got {indices[row, column]}"
@@ -99,7 +102,7 @@ class TopKChecker(RowChecker):
 
     def _check_set(self, row: int, chosen: Tensor, scores: Tensor, largest: Tensor) -> float:
         values = scores.numpy()
-        # The rank of a NaN is undefined, so a row that has one has no wrong answer.
+        # The rank of a NaN is undefined, so any selection is accepted in a row with a NaN score.
         if np.isnan(values).any():
             return 0.0
         cut = np.partition(values, -len(chosen))[-len(chosen)]

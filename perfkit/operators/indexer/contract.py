@@ -4,9 +4,9 @@ import torch
 
 from perfkit.core.rules import Arguments, Operator, Rules
 from perfkit.errors import is_among
-from perfkit.operators.batch.contract import LayoutRules
+from perfkit.operators.batch.contract import LayoutRules, check_declared_dtype
 from perfkit.operators.batch.layout import WINDOW_ARGUMENTS, KeyNames
-from perfkit.operators.batch.quant import HALF_DTYPES, QUANT_OF, check_declared_dtype
+from perfkit.operators.batch.quant import HALF_DTYPES, QUANT_OF
 
 NAMES = KeyNames("layout_key", "actual_seq_lengths_key")
 HEAD_DIM = 128
@@ -21,13 +21,12 @@ _SCALE_DTYPES = {
 }
 
 
-def _plain(rules: Rules) -> None:
+def _check_16_bit(rules: Rules) -> None:
     layout = LayoutRules(rules, NAMES)
     topk = rules.arguments["sparse_count"]
     if not (is_among(topk, _TOPK) or is_among(topk, _LARGE_TOPK)):
-        rules.fail(
-            "sparse_count", topk, f"expected 1 to 2048, or a multiple of 1024 up to 8192, got {topk!r}"
-        )
+        reason = f"expected 1 to 2048, or a multiple of 1024 up to 8192, got {topk!r}"
+        rules.fail("sparse_count", topk, reason)
     layout.mask()
     rules.attribute("return_value", (False, True))
     if layout.paged and rules.arguments["return_value"]:
@@ -38,13 +37,13 @@ def _plain(rules: Rules) -> None:
     rules.dtype("key", (dtype,))
     rules.dtype("weights", (dtype, torch.float32), on_950=(dtype,))
 
-    _sizes(rules, layout)
+    _check_sizes(rules, layout)
     layout.strides("key")
     if rules.check_contents:
         layout.contents()
 
 
-def _quantised(rules: Rules) -> None:
+def _check_quantised(rules: Rules) -> None:
     layout = LayoutRules(rules, NAMES)
     rules.attribute("sparse_count", _TOPK)
     layout.mask()
@@ -64,7 +63,7 @@ def _quantised(rules: Rules) -> None:
     rules.dtype("query_dequant_scale", (scale_dtype,))
     rules.dtype("key_dequant_scale", (scale_dtype,))
 
-    _sizes(rules, layout)
+    _check_sizes(rules, layout)
     rules.shape("query_dequant_scale", rules.shape_of("query")[:-1])
     rules.shape("key_dequant_scale", rules.shape_of("key")[:-1])
     layout.strides("key")
@@ -73,7 +72,7 @@ def _quantised(rules: Rules) -> None:
         layout.contents()
 
 
-def _sizes(rules: Rules, layout: LayoutRules) -> None:
+def _check_sizes(rules: Rules, layout: LayoutRules) -> None:
     layout.optional_inputs()
     layout.ranks()
     layout.key_heads()
@@ -89,14 +88,14 @@ INDEXER = Operator(
     "lightning_indexer",
     ("query", "key", "weights"),
     {**NAMES.defaults, "sparse_count": 2048, "return_value": False},
-    _plain,
+    _check_16_bit,
     WINDOW_ARGUMENTS,
 )
 QUANT_INDEXER = Operator(
     "quant_lightning_indexer",
     (*INDEXER.required, "query_dequant_scale", "key_dequant_scale", "query_quant_mode", "key_quant_mode"),
     {**NAMES.defaults, "sparse_count": 2048, "query_dtype": None, "key_dtype": None},
-    _quantised,
+    _check_quantised,
     WINDOW_ARGUMENTS,
 )
 

@@ -1,4 +1,4 @@
-"""The tiled indexer: scores tile by tile, summed over heads at once, then top-k."""
+"""The tiled indexer: score a tile of keys and sum over its heads, tile by tile, then take the top-k."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ from perfkit.kernels.cpu.cores import CORE_COUNTS, default_cores, traced, using_
 from perfkit.kernels.cpu.floats import bits_of, drop_bits
 from perfkit.kernels.cpu.jit import cached_njit
 from perfkit.kernels.products import dot_rows
-from perfkit.operators.batch.cpu_gather import Rows
+from perfkit.operators.batch.cpu_gather import CacheReader, Locations
 from perfkit.operators.batch.layout import Batch, Request
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.indexer.contract import HEAD_DIM, NAMES
@@ -22,7 +22,7 @@ from perfkit.operators.indexer.reference import IndexerCall
 
 # Without VNNI, torch's int8 product is a plain loop. Float32 is just as exact for these sums.
 _HAS_INT8_PRODUCT = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
-# oneDNN repacks the keys for every product, so many query rows and few keys is the fastest tile that fits L2.
+# oneDNN repacks the keys for every product, so the fastest tile that fits L2 has many queries and few keys.
 _HEAD_ROWS = 2048
 _DOTS_PER_CORE = 2**18
 _KEYS_PER_STRIP = 512
@@ -35,11 +35,13 @@ class IndexerTiling:
     key_tile: int = knob(range(1, 2**17 + 1))
 
     def resolved(self, arguments: Arguments) -> "IndexerTiling":
-        heads, cores = arguments["query"].shape[-2], self.cores or default_cores()
-        longest = max(len(request.rows) for request in Batch(arguments, NAMES).requests)
-        query_tile = self.query_tile or max(1, min(longest, _HEAD_ROWS // heads))
-        fitting = cores * _DOTS_PER_CORE // max(query_tile * heads, HEAD_DIM)
-        return IndexerTiling(cores, query_tile, self.key_tile or min(max(128, fitting // 128 * 128), 2**17))
+        heads = arguments["query"].shape[-2]
+        cores = self.cores or default_cores()
+        max_q_len = max(len(request.rows) for request in Batch(arguments, NAMES).requests)
+        query_tile = self.query_tile or max(1, min(max_q_len, _HEAD_ROWS // heads))
+        max_keys = cores * _DOTS_PER_CORE // max(query_tile * heads, HEAD_DIM)
+        key_tile = self.key_tile or min(max(128, max_keys // 128 * 128), 2**17)
+        return IndexerTiling(cores, query_tile, key_tile)
 
 
 def tiled(*, tiling: IndexerTiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
@@ -67,16 +69,19 @@ def scratch_bytes(case: Indexer, tiling: IndexerTiling) -> int:
 
 class _Scorer:
     def __init__(self, call: IndexerCall, key_tile: int) -> None:
-        self._call, self._key_tile, self._keys = call, key_tile, Rows(call.key)
-        self._stays_int8 = call.quant == "int8" and _HAS_INT8_PRODUCT
-        dtype = torch.int8 if self._stays_int8 else torch.float32
+        self._call, self._key_tile = call, key_tile
+        self._keys = CacheReader(call.key)
+        self._uses_int8_product = call.quant == "int8" and _HAS_INT8_PRODUCT
+        dtype = torch.int8 if self._uses_int8_product else torch.float32
         self._buffer = call.key.new_empty((key_tile, HEAD_DIM), dtype=dtype)
         self._weights = call.weights.contiguous().numpy(force=True)
 
     def scores(self, request: Request, rows: range) -> np.ndarray:
-        """Each row's scores for the keys that the last row sees."""
-        call, own = self._call, slice(rows.start, rows.stop)
-        queries = (call.query[own] if self._stays_int8 else call.queries(own)).flatten(0, 1).contiguous()
+        """Return each row's scores for the keys that the last row sees."""
+        call = self._call
+        row_slice = slice(rows.start, rows.stop)
+        queries = call.query[row_slice] if self._uses_int8_product else call.queries(row_slice)
+        queries = queries.flatten(0, 1).contiguous()
         visible = request.visible(rows[-1])
         pages, slots = call.batch.locate(request, torch.arange(visible))
         scores = np.empty((len(rows), visible), np.float32)
@@ -84,25 +89,25 @@ class _Scorer:
             tile = slice(start, start + self._key_tile)
             dots = self._dots(queries, (pages[tile], slots[tile]))
             with traced("sum_heads"):
-                _sum_heads(dots.numpy(), self._weights[own], call.quant == "int8", scores, start)
+                _sum_heads(dots.numpy(), self._weights[row_slice], call.quant == "int8", scores, start)
         if call.quant:
             scaled = torch.from_numpy(scores).mul_(call.key_scale[pages, slots].float())
             if call.quant != "int8":
                 scaled.copy_(scaled.bfloat16())
         return scores
 
-    def _dots(self, queries: Tensor, place: tuple[Tensor, Tensor]) -> Tensor:
-        keys = self._buffer[: len(place[0])]
-        if self._stays_int8:
-            self._keys.copy(place, keys)
+    def _dots(self, queries: Tensor, locations: Locations) -> Tensor:
+        keys = self._buffer[: len(locations[0])]
+        if self._uses_int8_product:
+            self._keys.copy(locations, keys)
             return torch._int_mm(queries, keys.T)
-        self._keys.widen(place, keys)
+        self._keys.widen(locations, keys)
         return dot_rows(queries, keys)
 
 
 @cached_njit(parallel=True)
 def _sum_heads(dots: np.ndarray, weights: np.ndarray, rounds: bool, scores: np.ndarray, start: int) -> None:
-    """Weigh and add each query's rectified dot products, a strip of keys at a time to stay in L1."""
+    """Sum `weight * relu(dot)` over each query's heads, for a strip of keys at a time so that it fits L1."""
     (queries, heads), keys = weights.shape, dots.shape[1]
     strips = -(-keys // _KEYS_PER_STRIP)
     for unit in prange(queries * strips):
@@ -119,7 +124,7 @@ def _sum_heads(dots: np.ndarray, weights: np.ndarray, rounds: bool, scores: np.n
 def _add_head(dots: np.ndarray, weight: Any, rounds: bool, total: np.ndarray) -> None:
     zero = np.float32(0)
     if rounds:
-        # Shrunk int8 dot products are all normal float16 numbers, so only the significand is rounded.
+        # Divided by INT8_SHRINK, int8 dot products are normal float16 numbers, so only round the significand.
         for i in range(len(total)):
             total[i] += weight * drop_bits(max(np.float32(dots[i]), zero), 13)
     else:
@@ -128,7 +133,7 @@ def _add_head(dots: np.ndarray, weight: Any, rounds: bool, total: np.ndarray) ->
 
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:
-    """Positions by falling score, the lower one first in a tie."""
+    """Return the best `count` positions by falling score. In a tie the lower position comes first."""
     # NumPy partitions plain integers with vector instructions, several times faster than torch.topk.
     with traced("top_k"):
         ranks: np.ndarray = _ranks(scores)
@@ -139,7 +144,7 @@ def _best(scores: np.ndarray, count: int) -> np.ndarray:
 
 @cached_njit()
 def _ranks(scores: np.ndarray) -> np.ndarray:
-    """Integers that rise as the score falls, with the position in their low half."""
+    """Return integers that rise as the score falls, with the position in their low 32 bits."""
     ranks = np.empty(len(scores), np.int64)
     for position in range(len(scores)):
         bits = np.int64(np.int32(bits_of(scores[position])))

@@ -28,7 +28,24 @@ def lightning_indexer(
     soc: str | None = None,
     check_contents: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """Each query's `sparse_count` best key positions, padded with -1, and their scores if asked for."""
+    """Return each query's best key positions, padded with -1, and their scores (empty unless requested).
+
+    A key's score is the sum over heads of `weights[h] * relu(query[h] · key)`.
+
+    Args:
+        query, key: `[..., heads, 128]` and `[..., 1, 128]`, both in float16 or both in bfloat16.
+        weights: `[..., heads]`, in the query's dtype. A2 and A3 also take float32.
+        layout_query, layout_key: `"BSND"` or `"TND"`. Keys have the query's layout, or `"PA_BSND"`.
+        actual_seq_lengths_query, actual_seq_lengths_key: int32, one length for each request. TND takes prefix
+            sums with no leading zero. With BSND, None means that there is no padding.
+        block_table: Each request's pages, as int32. Only for paged keys, `"PA_BSND"`.
+        sparse_count: The positions to select: 1 to 2048, or a multiple of 1024 up to 8192.
+        sparse_mode: 3 is causal, and the last query sees all keys. 0 has no mask.
+        pre_tokens, next_tokens: Keep the defaults.
+        return_value: Also return the scores. Not with `"PA_BSND"`.
+        variant, soc, check_contents: The kernel, the chip whose rules apply, and whether to check lengths
+            and pages. See `pk.ops`.
+    """
     return call_operator(Indexer, INDEXER, **locals())
 
 
@@ -56,5 +73,19 @@ def quant_lightning_indexer(
     soc: str | None = None,
     check_contents: bool = True,
 ) -> Tensor:
-    """Each query's best key positions, from 8-bit queries and keys such as `pk.quantise` makes."""
+    """Return each query's best key positions, padded with -1, from 8-bit queries and keys.
+
+    Args:
+        query, key: `[..., heads, 128]` and `[..., 1, 128]` in one 8-bit format, as from `pk.quantise`.
+        query_dequant_scale, key_dequant_scale: One scale for each vector. They are float16 if `weights` is
+            float16, and otherwise float32.
+        weights: `[..., heads]`. float16 for int8, bfloat16 for hifloat8, and either for fp8.
+        query_quant_mode, key_quant_mode: Pass 0 for both.
+        query_dtype, key_dtype: `"hifloat8"` or `torch_npu.hifloat8` for uint8 tensors, otherwise None.
+        sparse_count: The positions to select: 1 to 2048. hifloat8 needs 2048.
+        layout_query, layout_key, sparse_mode, pre_tokens, next_tokens: As in `lightning_indexer`.
+        actual_seq_lengths_query, actual_seq_lengths_key, block_table: As in `lightning_indexer`.
+        variant, soc, check_contents: The kernel, the chip whose rules apply, and whether to check lengths
+            and pages. See `pk.ops`.
+    """
     return call_operator(Indexer, QUANT_INDEXER, **locals())

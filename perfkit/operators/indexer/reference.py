@@ -11,7 +11,7 @@ from perfkit.operators.batch.layout import Batch, Request
 from perfkit.operators.batch.quant import QUANT_OF, decode
 from perfkit.operators.indexer.contract import NAMES
 
-# Keeps int8 dot products within float16. The vendor never multiplies it back.
+# int8 dot products are divided by this to fit in float16. The vendor does not undo the division.
 INT8_SHRINK = 1024
 
 
@@ -36,11 +36,13 @@ class IndexerCall:
         return decode(query.view(torch.uint8), query.dtype) if self.quant else query.float()
 
     def keys(self, request: Request) -> tuple[Tensor, Tensor | None]:
-        """All of a request's keys as float32, and their scales."""
-        place = self.batch.locate(request, torch.arange(request.kv_len, device=self.key.device))
+        """Return all of a request's keys as float32, and their scales."""
+        locations = self.batch.locate(request, torch.arange(request.kv_len, device=self.key.device))
         if not self.quant:
-            return self.key[place].float(), None
-        return decode(self.key.view(torch.uint8)[place], self.key.dtype), self.key_scale[place].float()
+            return self.key[locations].float(), None
+        return decode(self.key.view(torch.uint8)[locations], self.key.dtype), self.key_scale[
+            locations
+        ].float()
 
     def scores(self, row: int, visible: int, keys: Tensor, key_scales: Tensor | None) -> Tensor:
         dots = (self.queries(row) @ keys[:visible].T).relu_()
@@ -52,7 +54,7 @@ class IndexerCall:
         return scores if self.quant == "int8" else scores.bfloat16().float()
 
     def plain_scores(self, row: int, visible: int, keys: Tensor, key_scales: Tensor | None) -> Tensor:
-        """The scores of a plain implementation, which rounds each product to 16 bits."""
+        """Return the scores of a plain implementation, which rounds each product to 16 bits."""
         dtype = torch.bfloat16 if self.quant else self.query.dtype
         dots = (self.queries(row) @ keys[:visible].T).relu_().to(dtype)
         scores = (self.weights[row, :, None] * dots).to(dtype).sum(0, dtype=torch.float32)
@@ -65,7 +67,7 @@ class IndexerCall:
         return [indices] if self.quant else [indices, values]
 
     def blank(self) -> tuple[Tensor, Tensor]:
-        """Indices and float32 scores by row, as they are for rows that see no key."""
+        """Return indices of -1 and float32 scores of -inf, by row. A row that sees no key keeps them."""
         rows, device = self.batch.row_count, self.query.device
         indices = torch.full((rows, self.topk), -1, dtype=torch.int32, device=device)
         shape = rows if self.returns_values else 0, self.topk
@@ -94,7 +96,8 @@ def reference(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
-    """Positions by falling score, the lower one first in a tie. `topk` alone would break ties anyhow."""
+    """Return the best `count` positions by falling score. In a tie the lower position comes first."""
+    # `topk` breaks ties in no fixed order, so it only finds the lowest score to keep.
     cut = scores.topk(min(count, len(scores)), sorted=False).values.min()
-    contenders = (~(scores < cut)).nonzero().flatten()
-    return contenders[scores[contenders].argsort(descending=True, stable=True)[:count]]
+    candidates = (~(scores < cut)).nonzero().flatten()
+    return candidates[scores[candidates].argsort(descending=True, stable=True)[:count]]

@@ -48,20 +48,20 @@ def indexer_scores(
     FP8_AS_BYTES: tl.constexpr,
 ) -> None:
     """Score rows `first_row` to `stop_row`. A unit of work is a tile of queries and one split of its keys."""
-    cores, turn = tl.num_programs(0), tl.program_id(0)
+    cores, first_unit = tl.num_programs(0), tl.program_id(0)
     token, head_row = tl.arange(0, QUERY_TILE), tl.arange(0, QUERY_TILE * HEADS)
     lane, dim = tl.arange(0, KEY_TILE), tl.arange(0, HEAD_DIM)
     for number in range(requests):
         request = tl.cast(number, tl.int32)
-        own_first, own_stop = query_rows(request, q_lengths, padded_q_len, QUERY_TND)
+        request_first, request_stop = query_rows(request, q_lengths, padded_q_len, QUERY_TND)
         first_slot, kv_len = key_span(request, kv_lengths, padded_kv_len, KEY_TND)
-        start, stop = tl.maximum(own_first, first_row), tl.minimum(own_stop, stop_row)
+        start, stop = tl.maximum(request_first, first_row), tl.minimum(request_stop, stop_row)
         units = tl.cdiv(tl.maximum(stop - start, 0), QUERY_TILE) * splits
-        for unit in range(turn, units, cores):
+        for unit in range(first_unit, units, cores):
             row = start + unit // splits * QUERY_TILE
             tokens = tl.minimum(stop - row, QUERY_TILE)
-            visible = visible_keys(row + tokens - 1, own_stop, kv_len, CAUSAL)
-            share = tl.cdiv(tl.cdiv(visible, KEY_TILE), splits) * KEY_TILE
+            visible = visible_keys(row + tokens - 1, request_stop, kv_len, CAUSAL)
+            split_keys = tl.cdiv(tl.cdiv(visible, KEY_TILE), splits) * KEY_TILE
 
             heads, in_use = row.to(tl.int64) * HEADS + head_row, head_row < tokens * HEADS
             queries = tl.load(query + heads[:, None] * HEAD_DIM + dim[None, :], in_use[:, None], 0.0)
@@ -70,33 +70,33 @@ def indexer_scores(
                 weight *= tl.load(query_scale + heads, in_use, 0.0).to(tl.float32)
             if FP8_AS_BYTES:
                 queries = fp8_values(queries)
-            own_scores = scores + (row - first_row).to(tl.int64) * score_stride
+            row_scores = scores + (row - first_row).to(tl.int64) * score_stride
 
-            first = unit % splits * share
-            for position in range(first, tl.minimum(first + share, visible), KEY_TILE):
-                seen = lane < visible - position
+            first = unit % splits * split_keys
+            for position in range(first, tl.minimum(first + split_keys, visible), KEY_TILE):
+                is_visible = lane < visible - position
                 # A tile that lies within one page is one contiguous copy. Any other is gathered.
                 if PAGE_SIZE % KEY_TILE == 0:
                     slot = first_slot + position
-                    page, slot_0 = locate(request, slot, block_table, table_width, PAGE_SIZE, KEY_TND)
-                    slots = slot_0 + lane
+                    page, tile_slot = locate(request, slot, block_table, table_width, PAGE_SIZE, KEY_TND)
+                    slots = tile_slot + lane
                 else:
-                    inside = tl.minimum(position + lane, visible - 1)
-                    page, slots = locate(request, inside, block_table, table_width, PAGE_SIZE, KEY_TND)
+                    positions = tl.minimum(position + lane, visible - 1)
+                    page, slots = locate(request, positions, block_table, table_width, PAGE_SIZE, KEY_TND)
                 starts = page * page_stride + slots * HEAD_DIM
-                keys = tl.load(key + starts[:, None] + dim[None, :], seen[:, None], 0.0)
+                keys = tl.load(key + starts[:, None] + dim[None, :], is_visible[:, None], 0.0)
                 if FP8_AS_BYTES:
                     keys = fp8_values(keys)
                 dots = tl.dot(queries, tl.trans(keys)).to(tl.float32)
                 weighted = tl.maximum(dots, 0.0) * weight[:, None]
                 summed = tl.sum(tl.reshape(weighted, (QUERY_TILE, HEADS, KEY_TILE)), 1)
                 if key_scale is not None:
-                    scales = tl.load(key_scale + page * scale_page_stride + slots, seen, 0.0)
+                    scales = tl.load(key_scale + page * scale_page_stride + slots, is_visible, 0.0)
                     summed *= scales.to(tl.float32)[None, :]
-                place = own_scores + position + token[:, None] * score_stride + lane[None, :]
-                tl.store(place, summed, token[:, None] < tokens)
-        # The next request's units are dealt from the core after this one's last.
-        turn = (turn + cores - units % cores) % cores
+                pointers = row_scores + position + token[:, None] * score_stride + lane[None, :]
+                tl.store(pointers, summed, token[:, None] < tokens)
+        # The next request's first unit goes to the core after the one that got this request's last unit.
+        first_unit = (first_unit + cores - units % cores) % cores
 
 
 @triton.jit(do_not_specialize=COUNTS)
@@ -125,24 +125,24 @@ def indexer_select(
     for local_row in range(tl.program_id(0), stop_row - first_row, tl.num_programs(0)):
         row = first_row + tl.cast(local_row, tl.int32)
         request = request_of(row, q_lengths, padded_q_len, requests, QUERY_TND)
-        _, own_stop = query_rows(request, q_lengths, padded_q_len, QUERY_TND)
+        _, request_stop = query_rows(request, q_lengths, padded_q_len, QUERY_TND)
         _, kv_len = key_span(request, kv_lengths, padded_kv_len, KEY_TND)
-        visible = visible_keys(row, own_stop, kv_len, CAUSAL)
+        visible = visible_keys(row, request_stop, kv_len, CAUSAL)
         wanted = tl.minimum(visible, topk)
-        own_scores = scores + tl.cast(local_row, tl.int64) * score_stride
-        low, high, spare = _bracket_cut(own_scores, visible, wanted, TILE)
+        row_scores = scores + tl.cast(local_row, tl.int64) * score_stride
+        low, high, spare = _find_cut(row_scores, visible, wanted, TILE)
 
         out = row.to(tl.int64) * topk
         written = row * 0
         for position in range(0, visible, TILE):
-            tile = _load_scores(own_scores, position, visible, TILE)
+            tile = _load_scores(row_scores, position, visible, TILE)
             # Counts are floats because A2 and A3 compare integers in scalar code.
             ranks = _running_count(tile >= high, LEVELS, SCAN_BY_GATHER)
             if spare > 0:
                 tied = tl.minimum(_running_count(tile >= low, LEVELS, SCAN_BY_GATHER) - ranks, spare)
                 ranks, spare = ranks + tied, spare - tl.max(tied, 0)
             count = tl.minimum(tl.max(ranks, 0).to(tl.int32), wanted - written)
-            chosen = _first_reaching(ranks, LEVELS)
+            chosen = _selected_lanes(ranks, LEVELS)
             tl.store(indices + out + written + lane, position + chosen, lane < count)
             if values is not None:
                 best = tl.gather(tile, chosen, 0).to(values.dtype.element_ty)
@@ -156,14 +156,15 @@ def indexer_select(
 
 
 @triton.jit
-def _bracket_cut(scores: tl.tensor, visible: tl.tensor, wanted: tl.tensor, TILE: tl.constexpr) -> "tuple":
-    """Bisect over float32's bit patterns, since a sort of a whole row does not fit on chip.
+def _find_cut(scores: tl.tensor, visible: tl.tensor, wanted: tl.tensor, TILE: tl.constexpr) -> "tuple":
+    """Return `low`, `high` and `spare`, which define the best `wanted` scores.
 
-    The best are all scores from `high` up, and the first `spare` of those between `low` and `high`.
+    The best are all scores from `high` up, and the first `spare` of those between `low` and `high`. This
+    bisects over float32's bit patterns, since a sort of a whole row does not fit on chip.
     """
     low, high = visible * 0 - INFINITY_BITS, visible * 0 + INFINITY_BITS + 1
-    from_low, from_high = visible, visible * 0
-    while (from_low > wanted) & (low + 1 < high):
+    low_count, high_count = visible, visible * 0
+    while (low_count > wanted) & (low + 1 < high):
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         threshold = _float_of(middle)
         counts = tl.zeros((TILE,), tl.float32)
@@ -171,23 +172,23 @@ def _bracket_cut(scores: tl.tensor, visible: tl.tensor, wanted: tl.tensor, TILE:
             counts += tl.where(_load_scores(scores, position, visible, TILE) >= threshold, 1.0, 0.0)
         count = tl.sum(counts, 0).to(tl.int32)
         is_enough = count >= wanted
-        low, from_low = tl.where(is_enough, middle, low), tl.where(is_enough, count, from_low)
-        high, from_high = tl.where(is_enough, high, middle), tl.where(is_enough, from_high, count)
-    is_tied = from_low > wanted
-    spare = tl.where(is_tied, wanted - from_high, 0).to(tl.float32)
+        low, low_count = tl.where(is_enough, middle, low), tl.where(is_enough, count, low_count)
+        high, high_count = tl.where(is_enough, high, middle), tl.where(is_enough, high_count, count)
+    is_tied = low_count > wanted
+    spare = tl.where(is_tied, wanted - high_count, 0).to(tl.float32)
     return _float_of(low), _float_of(tl.where(is_tied, high, low)), spare
 
 
 @triton.jit
 def _float_of(order: tl.tensor) -> tl.tensor:
-    """Floats in order: the bits of the magnitude, with the float's sign. One past infinity is a NaN."""
+    """Return the float with the sign of `order` and the bits of `abs(order)`. After infinity comes NaN."""
     magnitude = tl.maximum(order, -order).to(tl.float32, bitcast=True)
     return tl.where(order < 0, -magnitude, magnitude)
 
 
 @triton.jit
 def _load_scores(scores: tl.tensor, position: tl.tensor, visible: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """A NaN ranks last, so that a row always fills."""
+    """Load a tile of scores. A NaN becomes -inf, so that a row always has enough positions to select."""
     lane = tl.arange(0, TILE)
     tile = tl.load(scores + position + lane, lane < visible - position, float("-inf"))
     return tl.where(tile == tile, tile, float("-inf"))
@@ -195,7 +196,7 @@ def _load_scores(scores: tl.tensor, position: tl.tensor, visible: tl.tensor, TIL
 
 @triton.jit
 def _running_count(flags: tl.tensor, LEVELS: tl.constexpr, BY_GATHER: tl.constexpr) -> tl.tensor:
-    """On an NPU `tl.cumsum` is a scalar loop, so there the sum takes doubling strides."""
+    """Return the prefix sums of `flags`. On an NPU, where `tl.cumsum` is a scalar loop, use gathers."""
     counts, lane = tl.where(flags, 1.0, 0.0), tl.arange(0, 1 << LEVELS)
     if BY_GATHER:
         for level in range(LEVELS):
@@ -207,10 +208,10 @@ def _running_count(flags: tl.tensor, LEVELS: tl.constexpr, BY_GATHER: tl.constex
 
 
 @triton.jit
-def _first_reaching(counts: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    """For each n, the first lane whose running count passes n. A scatter would be a scalar loop on an NPU."""
-    goal, found = tl.arange(0, 1 << LEVELS).to(tl.float32), tl.zeros((1 << LEVELS,), tl.int32)
+def _selected_lanes(counts: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """Return, for each n, the first lane whose count is above n. An NPU would scatter in a scalar loop."""
+    rank, lanes = tl.arange(0, 1 << LEVELS).to(tl.float32), tl.zeros((1 << LEVELS,), tl.int32)
     for level in range(LEVELS):
         step = 1 << (LEVELS - 1 - level)
-        found += tl.where(tl.gather(counts, found + step - 1, 0) <= goal, step, 0)
-    return found
+        lanes += tl.where(tl.gather(counts, lanes + step - 1, 0) <= rank, step, 0)
+    return lanes

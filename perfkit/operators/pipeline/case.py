@@ -1,6 +1,6 @@
 """The indexer and sparse attention as one call, the way a model layer runs them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,19 +9,19 @@ from torch import Tensor
 from typing_extensions import Self
 
 from perfkit.core.checker import Checker
-from perfkit.core.rules import Arguments, Operator, Rules
+from perfkit.core.rules import Arguments, Operator
 from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.attention.checker import AttentionChecker
-from perfkit.operators.attention.contract import attention_of
-from perfkit.operators.attention.hard import hard_values
+from perfkit.operators.attention.hard import hard_attention_values
 from perfkit.operators.attention.reference import NAMES, AttentionCall
 from perfkit.operators.batch.case import BatchCase
 from perfkit.operators.indexer.case import Indexer
-from perfkit.operators.indexer.contract import indexer_of
+from perfkit.operators.pipeline.checker import PipelineChecker
+from perfkit.operators.pipeline.contract import PIPELINE, with_blank_indices
 
 
 def chain(select: Callable[..., Any], attend: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor]]:
-    """A pipeline kernel from its two stages. It returns the indices and the attention output."""
+    """Join two stages into a pipeline kernel, which returns the indices and the attention output."""
 
     def run(indexer: Arguments, attention: Arguments) -> tuple[Tensor, Tensor]:
         indices = first_output(select(**indexer))
@@ -34,27 +34,26 @@ def first_output(result: Tensor | Sequence[Tensor]) -> Tensor:
     return result if isinstance(result, Tensor) else result[0]
 
 
-def _with_blank_indices(indexer: Arguments, attention: Arguments) -> Arguments:
-    query = indexer["query"]
-    blank = torch.full((), -1, dtype=torch.int32, device=query.device)
-    return {**attention, "sparse_indices": blank.expand(*query.shape[:-2], 1, indexer["sparse_count"])}
-
-
-def _contract(rules: Rules) -> None:
-    for name in ("indexer", "attention"):
-        if not isinstance(rules.arguments[name], Mapping):
-            rules.fail(name, type(rules.arguments[name]), "expected a dict of that stage's arguments")
-    indexer, attention = rules.arguments["indexer"], rules.arguments["attention"]
-    rules.stage(indexer_of(indexer), indexer)
-    attention = _with_blank_indices(indexer, attention)
-    rules.stage(attention_of(attention), attention)
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Pipeline(BatchCase):
-    """An indexer of `index_heads` feeding attention of `heads`. `quant` applies to both caches."""
+    """A case of the indexer followed by sparse attention on its indices, timed as one call.
 
-    operators = (Operator("pipeline", ("indexer", "attention"), {}, _contract),)
+    Args:
+        kv_len: The keys of each request, its queries included. A tuple gives one length for each request.
+        q_len: The query tokens of each request, in the same way.
+        batch: The number of requests. A tuple of lengths also sets it.
+        heads, index_heads: The query heads of attention, and of the indexer.
+        topk: The keys that the indexer selects for each query.
+        dtype: `"bfloat16"` or `"float16"`.
+        quant: `"int8"`, `"fp8"` or `"hifloat8"` selects the quantised operator for both stages.
+        causal: True is `sparse_mode=3`, and False is `sparse_mode=0`.
+        layout_query, layout_kv: `"TND"` or `"BSND"`. Keys have the query's layout, or are paged: `"PA_BSND"`.
+        page_size: The keys in one page.
+        name: The case's name in tables.
+        given: Your tensors. Only `Case.from_inputs` sets it.
+    """
+
+    operators = (PIPELINE,)
 
     heads: int = 128
     index_heads: int = 64
@@ -67,8 +66,8 @@ class Pipeline(BatchCase):
     def describing(cls, arguments: Arguments) -> Self:
         indexer = Indexer.describing(arguments["indexer"])
         query = arguments["attention"]["query"]
-        own = {"heads": query.shape[-2], "dtype": query.dtype, "index_heads": indexer.heads}
-        fields: dict[str, Any] = indexer.fields() | own
+        fields = indexer.fields()
+        fields |= {"heads": query.shape[-2], "dtype": query.dtype, "index_heads": indexer.heads}
         return cls(**fields)
 
     @property
@@ -110,36 +109,13 @@ class Pipeline(BatchCase):
 
     def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
         pages = self._hard_pages(inputs["attention"], NAMES, generator)
-        attention = pages | hard_values(
-            {**_with_blank_indices(**inputs), **pages}, generator, makes_indices=False
-        )
+        arguments = {**with_blank_indices(**inputs), **pages}
+        attention = pages | hard_attention_values(arguments, generator, makes_indices=False)
         return {"indexer": self.indexer.hard_values(inputs["indexer"], generator), "attention": attention}
 
     def checker(self, inputs: Arguments) -> Checker:
-        attention = AttentionCall(_with_blank_indices(**inputs))
-        return _PipelineChecker(
+        attention = AttentionCall(with_blank_indices(**inputs))
+        return PipelineChecker(
             self.indexer.checker(inputs["indexer"]),
             AttentionChecker(attention, self.attention._sample_size()),
         )
-
-
-class _PipelineChecker(Checker):
-    """Judges attention on the indices that the variant chose, since near-ties allow several choices."""
-
-    def __init__(self, selection: Checker, attention: AttentionChecker) -> None:
-        self._selection, self._attention = selection, attention
-        self.outputs = [selection.outputs[0], attention.outputs[0]]
-
-    def using(self, seed: int, tolerance: float | None) -> Self:
-        self._selection.using(seed, tolerance)
-        self._attention.using(seed, tolerance)
-        return self
-
-    def compare(self, tensors: Sequence[Tensor]) -> float:
-        indices, out = (tensor.cpu() for tensor in tensors)
-        try:
-            selection_error = self._selection.compare([indices])
-            self._attention.use_indices(indices)
-            return max(selection_error, self._attention.compare([out]))
-        finally:
-            self.revision = self._selection.revision + self._attention.revision

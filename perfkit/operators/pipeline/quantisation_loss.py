@@ -1,4 +1,4 @@
-"""What 8-bit caches cost in accuracy, and what they save in memory."""
+"""Measures the accuracy that an 8-bit cache loses, and the memory that it saves."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -21,39 +21,46 @@ def quantisation_loss(
     device: str | None = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """One row for each case and format, against the 16-bit run on the same values.
+    """Compare 8-bit runs with the 16-bit run on the same values. Return a row for each case and format.
 
-    `recall` is the share of the 16-bit indexer's keys that the 8-bit one also selects. `attention_error` is
-    the relative L2 error of attention on the 16-bit selection, and `pipeline_error` on its own selection.
+    `recall` is the share of the 16-bit indexer's keys that the 8-bit indexer also selects. `attention_error`
+    is attention's relative L2 error on the 16-bit selection, and `pipeline_error` on the 8-bit selection.
+
+    Args:
+        cases: `pk.Pipeline` cases. Their `quant` is ignored.
+        quants: Any of `"int8"`, `"fp8"` and `"hifloat8"`.
+        device: Where to run. Unset, the first of NPU, CUDA and CPU.
+        seed: The seed of the inputs.
     """
-    where = find_device(device, "quantisation_loss")
+    device_name = find_device(device, "quantisation_loss").name
     rows = []
     for case in as_list(cases):
         if not isinstance(case, Pipeline) or case.given or not case.visible_pairs:
             reason = "expected a pk.Pipeline that makes its own inputs and has a visible key"
             raise ContractError("quantisation_loss", "cases", case, reason)
         for quant in (None, *as_list(quants)):
-            own = dataclasses.replace(case, quant=quant)
-            inputs = own.inputs(where.name, seed)
-            indices = _run(own.indexer, **inputs["indexer"])
-            out = _run(own.attention, **inputs["attention"], sparse_indices=indices)
+            quant_case = dataclasses.replace(case, quant=quant)
+            inputs = quant_case.inputs(device_name, seed)
+            indices = _run(quant_case.indexer, **inputs["indexer"])
+            out = _run(quant_case.attention, **inputs["attention"], sparse_indices=indices)
             if quant is None:
                 exact_indices, exact_out = indices, out
-            same_keys_out = _run(own.attention, **inputs["attention"], sparse_indices=exact_indices)
+            same_keys_out = _run(quant_case.attention, **inputs["attention"], sparse_indices=exact_indices)
+            indexer_bytes = quant_case.indexer.cache_bytes_per_token
+            attention_bytes = quant_case.attention.cache_bytes_per_token
             rows.append(
                 {
-                    "case": repr(own),
-                    "op": own.op,
-                    **own.columns(),
+                    "case": repr(quant_case),
+                    "op": quant_case.op,
+                    **quant_case.columns(),
                     "format": quant or case.dtype,
                     "recall": recall(indices, exact_indices),
                     "attention_error": _relative_error(same_keys_out, exact_out),
                     "pipeline_error": _relative_error(out, exact_out),
-                    "indexer_bytes_per_token": own.indexer.cache_bytes_per_token,
-                    "attention_bytes_per_token": own.attention.cache_bytes_per_token,
-                    "cache_bytes_per_token": own.indexer.cache_bytes_per_token
-                    + own.attention.cache_bytes_per_token,
-                    "device": where.name,
+                    "indexer_bytes_per_token": indexer_bytes,
+                    "attention_bytes_per_token": attention_bytes,
+                    "cache_bytes_per_token": indexer_bytes + attention_bytes,
+                    "device": device_name,
                     "origin": "measured",
                 }
             )
@@ -61,10 +68,10 @@ def quantisation_loss(
 
 
 def recall(indices: Tensor, exact: Tensor) -> float:
-    """The share of `exact`'s positions that `indices` has in the same row. -1 is padding."""
+    """Return the share of `exact`'s positions that `indices` has in the same row. -1 is padding."""
     rows = zip(indices.cpu().flatten(0, -2), exact.cpu().flatten(0, -2), strict=True)
-    found = sum(int(torch.isin(wanted[wanted >= 0], chosen).sum()) for chosen, wanted in rows)
-    return found / int((exact >= 0).sum())
+    matches = sum(int(torch.isin(wanted[wanted >= 0], chosen).sum()) for chosen, wanted in rows)
+    return matches / int((exact >= 0).sum())
 
 
 def _run(case: Case, **arguments: Any) -> Tensor:

@@ -26,17 +26,17 @@ class Axes(NamedTuple):
 def axes_of(abs: Shape, angle: Shape, merge: bool) -> Axes:
     abs_sizes, angle_sizes = (merged_shapes if merge else aligned_shapes)(abs or (1,), angle)
     sizes = broadcast_shape(abs_sizes, angle_sizes)
-    inputs = (_strides(own) * np.not_equal(own, 1) for own in (abs_sizes, angle_sizes))
-    return Axes(np.array(sizes, np.int64), _strides(sizes), *inputs)
+    input_strides = (_strides(shape) * np.not_equal(shape, 1) for shape in (abs_sizes, angle_sizes))
+    return Axes(np.array(sizes, np.int64), _strides(sizes), *input_strides)
 
 
 def aligned_shapes(abs: Shape, angle: Shape) -> tuple[Shape, Shape]:
-    """Both shapes at one rank."""
+    """Return both shapes with the same rank, by adding leading axes of size 1."""
     return (1,) * (len(angle) - len(abs)) + tuple(abs), (1,) * (len(abs) - len(angle)) + tuple(angle)
 
 
 def merged_shapes(abs: Shape, angle: Shape) -> tuple[Shape, Shape]:
-    """Axes of size 1 go, and neighbours that broadcast alike become one."""
+    """Return both shapes without their common axes of size 1, and merge neighbours that broadcast alike."""
     axes = [sizes for sizes in zip(*aligned_shapes(abs, angle), strict=True) if sizes != (1, 1)] or [(1, 1)]
     runs = [list(run) for _, run in groupby(axes, lambda sizes: (sizes[0] == 1, sizes[1] == 1))]
     abs, angle = (tuple(math.prod(sizes[side] for sizes in run) for run in runs) for side in (0, 1))
@@ -47,19 +47,17 @@ def write_polar(
     kernel: Callable[[Tensor, Tensor, Tensor], None], abs: Tensor, angle: Tensor, out: Tensor | None
 ) -> Tensor:
     """Call `kernel` on contiguous inputs and output. As with the vendor, a strided tensor costs a copy."""
-    direct = out is not None and out.is_contiguous() and not out.is_conj() and not _overlaps(out, abs, angle)
-    result = (
-        out
-        if out is not None and direct
-        else abs.new_empty(broadcast_shape(abs.shape, angle.shape), dtype=torch.complex64)
-    )
+    if out is not None and out.is_contiguous() and not out.is_conj() and not _overlaps(out, abs, angle):
+        result = out
+    else:
+        result = abs.new_empty(broadcast_shape(abs.shape, angle.shape), dtype=torch.complex64)
     if result.numel():
         kernel(abs.resolve_neg().contiguous(), angle.resolve_neg().contiguous(), result)
-    return result if out is None or direct else out.copy_(result)
+    return result if out is None or result is out else out.copy_(result)
 
 
 def _overlaps(out: Tensor, *inputs: Tensor) -> bool:
-    """Inputs that are not contiguous are read from a copy, so only contiguous ones can be overwritten."""
+    """Return whether `out` overlaps a contiguous input. Other inputs are safe, since they are copied."""
     start = out.data_ptr()
     return any(start - tensor.nbytes < tensor.data_ptr() < start + out.nbytes for tensor in inputs)
 

@@ -18,15 +18,19 @@ from perfkit.operators.polar.contract import POLAR, Shape, broadcast_shape
 
 # The range for which the vendor documents its vector sine and cosine.
 MAX_ANGLE = 65504.0
-_DENSE_ANGLES = 2**13
+_HARD_ANGLE_COUNT = 2**13
 
 
 @dataclass(frozen=True, repr=False)
 class Polar(Case):
-    """Polar on inputs of two shapes.
+    """A case of polar, on inputs of two shapes.
 
-    With `preallocate`, inputs include `out`, so no call allocates. The result check tries angles up to
-    ± `max_angle`. The timed angles lie within ± pi, whatever it is.
+    Args:
+        abs, angle: The inputs' shapes, which must broadcast. An integer is a shape with one axis.
+        preallocate: Include `out` in the inputs, so that allocating it is not timed.
+        max_angle: The result check tries angles up to ± this value. The timed angles always lie within ± pi.
+        name: The case's name in tables.
+        given: Your tensors. Only `Case.from_inputs` sets it.
     """
 
     operators = (POLAR,)
@@ -84,15 +88,14 @@ class Polar(Case):
 
     def _outline(self) -> dict[str, Any]:
         arguments = {name: self._blank(torch.float32, *getattr(self, name)) for name in ("abs", "angle")}
-        return arguments | ({"out": self._blank(torch.complex64, *self.shape)} if self.preallocate else {})
+        if self.preallocate:
+            arguments["out"] = self._blank(torch.complex64, *self.shape)
+        return arguments
 
     def make_inputs(self, generator: torch.Generator) -> dict[str, Any]:
-        arguments = {
-            "abs": torch.empty(self.abs, dtype=torch.float32).uniform_(0.25, 4, generator=generator),
-            "angle": torch.empty(self.angle, dtype=torch.float32).uniform_(
-                -math.pi, math.pi, generator=generator
-            ),
-        }
+        abs = torch.empty(self.abs, dtype=torch.float32).uniform_(0.25, 4, generator=generator)
+        angle = torch.empty(self.angle, dtype=torch.float32).uniform_(-math.pi, math.pi, generator=generator)
+        arguments = {"abs": abs, "angle": angle}
         if self.preallocate:
             arguments["out"] = torch.zeros(self.shape, dtype=torch.complex64)
         return arguments
@@ -108,14 +111,14 @@ class Polar(Case):
         # Range reduction changes its quadrant at the multiples of pi / 4.
         angles[3::7] = (angles[3::7].double() / (math.pi / 4)).trunc() * (math.pi / 4)
         # Library sines are several times slower on large angles, so a large input gets fewer of them.
-        angles[_DENSE_ANGLES:] = uniform(-1, 1)[_DENSE_ANGLES:] * min(self.max_angle, math.pi / 4)
+        angles[_HARD_ANGLE_COUNT:] = uniform(-1, 1)[_HARD_ANGLE_COUNT:] * min(self.max_angle, math.pi / 4)
         # An input may have only one or two elements, so the hardest values come first.
         lengths[0], lengths[1] = -1 - lengths[0].abs(), 1e-3
         angles[0], angles[1], angles[4] = -self.max_angle, self.max_angle, 0
         angle = repeated(angles, self.angle)
         # Kernels often have separate code for the tail, so it gets hard angles too.
-        tail = min(angle.numel() // 2, _DENSE_ANGLES // 2)
-        angle.view(-1)[angle.numel() - tail :] = angles[_DENSE_ANGLES - tail : _DENSE_ANGLES]
+        tail = min(angle.numel() // 2, _HARD_ANGLE_COUNT // 2)
+        angle.view(-1)[angle.numel() - tail :] = angles[_HARD_ANGLE_COUNT - tail : _HARD_ANGLE_COUNT]
         return {"abs": repeated(lengths, self.abs), "angle": angle}
 
     def checker(self, inputs: Arguments) -> Checker:

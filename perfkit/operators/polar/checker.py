@@ -8,7 +8,7 @@ from torch import Tensor
 from perfkit.core.checker import Checker, Output
 
 TOLERANCE = 4e-7
-# The vendor's own criterion. Its sine and cosine promise no more.
+# The vendor's limit. Its sine and cosine guarantee no better accuracy.
 NPU_TOLERANCE = 1e-4
 BLOCK_ELEMENTS = 2**16
 

@@ -1,4 +1,4 @@
-"""What both CPU polar kernels do before Numba takes over."""
+"""What both CPU polar kernels do before they call Numba."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from perfkit.operators.polar.contract import broadcast_shape
 
 
 def cores_for(arguments: Arguments, elements_per_core: int) -> int:
-    """As many cores as have enough work to repay waking them."""
+    """Return how many cores get at least `elements_per_core`. With less, starting a core takes too long."""
     elements = math.prod(broadcast_shape(arguments["abs"].shape, arguments["angle"].shape))
     return max(1, min(default_cores(), elements // elements_per_core))
 

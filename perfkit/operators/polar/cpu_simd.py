@@ -31,8 +31,10 @@ def simd(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimdT
     def kernel(lengths: np.ndarray, angles: np.ndarray, pairs: np.ndarray) -> None:
         with using_cores(tiling.cores), traced("polar_simd"):
             if tiling.reuse_trig:
-                units, line = np.empty(2 * len(angles), np.float32), axes_of((1,), angles.shape, True)
-                _run_tiles(np.ones(1, np.float32), angles, units, *line, tiling.cores, tiling.tile, False)
+                # A first pass with a length of 1 gives each angle's cosine and sine.
+                units = np.empty(2 * len(angles), np.float32)
+                one_axis = axes_of((1,), angles.shape, True)
+                _run_tiles(np.ones(1, np.float32), angles, units, *one_axis, tiling.cores, tiling.tile, False)
                 angles = units
             axes = axes_of(abs.shape, angle.shape, True)
             _run_tiles(lengths, angles, pairs, *axes, tiling.cores, tiling.tile, tiling.reuse_trig)
@@ -41,7 +43,7 @@ def simd(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimdT
 
 
 def scratch_bytes(case: Polar, tiling: SimdTiling) -> int:
-    return 8 * math.prod(case.angle) * tiling.reuse_trig
+    return 8 * math.prod(case.angle) if tiling.reuse_trig else 0
 
 
 @cached_njit(parallel=True)
@@ -57,27 +59,29 @@ def _run_tiles(
     tile: int,
     trig_is_done: bool,
 ) -> None:
-    """With `trig_is_done`, `angles` holds a cosine and a sine for each angle, staged as one 8-byte item."""
+    """Compute polar tile by tile. With `trig_is_done`, `angles` holds (cosine, sine) pairs of 8 bytes."""
     elements = sizes[0] * out_strides[0]
     tiles = -(-elements // tile)
-    for lane in prange(cores):
-        core = int64(lane)
+    for loop_index in prange(cores):
+        core = int64(loop_index)
         first, last = tiles * core // cores * tile, min(elements, tiles * (core + 1) // cores * tile)
-        room, index = min(tile, elements), np.empty_like(sizes)
-        length_buffer, angle_buffer = np.empty(room, np.float32), np.empty(2 * room, np.float32)
+        capacity, index = min(tile, elements), np.empty_like(sizes)
+        length_buffer, angle_buffer = np.empty(capacity, np.float32), np.empty(2 * capacity, np.float32)
         for start in range(first, last, tile):
             count = min(tile, last - start)
-            staged = _stage(lengths, sizes, abs_strides, start, length_buffer[:count], index)
-            written = pairs[2 * start : 2 * (start + count)]
+            tile_lengths = _stage(lengths, sizes, abs_strides, start, length_buffer[:count], index)
+            tile_pairs = pairs[2 * start : 2 * (start + count)]
             if trig_is_done:
                 _scale(
-                    staged,
+                    tile_lengths,
                     _stage_units(angles, sizes, angle_strides, start, angle_buffer[: 2 * count], index),
-                    written,
+                    tile_pairs,
                 )
             else:
                 rotate(
-                    staged, _stage(angles, sizes, angle_strides, start, angle_buffer[:count], index), written
+                    tile_lengths,
+                    _stage(angles, sizes, angle_strides, start, angle_buffer[:count], index),
+                    tile_pairs,
                 )
 
 
@@ -111,30 +115,30 @@ def _stage(
     buffer: np.ndarray,
     index: np.ndarray,
 ) -> np.ndarray:
-    """An input's values, broadcast, for the outputs from `start` that fit in `buffer`."""
-    last, offset, rest = len(sizes) - 1, 0, start
-    for axis in range(last, -1, -1):
-        rest, index[axis] = divmod(rest, sizes[axis])
+    """Return an input's broadcast values for the outputs from `start`, as many as fit in `buffer`."""
+    last_axis, offset, remainder = len(sizes) - 1, 0, start
+    for axis in range(last_axis, -1, -1):
+        remainder, index[axis] = divmod(remainder, sizes[axis])
         offset += index[axis] * strides[axis]
-    width, step, column = sizes[last], strides[last], index[last]
+    width, step, column = sizes[last_axis], strides[last_axis], index[last_axis]
     if step and column + len(buffer) <= width:
         return source[offset : offset + len(buffer)]
     offset, filled = offset - column * step, 0
     while True:
         count = min(width - column, len(buffer) - filled)
-        # Unsigned indices spare the test for a negative one, which would keep these loops scalar.
-        to, origin = np.uint64(filled), np.uint64(offset + column * step)
+        # With signed indices, Numba's test for a negative index would keep these loops scalar.
+        destination, origin = np.uint64(filled), np.uint64(offset + column * step)
         if step:
             for i in range(np.uint64(count)):
-                buffer[to + i] = source[origin + i]
+                buffer[destination + i] = source[origin + i]
         else:
             value = source[origin]
             for i in range(np.uint64(count)):
-                buffer[to + i] = value
+                buffer[destination + i] = value
         filled, column = filled + count, 0
         if filled == len(buffer):
             return buffer
-        for axis in range(last - 1, -1, -1):
+        for axis in range(last_axis - 1, -1, -1):
             index[axis] += 1
             offset += strides[axis]
             if index[axis] < sizes[axis]:

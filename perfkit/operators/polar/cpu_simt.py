@@ -1,4 +1,4 @@
-"""Polar in upstream's SIMT structure: an even split over cores, and threads that find their own offsets."""
+"""Polar in upstream's SIMT structure: an even split over cores, where each thread computes its offsets."""
 
 from dataclasses import dataclass
 
@@ -38,11 +38,11 @@ def simt(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimtT
 def _run_cores(
     lengths: np.ndarray, angles: np.ndarray, pairs: np.ndarray, strides: np.ndarray, cores: int, threads: int
 ) -> None:
-    per_core, spare = divmod(len(pairs) // 2, cores)
-    for lane in prange(cores):
-        core = int64(lane)
-        first = core * per_core + min(core, spare)
-        _run_threads(lengths, angles, pairs, strides, first, first + per_core + (core < spare), threads)
+    per_core, extra = divmod(len(pairs) // 2, cores)
+    for loop_index in prange(cores):
+        core = int64(loop_index)
+        first = core * per_core + min(core, extra)
+        _run_threads(lengths, angles, pairs, strides, first, first + per_core + (core < extra), threads)
 
 
 @cached_njit(error_model="numpy")
@@ -55,17 +55,17 @@ def _run_threads(
     last: int,
     threads: int,
 ) -> None:
-    """Thread t takes elements t, t + threads and so on. The threads move in lockstep, one step at a time."""
+    """Run one core's threads, all in the same step. Thread t takes elements t, t + threads and so on."""
     out_strides, abs_strides, angle_strides = strides[0], strides[1], strides[2]
-    own_length, own_angle = np.empty(threads, np.float32), np.empty(threads, np.float32)
+    step_lengths, step_angles = np.empty(threads, np.float32), np.empty(threads, np.float32)
     for start in range(first, last, threads):
         active = min(threads, last - start)
         for thread in range(active):
-            rest, abs_offset, angle_offset = np.uint64(start + thread), np.uint64(0), np.uint64(0)
+            remainder, abs_offset, angle_offset = np.uint64(start + thread), np.uint64(0), np.uint64(0)
             for axis in range(len(out_strides)):
-                coordinate = rest // out_strides[axis]
-                rest -= coordinate * out_strides[axis]
+                coordinate = remainder // out_strides[axis]
+                remainder -= coordinate * out_strides[axis]
                 abs_offset += coordinate * abs_strides[axis]
                 angle_offset += coordinate * angle_strides[axis]
-            own_length[thread], own_angle[thread] = lengths[abs_offset], angles[angle_offset]
-        rotate(own_length[:active], own_angle[:active], pairs[2 * start : 2 * (start + active)])
+            step_lengths[thread], step_angles[thread] = lengths[abs_offset], angles[angle_offset]
+        rotate(step_lengths[:active], step_angles[:active], pairs[2 * start : 2 * (start + active)])

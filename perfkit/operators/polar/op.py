@@ -17,5 +17,12 @@ def polar(
     soc: str | None = None,
     check_contents: bool = True,
 ) -> Tensor:
-    """`abs * exp(i * angle)` as complex64, from float32 tensors that broadcast."""
+    """Return `abs * exp(i * angle)` as complex64.
+
+    Args:
+        abs, angle: float32 tensors of rank 0 to 8, which must broadcast.
+        out: A complex64 tensor of the broadcast shape, to write the result into.
+        variant, soc: The kernel, and the chip whose rules apply. See `pk.ops`.
+        check_contents: Has no effect, since polar accepts all values.
+    """
     return call_operator(Polar, POLAR, **locals())

@@ -1,4 +1,4 @@
-"""Polar in upstream's two structures."""
+"""Polar in upstream's two structures, SIMD and SIMT."""
 
 import triton
 import triton.language as tl
@@ -23,10 +23,10 @@ def polar_simd(
     ABS_AXES: tl.constexpr,
     ANGLE_AXES: tl.constexpr,
 ) -> None:
-    """A tile is `STEP` places of the split axis, and the whole of up to three inner axes (size 0 if absent).
+    """Compute polar tile by tile. If `sines` is given, `angles` holds the cosines.
 
-    Bit 0 of `*_AXES` is set if that input varies along the split axis, and bits 1 to 3 for the inner ones.
-    If `sines` is given, `angles` holds the cosines.
+    A tile is `STEP` positions of the split axis, and all of up to three inner axes (size 0 if absent).
+    Bit 0 of `*_AXES` is set if that input varies along the split axis, and bits 1 to 3 for the inner axes.
     """
     # Doubled for the output, an int32 size would overflow from 2^30 elements.
     size = tl.cast(split_size, tl.int64)
@@ -44,14 +44,14 @@ def polar_simd(
         values = tl.interleave(length * cosine, length * sine)
         # The output is the same box with its last axis doubled.
         if SIZE_1 == 0:
-            place, inside = _box(outer, 2 * start, 2 * size, 2 * STEP, 0, 0, 0, pairs)
+            pointers, inside = _box(outer, 2 * start, 2 * size, 2 * STEP, 0, 0, 0, pairs)
         elif SIZE_2 == 0:
-            place, inside = _box(outer, start, size, STEP, 2 * SIZE_1, 0, 0, pairs)
+            pointers, inside = _box(outer, start, size, STEP, 2 * SIZE_1, 0, 0, pairs)
         elif SIZE_3 == 0:
-            place, inside = _box(outer, start, size, STEP, SIZE_1, 2 * SIZE_2, 0, pairs)
+            pointers, inside = _box(outer, start, size, STEP, SIZE_1, 2 * SIZE_2, 0, pairs)
         else:
-            place, inside = _box(outer, start, size, STEP, SIZE_1, SIZE_2, 2 * SIZE_3, pairs)
-        tl.store(place, values, inside)
+            pointers, inside = _box(outer, start, size, STEP, SIZE_1, SIZE_2, 2 * SIZE_3, pairs)
+        tl.store(pointers, values, inside)
 
 
 @triton.jit
@@ -78,7 +78,7 @@ def polar_simt(
     RANK: tl.constexpr,
     THREADS: tl.constexpr,
 ) -> None:
-    """The first `spare` cores take one element more. Thread t takes elements t, t + THREADS and so on."""
+    """Thread t takes elements t, t + THREADS and so on. The first `spare` cores take one more element."""
     core = tl.program_id(0).to(tl.int64)
     first = core * per_core + tl.minimum(core, spare)
     last = first + per_core + tl.where(core < spare, 1, 0)
@@ -116,15 +116,15 @@ def _load_box(
     SIZE_3: tl.constexpr,
     AXES: tl.constexpr,
 ) -> tl.tensor:
-    """An input's part of a tile. It has size 1 where it is broadcast, which then happens on chip."""
-    OWN_1: tl.constexpr = SIZE_1 if AXES & 2 else (SIZE_1 > 0) * 1
-    OWN_2: tl.constexpr = SIZE_2 if AXES & 4 else (SIZE_2 > 0) * 1
-    OWN_3: tl.constexpr = SIZE_3 if AXES & 8 else (SIZE_3 > 0) * 1
+    """Load an input's part of a tile. A broadcast axis is loaded with size 1, and expanded on chip."""
+    INPUT_1: tl.constexpr = SIZE_1 if AXES & 2 else (SIZE_1 > 0) * 1
+    INPUT_2: tl.constexpr = SIZE_2 if AXES & 4 else (SIZE_2 > 0) * 1
+    INPUT_3: tl.constexpr = SIZE_3 if AXES & 8 else (SIZE_3 > 0) * 1
     if AXES & 1:
-        place, inside = _box(outer, start, split_size, STEP, OWN_1, OWN_2, OWN_3, source)
+        pointers, inside = _box(outer, start, split_size, STEP, INPUT_1, INPUT_2, INPUT_3, source)
     else:
-        place, inside = _box(outer, 0, 1, 1, OWN_1, OWN_2, OWN_3, source)
-    return tl.load(place, inside)
+        pointers, inside = _box(outer, 0, 1, 1, INPUT_1, INPUT_2, INPUT_3, source)
+    return tl.load(pointers, inside)
 
 
 @triton.jit
@@ -138,7 +138,7 @@ def _box(
     SIZE_3: tl.constexpr,
     base: tl.tensor,
 ) -> "tuple":
-    """Pointers to a tile of a contiguous tensor, and which of them are inside it."""
+    """Return pointers to a tile of a contiguous tensor, and a mask of those that are inside the tensor."""
     offsets = tl.arange(0, STEP)
     inside = offsets < tl.cast(tl.minimum(split_size - start, STEP), tl.int32)
     first = outer * split_size + start
@@ -153,7 +153,7 @@ def _box(
 
 @triton.jit
 def _add_axis(first: tl.tensor, offsets: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr) -> "tuple":
-    # The next power of two, by smearing the top bit down: triton-ascend cannot call bit_length.
+    # Find the next power of two by setting all bits below the top bit: triton-ascend cannot call bit_length.
     TOP_3: tl.constexpr = (SIZE - 1) | (SIZE - 1) >> 1 | (SIZE - 1) >> 2
     TOP_9: tl.constexpr = TOP_3 | TOP_3 >> 3 | TOP_3 >> 6
     lane = tl.arange(0, (TOP_9 | TOP_9 >> 9 | TOP_9 >> 18) + 1)

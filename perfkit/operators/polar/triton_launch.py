@@ -49,11 +49,12 @@ class SimtTiling:
     def resolved(self, arguments: Arguments) -> "SimtTiling":
         target = target_of(arguments["abs"])
         if target.family == Family.A2_A3:
-            reason = f"{target.name} has no SIMT unit: only Ascend 950 has"
+            reason = f"{target.name} has no SIMT unit; use an Ascend 950, or the variant 'simd'"
             raise Unavailable("polar", "variant", "simt", reason)
         threads = self.threads or (1024 if target.is_npu else 256)
         if threads > GPU_MAX_THREADS and not target.is_npu:
-            raise Unavailable("polar", "threads", threads, f"{target.name} runs at most {GPU_MAX_THREADS}")
+            reason = f"{target.name} runs at most {GPU_MAX_THREADS} threads in a program"
+            raise Unavailable("polar", "threads", threads, reason)
         elements = math.prod(broadcast_shape(arguments["abs"].shape, arguments["angle"].shape))
         return SimtTiling(self.cores or max(1, min(target.vector_cores, elements)), threads, self.merge_axes)
 
@@ -61,25 +62,19 @@ class SimtTiling:
 def simd(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimdTiling) -> Tensor:
     target = target_of(abs)
 
-    def launch(kernel: str, **arguments: Any) -> None:
-        target.run(Step(kernel, tiling.cores, tiling.options(target), arguments))
+    def launch(name: str, **arguments: Any) -> None:
+        target.run(Step(f"{_KERNELS}.{name}", tiling.cores, tiling.options(target), arguments))
 
     def kernel(lengths: Tensor, angles: Tensor, result: Tensor) -> None:
-        boxes, sines = _boxes(abs.shape, angle.shape, tiling.tile, target.is_npu), None
+        boxes = _boxes(abs.shape, angle.shape, tiling.tile, target.is_npu)
+        sines = None
         if tiling.reuse_trig:
             cosines, sines = torch.empty_like(angles), torch.empty_like(angles)
             count = angles.numel()
-            launch(
-                f"{_KERNELS}.polar_trig",
-                angles=angles,
-                cosines=cosines,
-                sines=sines,
-                count=count,
-                TILE=tiling.tile,
-            )
+            launch("polar_trig", angles=angles, cosines=cosines, sines=sines, count=count, TILE=tiling.tile)
             angles = cosines
         launch(
-            f"{_KERNELS}.polar_simd",
+            "polar_simd",
             lengths=lengths,
             angles=angles,
             sines=sines,
@@ -98,15 +93,11 @@ def simt(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimtT
     def kernel(lengths: Tensor, angles: Tensor, result: Tensor) -> None:
         strides = _stride_table(abs.shape, angle.shape, tiling.merge_axes, abs.device)
         per_core, spare = divmod(result.numel(), tiling.cores)
-        options = {"num_warps": tiling.threads // WARP} | (
-            {"compile_mode": "simt_only"} if target.is_npu else {}
-        )
-        arguments = {
-            "lengths": lengths,
-            "angles": angles,
-            "pairs": torch.view_as_real(result),
-            "strides": strides,
-        }
+        options: dict[str, Any] = {"num_warps": tiling.threads // WARP}
+        if target.is_npu:
+            options["compile_mode"] = "simt_only"
+        pairs = torch.view_as_real(result)
+        arguments = {"lengths": lengths, "angles": angles, "pairs": pairs, "strides": strides}
         split = {"per_core": per_core, "spare": spare, "RANK": strides.shape[1], "THREADS": tiling.threads}
         target.run(Step(f"{_KERNELS}.polar_simt", tiling.cores, options, arguments | split))
 
@@ -121,25 +112,29 @@ class _Boxes(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _boxes(abs: Shape, angle: Shape, tile: int, is_npu: bool) -> _Boxes:
-    """Upstream's split: as many whole inner axes as fit in a tile, and a run along the axis before them."""
+    """Split the output as upstream does. A tile has all inner axes that fit, and part of the axis before."""
     axes = axes_of(abs, angle, True)
-    sizes, split, room = axes.sizes.tolist(), len(axes.sizes) - 1, tile
+    sizes = axes.sizes.tolist()
+    split_axis = len(sizes) - 1
+    capacity = tile
     extents = [padded(size) for size in sizes]
     extents[-1] = max(extents[-1], NPU_ALIGNMENT if is_npu else 1)
-    while split > max(0, len(sizes) - 1 - INNER_AXES) and extents[split] < room:
-        split, room = split - 1, room // extents[split]
-    step, inner = min(room, padded(sizes[split])), sizes[split + 1 :]
-    arguments = {"split_size": sizes[split], "OUTER_RANK": split, "STEP": step}
+    while split_axis > max(0, len(sizes) - 1 - INNER_AXES) and extents[split_axis] < capacity:
+        capacity //= extents[split_axis]
+        split_axis -= 1
+    step = min(capacity, padded(sizes[split_axis]))
+    inner = sizes[split_axis + 1 :]
+    arguments = {"split_size": sizes[split_axis], "OUTER_RANK": split_axis, "STEP": step}
     arguments |= dict(zip(("SIZE_1", "SIZE_2", "SIZE_3"), (*inner, 0, 0, 0), strict=False))
     outer_shapes = []
     for name, strides in (("ABS_AXES", axes.abs_strides), ("ANGLE_AXES", axes.angle_strides)):
-        arguments[name] = sum(1 << bit for bit, stride in enumerate(strides[split:]) if stride)
-        outer_shapes.append(tuple(np.where(strides, sizes, 1)[:split].tolist()))
-    count = math.prod(sizes[:split]) * ceil_div(sizes[split], step)
+        arguments[name] = sum(1 << bit for bit, stride in enumerate(strides[split_axis:]) if stride)
+        outer_shapes.append(tuple(np.where(strides, sizes, 1)[:split_axis].tolist()))
+    count = math.prod(sizes[:split_axis]) * ceil_div(sizes[split_axis], step)
     return _Boxes(count, (outer_shapes[0], outer_shapes[1]), arguments)
 
 
 @lru_cache(maxsize=256)
 def _stride_table(abs: Shape, angle: Shape, merge: bool, device: torch.device) -> Tensor:
-    """The output's and the inputs' strides. Kept on the device, or every call would wait for a copy."""
+    """Return the output's and the inputs' strides. They stay on the device, so no call waits for a copy."""
     return torch.from_numpy(np.stack(axes_of(abs, angle, merge)[1:])).to(device)

@@ -20,5 +20,7 @@ def require_build(variant: Variant, arguments: Arguments) -> None:
         raise Unavailable("polar", "build", variant.build, "upstream's builds run only on an NPU")
     is_installed = variant.build == "simt" and family_of(soc, "polar") == Family.ASCEND_950
     if not (is_installed or "ASCEND_CUSTOM_OPP_PATH" in variant.env):
-        reason = f"{soc} does not ship it; name its package with env={{'ASCEND_CUSTOM_OPP_PATH': ...}}"
+        reason = (
+            f"CANN does not include it for {soc}; pass its package as env={{'ASCEND_CUSTOM_OPP_PATH': ...}}"
+        )
         raise Unavailable("polar", "build", variant.build, reason)

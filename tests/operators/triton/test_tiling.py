@@ -57,7 +57,10 @@ def test_every_field_changes_the_launch_or_is_refused(case, name, target):
             assert tiling[field.name] == other
             assert schedule(changed) != schedule(steps), field.name
         else:
-            with pytest.raises(Unavailable, match=f"{field.name}.*{target.name} cannot honour"):
+            with pytest.raises(
+                Unavailable,
+                match=f"{field.name}.*is not available: it is only for .*, and this device is {target.name}",
+            ):
                 launched(case, Variant(name, **{field.name: other}), target)
 
 
@@ -130,9 +133,9 @@ def test_an_attached_npu_gives_its_own_cores_and_launches_on_its_own_index(monke
     monkeypatch.setattr(torch, "npu", backend, raising=False)
     monkeypatch.setitem(sys.modules, "triton.backends.ascend", None)
     with pytest.raises(Unavailable, match="triton-ascend"):
-        targets._attached.__wrapped__("npu", 3)
+        targets._device_target.__wrapped__("npu", 3)
     monkeypatch.setattr(targets, "why_no_triton", lambda kind: "")
-    target = targets._attached.__wrapped__("npu", 3)
+    target = targets._device_target.__wrapped__("npu", 3)
     assert (target.family, target.cube_cores, target.vector_cores) == (Family.A2_A3, 20, 40)
     with mock.patch.object(Step, "function", lambda step: {(7,): lambda **passed: log.append(passed)}):
         target.run(
