@@ -1,4 +1,4 @@
-"""The CPU kernels beside their yardsticks. Every ratio is from paired samples of one run."""
+"""Compares the CPU kernels with their baselines. Every ratio is from paired samples of one run."""
 
 import multiprocessing
 import re
@@ -35,12 +35,12 @@ def polar() -> None:
     report("speed-up over torch.polar", us["torch.polar"] / us["simd"])
     report("speed-up over torch cos and sin", us["torch cos and sin"] / us["simd"])
 
-    # Code loaded from Numba's cache has no assembly, so compile it afresh.
-    fresh = numba.njit(rotate.py_func)
-    fresh(*(np.zeros(2 * size, np.float32) for size in (1, 1, 2)))
-    assembly = fresh.inspect_asm(fresh.signatures[0])
+    # Code loaded from Numba's cache has no assembly, so compile it again.
+    compiled = numba.njit(rotate.py_func)
+    compiled(*(np.zeros(2 * size, np.float32) for size in (1, 1, 2)))
+    assembly = compiled.inspect_asm(compiled.signatures[0])
     registers = re.findall(r"vfn?m(?:add|sub)\d+ps\b.*%([xyz]mm)|fml[as]\s+v\d+\.(4s)", assembly)
-    counts = {name: sum(name in found for found in registers) for name in ("zmm", "ymm", "xmm", "4s")}
+    counts = {name: sum(name in match for match in registers) for name in ("zmm", "ymm", "xmm", "4s")}
     print(f"  vector multiply-adds in the assembly, by register: {counts}")
 
 
@@ -53,9 +53,9 @@ def against_products(title: str, cases: list[Any], rate_at_least: float, quantis
         "oneDNN": partial(dot_rows, left, right),
     }
     us = paired_us({case.quant or case.dtype: checked_call(case, "tiled") for case in cases} | products)
-    work = plain.flops / (2 * SIDE**3)
-    report("FLOP rate / torch.mm's", work * us["torch.mm"] / us[plain.dtype], at_least=rate_at_least)
-    report("FLOP rate / oneDNN's", work * us["oneDNN"] / us[plain.dtype])
+    flop_ratio = plain.flops / (2 * SIDE**3)
+    report("FLOP rate / torch.mm's", flop_ratio * us["torch.mm"] / us[plain.dtype], at_least=rate_at_least)
+    report("FLOP rate / oneDNN's", flop_ratio * us["oneDNN"] / us[plain.dtype])
     for case in quantised:
         has_target = case.quant == "int8" or isinstance(case, pk.SparseAttention)
         report(
@@ -66,9 +66,11 @@ def against_products(title: str, cases: list[Any], rate_at_least: float, quantis
 
 
 def extra_bytes(case: pk.Case) -> int:
-    """The most that resident memory rises during one call, less its outputs."""
+    """Return the largest rise in resident memory during one call, minus the size of its outputs."""
     checked_call(type(case)(kv_len=4096), "tiled")  # type: ignore[call-arg]
-    inputs, process, done = case.inputs(), psutil.Process(), threading.Event()
+    inputs = case.inputs()
+    process = psutil.Process()
+    done = threading.Event()
     resident = [process.memory_info().rss]
 
     def watch() -> None:

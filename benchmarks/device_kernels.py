@@ -1,11 +1,11 @@
-"""The Triton kernels beside their yardsticks, on an NPU or a GPU. The targets are for an H100."""
+"""Compares the Triton kernels with their baselines, on an NPU or a GPU. The targets are for an H100."""
 
 import perfkit as pk
 from benchmarks.ratios import checked_call, paired_us, report
 from perfkit.devices import Device, find_device
 from perfkit.devices.sampling import copy_call
 
-# The reference takes a second or more for a call, and needs the room for enough pairs.
+# The reference takes a second or more for a call, so enough pairs need a long budget.
 EFFORT = pk.Effort(budget_s=30, max_rounds=20)
 
 
@@ -35,8 +35,8 @@ def main() -> None:
         return
     print(f"Measured on {device.name} ({device.chip}) with device events, {device.software()}")
     polar(device, 2**28)
-    for kind in (pk.Indexer, pk.SparseAttention):
-        prefill(device, kind(q_len=4096, kv_len=8192))
+    for case_type in (pk.Indexer, pk.SparseAttention):
+        prefill(device, case_type(q_len=4096, kv_len=8192))
 
 
 if __name__ == "__main__":

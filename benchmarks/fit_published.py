@@ -50,11 +50,11 @@ def main() -> int:
     by_case, by_source = (accuracy(left_out(published, by)) for by in ("case", "source"))
     show("Leaving out one case", by_case)
     show("Leaving out one source", by_source[by_source["sources"] > 1].filter(regex="^(?!roofline|priors)"))
-    speeds = {repr(case): min(timeit.repeat(partial(pk.predict, case), number=1)) for case in TIMED_CASES}
-    show("One prediction on this machine", (pd.Series(speeds) * 1e3).to_frame("ms"))
-    met = (by_case.loc[TARGET_GROUPS, list(TARGETS)] <= pd.Series(TARGETS)).all(axis=None)
-    print(f"\nTargets {TARGETS}: {'met' if met else 'MISSED'}")
-    return 0 if met else 1
+    times_s = {repr(case): min(timeit.repeat(partial(pk.predict, case), number=1)) for case in TIMED_CASES}
+    show("One prediction on this machine", (pd.Series(times_s) * 1e3).to_frame("ms"))
+    is_met = (by_case.loc[TARGET_GROUPS, list(TARGETS)] <= pd.Series(TARGETS)).all(axis=None)
+    print(f"\nTargets {TARGETS}: {'met' if is_met else 'MISSED'}")
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":

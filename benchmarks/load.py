@@ -23,7 +23,7 @@ _PROGRAMS = {
 
 @contextmanager
 def under_load(load: str) -> Iterator[None]:
-    """`bursts` is one process that is busy and idle in turn. `steady` is a busy process for each core."""
+    """Run other processes. `bursts` is one that is busy and idle in turn, `steady` a busy one per core."""
     with ExitStack() as stack:
         for program in _PROGRAMS[load]:
             process = stack.enter_context(subprocess.Popen([sys.executable, "-c", program]))

@@ -9,15 +9,17 @@ INFINITY_BITS = 0x7F800000
 
 
 def worst_error() -> float:
-    """Over all finite float32 angles, as a fraction of `|abs|`. Both kernels share the trigonometry."""
-    abs, worst = torch.empty(CHUNK).uniform_(1, 2, generator=torch.Generator().manual_seed(0)), 0.0
-    wide_abs = abs.double()
+    """Return the largest error of both kernels over all finite float32 angles, relative to `|abs|`."""
+    abs = torch.empty(CHUNK).uniform_(1, 2, generator=torch.Generator().manual_seed(0))
+    worst = 0.0
+    abs64 = abs.double()
     for start in range(0, INFINITY_BITS, CHUNK):
         angle = torch.arange(start, start + CHUNK, dtype=torch.int32).view(torch.float32)
-        out, wide = pk.ops.polar(abs, angle), angle.double()
+        out = pk.ops.polar(abs, angle)
+        angle64 = angle.double()
         if not torch.equal(pk.ops.polar(abs, -angle), out.conj()):
             raise pk.Mismatch(f"negative angles from {-angle[0]} do not mirror positive ones")
-        error = torch.hypot(out.real / wide_abs - wide.cos(), out.imag / wide_abs - wide.sin())
+        error = torch.hypot(out.real / abs64 - angle64.cos(), out.imag / abs64 - angle64.sin())
         worst = max(worst, float(error.nan_to_num(torch.inf).max()))
     return worst
 

@@ -15,7 +15,7 @@ EFFORT = pk.Effort(budget_s=8, min_rounds=20)
 
 
 def checked_call(case: pk.Case, variant: str, device: str = "cpu") -> Callable[[], Any]:
-    """The public operator on the case's inputs, contract check included, once its result has passed."""
+    """Check the result, and return a call of the `pk.ops` function, which includes the contract check."""
     inputs = case.inputs(device)
     # Checking contents would make an accelerator wait for the host.
     call = partial(getattr(pk.ops, case.op), **inputs, variant=variant, check_contents=device == "cpu")
@@ -28,12 +28,12 @@ def paired_us(
 ) -> dict[str, np.ndarray]:
     samples = time_calls(calls, find_device(device), "cold", effort)
     pairs = min(map(len, samples.values()))
-    print("  " + ", ".join(f"{name} {np.median(own) / 1e3:.2f} ms" for name, own in samples.items()))
-    return {name: np.array(own[:pairs]) for name, own in samples.items()}
+    print("  " + ", ".join(f"{name} {np.median(times) / 1e3:.2f} ms" for name, times in samples.items()))
+    return {name: np.array(times[:pairs]) for name, times in samples.items()}
 
 
 def report(
-    what: str, ratios: np.ndarray, at_most: float | None = None, at_least: float | None = None
+    label: str, ratios: np.ndarray, at_most: float | None = None, at_least: float | None = None
 ) -> None:
     median, lo, hi = estimate(ratios)
     target = ""
@@ -41,4 +41,4 @@ def report(
         target = f"target at most {at_most}: {'met' if median <= at_most else 'MISSED'}"
     if at_least is not None:
         target = f"target at least {at_least}: {'met' if median >= at_least else 'MISSED'}"
-    print(f"  {what:<44}{median:6.2f}  ({lo:.2f} to {hi:.2f})  {target}")
+    print(f"  {label:<44}{median:6.2f}  ({lo:.2f} to {hi:.2f})  {target}")

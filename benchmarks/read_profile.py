@@ -1,4 +1,4 @@
-"""`pk.read_profile` beside a plain `pandas.read_csv` of the same made-up op_summary, in alternating runs."""
+"""Compares `pk.read_profile` with `pandas.read_csv` on the same generated op_summary, in alternating runs."""
 
 import multiprocessing
 import resource
@@ -19,7 +19,7 @@ DISTINCT_ROWS = 50_000
 
 
 def write_op_summary(path: Path, rows: int) -> None:
-    """The 45 columns of a Level1 capture on A2, with 200 operator types and a few thousand shapes."""
+    """Write the 45 columns of a Level1 capture on A2, with 200 operator types and thousands of shapes."""
     rng = np.random.default_rng(0)
     counters = [
         "aicore_time(us)",
@@ -56,28 +56,31 @@ def write_op_summary(path: Path, rows: int) -> None:
 
 
 def read_once(path: Path, with_perfkit: bool) -> tuple[float, float]:
-    """Seconds, and the peak memory of the whole process in GB."""
+    """Return the seconds that reading takes, and the peak memory of the whole process in GB."""
     read = pk.read_profile if with_perfkit else pd.read_csv
     start_s = time.perf_counter()
     _table = read(path)
     return time.perf_counter() - start_s, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
+def read_in_new_process(path: Path, with_perfkit: bool) -> tuple[float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(read_once, path, with_perfkit).result()
+
+
 def main() -> None:
     print("read_profile beside pandas.read_csv; targets at 1,000,000 rows: at most 2x, under 2 GB")
-    fresh = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    with tempfile.TemporaryDirectory() as folder, fresh:
+    with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "op_summary_20000101000000.csv")
         for rows in (250_000, 500_000, 1_000_000):
             write_op_summary(path, rows)
-            pairs = [
-                [fresh.submit(read_once, path, own).result() for own in (True, False)] for _ in range(RUNS)
-            ]
-            ratio = statistics.median(own[0] / plain[0] for own, plain in pairs)
-            own_s, peak_gb = statistics.median(own[0] for own, _ in pairs), max(own[1] for own, _ in pairs)
+            pairs = [(read_in_new_process(path, True), read_in_new_process(path, False)) for _ in range(RUNS)]
+            ratio = statistics.median(perfkit_s / pandas_s for (perfkit_s, _), (pandas_s, _) in pairs)
+            median_s = statistics.median(perfkit_s for (perfkit_s, _), _ in pairs)
+            peak_gb = max(perfkit_gb for (_, perfkit_gb), _ in pairs)
             print(
                 f"  {rows:>9,} rows, {path.stat().st_size / 1e6:.0f} MB: "
-                f"{own_s:.2f} s, {ratio:.2f}x read_csv, peak {peak_gb:.2f} GB"
+                f"{median_s:.2f} s, {ratio:.2f}x read_csv, peak {peak_gb:.2f} GB"
             )
 
 

@@ -3,7 +3,7 @@
 Usage: `python -m benchmarks.result_check [CHECKOUT]`. Without a checkout, it takes version 0.1.0 from git.
 
 Each version runs in a process of its own, and they take turns. One measurement loads a case, which makes
-its inputs, and checks each built-in variant twice, as a sweep does. References count wherever they are made.
+its inputs, and checks each built-in variant twice, as a sweep does. The time of the references is included.
 """
 
 import json
@@ -20,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 import perfkit as pk
-from perfkit.core.registry import find_kernel
 from perfkit.devices import find_device
 
 ROOT = Path(__file__).parents[1]
@@ -50,9 +49,11 @@ def load(case: pk.Case) -> Callable[[str, Callable[..., Any]], None]:
     # In version 0.1.0 the check takes a launch, and looks for changed inputs once, in a step of its own.
     is_first_version = Path(pk.__file__).with_name("bench").joinpath("worker.py").exists()
     if is_first_version:
+        find_kernel = import_module("perfkit.kernels").find_kernel
         loaded_case = import_module("perfkit.bench.worker")._LoadedCase
         settings = import_module("perfkit.bench.settings")
     else:
+        find_kernel = import_module("perfkit.core.registry").find_kernel
         loaded_case = import_module("perfkit.workers.checking").LoadedCase
         settings = import_module("perfkit.workers.settings")
     defaults = settings.checked_settings("sweep", "cold", None, None, None, 0, None)
@@ -122,11 +123,14 @@ def compare(earlier: Path, folder: Path) -> None:
         for name in CASES:
             pairs = [(ask(old, name), ask(new, name)) for _ in range(ROUNDS)]
             old_s, new_s = (statistics.median(pair[side][0] for pair in pairs) for side in (0, 1))
-            ratio, bare = (
+            ratio, ratio_without_kernels = (
                 statistics.median(now[part] / before[part] for before, now in pairs) for part in (0, 1)
             )
             verdict = f"target at most {TARGET}: {'met' if ratio <= TARGET else 'MISSED'}"
-            print(f"{name:<32}{old_s:7.2f} s{new_s:7.2f} s{ratio:8.2f}{bare:21.2f}  {verdict}", flush=True)
+            print(
+                f"{name:<32}{old_s:7.2f} s{new_s:7.2f} s{ratio:8.2f}{ratio_without_kernels:21.2f}  {verdict}",
+                flush=True,
+            )
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """How soon a sweep calls its first kernel: `python -m benchmarks.sweep_start`.
 
-The yardstick is a new Python process that imports torch, which is the least that a clean worker would
+The baseline is a new Python process that imports torch, which is the least that a clean worker would
 cost without the fork server.
 """
 
@@ -25,7 +25,8 @@ def seconds_to_first_call(log: Path) -> float:
         return torch.polar(abs, angle)
 
     log.unlink(missing_ok=True)
-    variant, start_s = pk.register(pk.Polar, "mine", kernel), time.monotonic()
+    variant = pk.register(pk.Polar, "mine", kernel)
+    start_s = time.monotonic()
     pk.sweep(pk.Polar((256, 64), (64,)), variant, "cpu", effort=pk.Effort(max_rounds=1), progress=False)
     return float(log.read_text()) - start_s
 

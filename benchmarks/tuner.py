@@ -1,4 +1,4 @@
-"""`pk.tune` beside exhaustive and random search.
+"""Compares `pk.tune` with exhaustive and random search.
 
 `python -m benchmarks.tuner [SECTION ...] [--repeats N]`
 """
@@ -64,30 +64,32 @@ LOADS = {"loaded": "bursts", "loaded-steady": "steady"}
 
 def fastest(case: pk.Case, variants: Sequence[pk.Variant], effort: pk.Effort) -> list[pk.Variant]:
     times_us = pk.sweep(case, variants, "cpu", effort=effort, progress=False)["time_us"]
-    return [variants[place] for place in times_us.sort_values().index]
+    return [variants[index] for index in times_us.sort_values().index]
 
 
 def random_search(case: pk.Case, variants: list[pk.Variant], budget_s: float, seed: int) -> pk.Variant:
-    """Random batches, each timed beside the best so far, so that drift does not count against it."""
-    deadline_s, waiting = time.perf_counter() + budget_s, random.Random(seed).sample(variants, len(variants))
+    """Time random batches, each together with the best so far, so that drift does not affect the choice."""
+    deadline_s = time.perf_counter() + budget_s
+    waiting = random.Random(seed).sample(variants, len(variants))
     best = waiting.pop()
     while waiting and time.perf_counter() < deadline_s:
-        best, waiting = fastest(case, [best, *waiting[:8]], RANDOM)[0], waiting[8:]
+        best = fastest(case, [best, *waiting[:8]], RANDOM)[0]
+        waiting = waiting[8:]
     return best
 
 
-def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int, load: str) -> None:
-    """Only the searches run under the load. The best is found, and the picks are judged, without it."""
+def compare_searches(case: pk.Case, name: str, space: dict[str, Any], repeats: int, load: str) -> None:
+    """Run each search under the load. The exhaustive search and the final timings run without it."""
     variants = pk.grid(pk.Variant, name=name, **space)
-    # No method should pay for starting a worker, compiling or importing.
+    # Start the worker, compile and import first, so that no method's time includes that.
     fastest(case, variants[:4], pk.Effort(max_rounds=1))
     pk.tune(case, name, "cpu", budget_s=0, progress=False)
     ranked, exhaustive_s = timed(partial(fastest, case, variants, EXHAUSTIVE))
     print(f"{case}: {len(variants)} tilings in {exhaustive_s:.0f} s; load: {load}")
-    # The rest of the share is for what a budget does not count: making the inputs and checking the default.
+    # Leave 20% for the work that `budget_s` does not count: making the inputs and checking the default.
     budget_s = 0.8 * SHARE_OF_TIME * exhaustive_s
     # A built-in default is often the best already, which would leave a search nothing to find.
-    poor = random.Random(0).sample(ranked[len(ranked) // 2 :], repeats)
+    slow_starts = random.Random(0).sample(ranked[len(ranked) // 2 :], repeats)
 
     def tuned(start: pk.Variant, seed: int) -> tuple[pk.Variant, str]:
         tuning = pk.tune(case, start, "cpu", space=space, budget_s=budget_s, seed=seed, progress=False)
@@ -95,33 +97,35 @@ def contest(case: pk.Case, name: str, space: dict[str, Any], repeats: int, load:
 
     methods: dict[str, Callable[[int], tuple[pk.Variant, str]]] = {
         "from the default": partial(tuned, pk.Variant(name)),
-        "from a poor start": lambda seed: tuned(poor[seed], seed),
+        "from a poor start": lambda seed: tuned(slow_starts[seed], seed),
         "random search": lambda seed: (random_search(case, variants, budget_s, seed), ""),
     }
     rows = []
     with under_load(load):
         for seed in range(repeats):
             for method, search in methods.items():
-                (pick, doubt), spent_s = timed(partial(search, seed))
-                rows.append({"method": method, "pick": pick, "doubt": doubt, "spent_s": spent_s})
+                (pick, reason_code), spent_s = timed(partial(search, seed))
+                rows.append({"method": method, "pick": pick, "reason_code": reason_code, "spent_s": spent_s})
                 print(
                     f"    {method}: {pick.label} in {spent_s:.1f} s",
-                    f"(inconclusive: {doubt})" if doubt else "",
+                    f"(inconclusive: {reason_code})" if reason_code else "",
                 )
     picks = pd.DataFrame(rows)
-    # Every pick is judged on fresh samples, against the best of the exhaustive search's three leaders.
+    # Time every pick again, and compare it with the best of the exhaustive search's top three.
     judged = dict.fromkeys([pk.Variant(name), *ranked[:3], *picks["pick"]])
     results = pk.sweep(case, judged, "cpu", effort=JUDGING, progress=False).set_index("variant", drop=False)
-    best = results["time_us"][[leader.label for leader in ranked[:3]]].idxmin()
+    best = results["time_us"][[variant.label for variant in ranked[:3]]].idxmin()
     ratios = 1 / pk.compare(results, best)["speedup"]
     print(f"  the best is {best}, and the default takes {ratios[name]:.2f}× its time")
     for method, picked in picks.groupby("method", sort=False):
-        over, share = ratios[[pick.label for pick in picked["pick"]]], picked["spent_s"].max() / exhaustive_s
-        is_inconclusive = picked["doubt"].to_numpy() != ""
+        pick_ratios = ratios[[pick.label for pick in picked["pick"]]]
+        share = picked["spent_s"].max() / exhaustive_s
+        is_inconclusive = picked["reason_code"].to_numpy() != ""
+        silent_misses = (pick_ratios[~is_inconclusive] > WITHIN).sum()
         print(
-            f"  {method:<17} time ÷ best: median {over.median():.3f}, worst {over.max():.3f}; within 3% in "
-            f"{(over <= WITHIN).sum()} of {repeats}; at most {share:.0%} of the time; inconclusive "
-            f"{is_inconclusive.sum()}; missed without saying so {(over[~is_inconclusive] > WITHIN).sum()}"
+            f"  {method:<17} time ÷ best: median {pick_ratios.median():.3f}, worst {pick_ratios.max():.3f}; "
+            f"within 3% in {(pick_ratios <= WITHIN).sum()} of {repeats}; at most {share:.0%} of the time; "
+            f"inconclusive {is_inconclusive.sum()}; missed without saying so {silent_misses}"
         )
 
 
@@ -140,7 +144,7 @@ def main() -> None:
         parser.error(f"no section {', '.join(unknown)}")
     for section in arguments.sections or sections:
         space = SPACES["polar" if section in LOADS else section]
-        _, spent_s = timed(partial(contest, *space, arguments.repeats, LOADS.get(section, "idle")))
+        _, spent_s = timed(partial(compare_searches, *space, arguments.repeats, LOADS.get(section, "idle")))
         print(f"  {spent_s:.0f} s")
 
 

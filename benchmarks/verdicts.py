@@ -1,4 +1,4 @@
-"""How often verdicts are wrong, beside `torch.utils.benchmark`.
+"""How often verdicts are wrong, compared with `torch.utils.benchmark`.
 
 `python -m benchmarks.verdicts [SECTION ...] [--trials N] [--torch-trials N]`
 """
@@ -25,7 +25,7 @@ from perfkit.stats.judging import verdict_of
 CASE = pk.Polar((2**13,), (2**13,))
 # 5% more rows. With a third as many, a call's fixed cost shrinks the difference in time to under 4%.
 ROWS = {"base": 60, "twin": 60, "more": 63}
-# As long a call as CASE's on two threads.
+# On one thread, a call takes as long as CASE's on two threads.
 ONE_THREAD_CASE = pk.Polar((2**12,), (2**12,))
 THREADED_CASE = pk.Polar((2**16,), (2**16,), preallocate=True)
 PARALLEL_STEPS = 16
@@ -44,7 +44,7 @@ def repeated(abs: Tensor, angle: Tensor, rows: int) -> Tensor:
 
 
 def in_steps(abs: Tensor, angle: Tensor, out: Tensor, threads: int) -> Tensor:
-    """Each short step ends at a barrier, where one thread that waits for a core stops all the others."""
+    """Run many short parallel steps. A thread that waits for a core delays all others at each step's end."""
     torch.set_num_threads(threads)
     for _ in range(PARALLEL_STEPS):
         torch.add(abs, angle)
@@ -58,15 +58,19 @@ def by_torch(call: Callable[[], Any]) -> list[float]:
 
 
 def torch_verdicts(case: pk.Case) -> dict[str, str]:
-    """It gives no verdict itself. This asks that the medians' 95% intervals lie over 2% apart."""
+    """Return verdicts from torch's times: the medians' 95% intervals must lie more than 2% apart."""
     inputs = case.inputs()
-    times = {name: estimate(by_torch(partial(repeated, **inputs, rows=rows))) for name, rows in ROWS.items()}
-    base = times["base"]
-    return {name: verdict_of(base.lo / own.hi, base.hi / own.lo, 1.02) for name, own in times.items()}
+    estimates = {
+        name: estimate(by_torch(partial(repeated, **inputs, rows=rows))) for name, rows in ROWS.items()
+    }
+    base = estimates["base"]
+    return {
+        name: verdict_of(base.lo / other.hi, base.hi / other.lo, 1.02) for name, other in estimates.items()
+    }
 
 
 def report(method: str, verdicts: list[dict[str, str]], spent_s: float) -> None:
-    twin, more = (Counter(own[name] for own in verdicts) for name in ("twin", "more"))
+    twin, more = (Counter(trial[name] for trial in verdicts) for name in ("twin", "more"))
     print(
         f"  {method:<23} false verdicts {twin['faster'] + twin['slower']:>3}, 5% found {more['slower']:>3}, "
         f"wrong direction {more['faster']:>3}, of {len(verdicts)}; {spent_s / len(verdicts):.2f} s a trial"
@@ -74,17 +78,17 @@ def report(method: str, verdicts: list[dict[str, str]], spent_s: float) -> None:
 
 
 def report_separate_runs(runs: list[pd.DataFrame]) -> None:
-    """Each run beside the one half the benchmark later, as it is and with its samples made longer."""
+    """Compare each run with the run half a benchmark later, unchanged and with its samples scaled up."""
     pairs = list(zip(runs, runs[len(runs) // 2 :], strict=False))
-    false = sum(pk.compare_runs(*pair)["verdict"].isin(["faster", "slower"]).any() for pair in pairs)
-    print(f"  pk.compare_runs: {false} of {len(pairs)} pairs of identical runs had a false verdict")
+    false_verdicts = sum(pk.compare_runs(*pair)["verdict"].isin(["faster", "slower"]).any() for pair in pairs)
+    print(f"  pk.compare_runs: {false_verdicts} of {len(pairs)} pairs of identical runs had a false verdict")
     for factor in (1.3, 1.5, 2):
-        found = [pk.compare_runs(old, slowed(new, factor))["regression"] for old, new in pairs]
-        print(f"    samples × {factor}: a regression in {np.mean(found):.0%} of rows")
+        regressions = [pk.compare_runs(old, slowed(new, factor))["regression"] for old, new in pairs]
+        print(f"    samples × {factor}: a regression in {np.mean(regressions):.0%} of rows")
 
 
 def slowed(run: pd.DataFrame, factor: float) -> pd.DataFrame:
-    return run.assign(samples_us=[np.multiply(own, factor) for own in run["samples_us"]])
+    return run.assign(samples_us=[np.multiply(samples, factor) for samples in run["samples_us"]])
 
 
 def error_rates(case: pk.Case, load: str, trials: int, torch_trials: int) -> None:
@@ -95,7 +99,7 @@ def error_rates(case: pk.Case, load: str, trials: int, torch_trials: int) -> Non
     print(f"  one call takes {first['time_us'] / 1e3:.2f} ms on {first['torch_threads']} threads")
     print("  targets: at most 2% false verdicts, at least 90% found when idle, never the wrong direction")
     runs: list[pd.DataFrame] = []
-    theirs: list[dict[str, str]] = []
+    torch_results: list[dict[str, str]] = []
     spent_s = np.zeros(2)
     with under_load(load):
         for trial in trange(trials, leave=False):
@@ -103,20 +107,20 @@ def error_rates(case: pk.Case, load: str, trials: int, torch_trials: int) -> Non
             runs.append(sweep(seed=trial))
             middle_s = time.perf_counter()
             # Torch's trials are spread over the whole section.
-            if len(theirs) * trials < (trial + 1) * torch_trials:
-                theirs.append(torch_verdicts(case))
+            if len(torch_results) * trials < (trial + 1) * torch_trials:
+                torch_results.append(torch_verdicts(case))
             spent_s += middle_s - start_s, time.perf_counter() - middle_s
     compared = [pk.compare(run, "base").set_index("variant") for run in runs]
     longer = np.median([1 / table["speedup"]["more"] - 1 for table in compared])
     print(f"  over all trials, 5% more work took {longer:.1%} longer")
     report("pk.compare", [table["verdict"].to_dict() for table in compared], spent_s[0])
-    if theirs:
-        report("torch.utils.benchmark", theirs, spent_s[1])
+    if torch_results:
+        report("torch.utils.benchmark", torch_results, spent_s[1])
     report_separate_runs(runs)
 
 
 def threaded(load: str, trials: int) -> None:
-    """Time a kernel on all threads and on one. A verdict under load must be the idle machine's, or none."""
+    """Time a kernel on all threads and on one. Under load, a verdict must be `unclear` or as when idle."""
     threads = {"all": torch.get_num_threads(), "twin": torch.get_num_threads(), "one": 1}
     variants = [
         pk.register(pk.Polar, name, partial(in_steps, threads=count)) for name, count in threads.items()
