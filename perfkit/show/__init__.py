@@ -1,1 +1,1 @@
-"""Figures and sentences computed from results. Nothing here names an operator."""
+"""Figures, sentences, reports and the panel. Nothing here names an operator."""

@@ -12,8 +12,9 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from perfkit import chips
 from perfkit.chips import Chip
 from perfkit.core.results import require_columns
+from perfkit.display import text
 from perfkit.errors import ContractError
-from perfkit.show.series import Columns, origin_of, points, require_prediction, text
+from perfkit.show.series import SERIES, Columns, missing_flops, origin_of, points, require_prediction
 from perfkit.show.style import (
     BESIDE,
     MARKERS,
@@ -24,7 +25,7 @@ from perfkit.show.style import (
     legend,
     looks,
     new_axes,
-    plain,
+    safe_text,
 )
 
 if TYPE_CHECKING:
@@ -34,51 +35,66 @@ if TYPE_CHECKING:
 def roofline(
     results: pd.DataFrame, soc: str | Chip | None = None, by: Columns = "op", ax: Axes | None = None
 ) -> Axes:
-    """Each row's throughput against its FLOPs per byte, under a chip's roofs. `soc=None` takes the rows'."""
+    """Draw each row's throughput against its FLOPs per byte, under a chip's roofs.
+
+    Args:
+        results: A results table. Rows with no FLOP count are left out, and the heading says so.
+        soc: The chip whose roofs to draw. Unset, the chip of the rows.
+        by: The column or columns that name a series.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     require_columns("plot.roofline", results, ("flops", "bytes", "chip"))
-    rows = points("plot.roofline", results, "tflops", by=by, distinct=False, apart=True)
-    rows = rows[rows["flops"] > 0]
-    named = list(results["chip"].unique())
-    if soc is None and (len(named) != 1 or named[0] not in [own.name for own in chips.known_chips()]):
-        reason = (
-            f"expected the chip whose roofs to draw, since the rows' {named} is not exactly one listed chip"
-        )
+    rows = points("plot.roofline", results, "tflops", by=by, distinct=False, split_sources=True)
+    rows = rows[(rows["flops"] > 0) & (rows["bytes"] > 0)]
+    chip_names = list(results["chip"].unique())
+    if soc is None and (
+        len(chip_names) != 1 or chip_names[0] not in [chip.name for chip in chips.known_chips()]
+    ):
+        reason = f"expected the chip whose roofs to draw, since {chip_names} is not exactly one listed chip"
         raise ContractError("plot.roofline", "soc", soc, reason)
-    chip = chips.chip(named[0] if soc is None else soc, "plot.roofline")
-    ax, ridge = ax or new_axes(9, 4.4), chip.cube_tflops / chip.hbm_gb_per_s * 1e3
+    chip = chips.chip(chip_names[0] if soc is None else soc, "plot.roofline")
+    ax = ax or new_axes(9, 4.4)
+    ridge = chip.cube_tflops / chip.hbm_gb_per_s * 1e3
     intensities = rows["flops"] / rows["bytes"]
-    left, right = min([ridge / 10, *intensities]) / 2, max([4 * ridge, *intensities]) * 2
+    left = min([ridge / 10, *intensities]) / 2
+    right = max([4 * ridge, *intensities]) * 2
     roofs = [(1, "-", f"{text(chip.hbm_gb_per_s)} GB/s, {text(chip.cube_tflops)} TFLOPS at 16 bits")]
-    if "quant" in rows and rows["quant"].notna().any():
+    if "quant" in rows and rows["quant"].map(lambda quant: isinstance(quant, str)).any():
         roofs.append((2, ":", f"{text(2 * chip.cube_tflops)} TFLOPS at 8 bits"))
     drawn: list[object] = []
     for times, line, label in roofs:
         corners = np.array([left, times * ridge, right])
         heights = np.minimum(corners / ridge, times) * chip.cube_tflops
         drawn += ax.plot(corners, heights, line, color="black", linewidth=1, label=label)
-    for label, own, look in looks(rows, by):
-        errors = [abs(end - own["tflops"]) for end in reversed(interval(own, "tflops"))]
+    for label, series, look in looks(rows, by):
+        errors = [abs(end - series["tflops"]) for end in reversed(interval(series, "tflops"))]
         style: dict[str, Any] = look.line | {"linestyle": "none", "elinewidth": 0.6}
-        drawn.append(ax.errorbar(intensities[own.index], own["tflops"], errors, label=label, **style))
+        drawn.append(ax.errorbar(intensities[series.index], series["tflops"], errors, label=label, **style))
     _log_axes(ax)
     legend(ax, drawn, **BESIDE)
-    heading = f"Roofs of {chip.label}\n{textwrap.fill(origin_of(rows), 80) or 'nothing was timed'}"
+    notes = list(filter(None, [origin_of(rows), missing_flops(results, "flops")])) or ["nothing was timed"]
+    heading = "\n".join([f"Roofs of {chip.label}", *(textwrap.fill(note, 80) for note in notes)])
     return finish(ax, heading, "FLOPs per byte", "TFLOPS")
 
 
 def predicted_pipes(prediction: "Prediction", ax: Axes | None = None) -> Axes:
-    """What fills the fixed cost and each pipe, beside the predicted time and its interval."""
+    """Draw the parts of the fixed cost and of each pipe, beside the predicted time and its interval.
+
+    Args:
+        prediction: What `pk.predict` returns.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     require_prediction("plot.predicted_pipes", prediction)
-    ax, lines = ax or new_axes(8, 3.6), {"fixed": prediction.fixed_us, **prediction.pipes}
+    ax = ax or new_axes(8, 3.6)
+    lines = {"fixed": prediction.fixed_us, **prediction.pipes}
     labels = []
-    for place, pipe in enumerate(lines):
-        parts = {name: us for (own, name), us in prediction.parts.items() if own == pipe and us}
+    for position, pipe in enumerate(lines):
+        parts = {name: us for (part_pipe, name), us in prediction.parts.items() if part_pipe == pipe and us}
         widths = np.array(list(parts.values()))
-        colour = PALETTE[-1] if pipe == prediction.bound else "#888888" if pipe == "fixed" else PALETTE[0]
-        style: dict[str, Any] = Look(colour, is_predicted=True).bar | {
-            "linestyle": "-"
-        }  # Dashes would blur the parts.
-        ax.barh([place] * len(parts), widths, 0.6, widths.cumsum() - widths, **style)
+        colour = {"fixed": "#888888", prediction.bound: PALETTE[-1]}.get(pipe, PALETTE[0])
+        # Dashes would hide the borders between the parts.
+        style: dict[str, Any] = Look(colour, is_predicted=True).bar | {"linestyle": "-"}
+        ax.barh([position] * len(parts), widths, 0.6, widths.cumsum() - widths, **style)
         labels.append(f"{pipe.upper()}\n{textwrap.fill(' + '.join(parts), 32)}".strip())
     errors = [[prediction.time_us - prediction.lo_us], [prediction.hi_us - prediction.time_us]]
     ax.errorbar(
@@ -87,27 +103,46 @@ def predicted_pipes(prediction: "Prediction", ax: Axes | None = None) -> Axes:
     ax.set_yticks(range(len(lines) + 1), [*labels, f"TIME\n{prediction.timer} timer"], fontsize=8)
     ax.set(ylim=(len(lines) + 0.5, -0.5), xlim=(0, None))
     ax.grid(axis="x", alpha=0.25)
-    plan, doubt = prediction.plan, "" if prediction.calibrated else ", uncalibrated"
+    plan = prediction.plan
+    warning = "" if prediction.calibrated else ", uncalibrated"
     subject = textwrap.shorten(f"{plan.kernel}, {plan.variant.label}", 90)
     return finish(
         ax,
-        f"{subject}\npredicted for {plan.chip.label}{doubt}",
+        f"{subject}\npredicted for {plan.chip.label}{warning}",
         "busiest core's time (µs); the longest pipe is orange",
         "",
     )
 
 
 def parity(judged: pd.DataFrame, by: Columns = ("op", "product"), ax: Axes | None = None) -> Axes:
-    """Left-out predictions against the times that were published. Hollow points are modified kernels."""
+    """Draw predictions against published times. Hollow points are modified kernels.
+
+    Args:
+        judged: The table of `pk.published.left_out`.
+        by: The column or columns that name a series.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     require_columns("plot.parity", judged, ("predicted_us", "predicted_lo_us", "predicted_hi_us", "code"))
     rows = points("plot.parity", judged, "time_us", by=by, distinct=False)
-    ax, drawn = ax or new_axes(7.5, 5), []
+    ax = ax or new_axes(7.5, 5)
+    drawn = []
     styles = zip(itertools.cycle((*PALETTE, "#000000")), itertools.cycle(MARKERS))
-    for (label, own), (colour, marker) in zip(rows.groupby("series"), styles, strict=False):
-        ax.vlines(own["time_us"], own["predicted_lo_us"], own["predicted_hi_us"], color=colour, linewidth=0.6)
-        faces = ["white" if code == "modified" else colour for code in own["code"]]
-        style: dict[str, Any] = {"marker": marker, "edgecolors": colour, "zorder": 3, "label": plain(label)}
-        drawn.append(ax.scatter(own["time_us"], own["predicted_us"], 28, faces, **style))
+    for (label, series), (colour, marker) in zip(rows.groupby(SERIES), styles, strict=False):
+        ax.vlines(
+            series["time_us"],
+            series["predicted_lo_us"],
+            series["predicted_hi_us"],
+            color=colour,
+            linewidth=0.6,
+        )
+        faces = ["white" if code == "modified" else colour for code in series["code"]]
+        style: dict[str, Any] = {
+            "marker": marker,
+            "edgecolors": colour,
+            "zorder": 3,
+            "label": safe_text(label),
+        }
+        drawn.append(ax.scatter(series["time_us"], series["predicted_us"], 28, faces, **style))
     ends = [rows["time_us"].min() / 1.5, rows["time_us"].max() * 1.5]
     ax.plot(ends, ends, color="black", linewidth=0.8)
     _log_axes(ax)

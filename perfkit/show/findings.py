@@ -6,19 +6,21 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from perfkit.core.results import NOT_AN_NPU, Status, require_columns
-from perfkit.display import without_maths
+from perfkit.display import text, without_maths
 from perfkit.errors import as_list
 from perfkit.profiles.profile import Profile
 from perfkit.show.series import (
+    SERIES,
     Columns,
+    is_predicted,
     listed,
     mention,
+    missing_flops,
     origin_of,
     points,
     require_numbers,
     require_prediction,
     rows_of,
-    text,
     title,
 )
 from perfkit.stats.codes import why_withheld
@@ -29,7 +31,7 @@ if TYPE_CHECKING:
 
 _NOTHING = "Nothing was timed."
 _WORDING = {"faster": "faster", "slower": "slower", "same": "the same", "unclear": "unclear"}
-# A fit to total times cannot order pipes that are as near as this.
+# A fit to total times cannot order two pipes whose ratio is above this.
 _CLOSE = 0.85
 _STYLE = "border-left: 3px solid #0072B2; padding-left: 1em"
 
@@ -43,19 +45,31 @@ class Finding(str):
 
 
 def together(*findings: str) -> Finding:
+    """Join several findings into one.
+
+    Args:
+        findings: Findings or other text. Each starts a new paragraph.
+    """
     return Finding("\n".join(findings))
 
 
 def status(results: pd.DataFrame) -> Finding:
-    """Where the numbers came from, the largest error, and each row that has no time."""
+    """Say where the numbers came from, what the largest error is, and why a row has no time.
+
+    Args:
+        results: A results table.
+    """
     require_columns("findings.status", results, ("status", "reason", "max_error"))
     timed = results[results["status"] == Status.OK]
     was_run = ~timed["origin"].isin(["predicted", "published"])
-    run, quoted, sentences = timed[was_run], timed[~was_run], []
+    run = timed[was_run]
+    quoted = timed[~was_run]
+    sentences = []
     if len(run):
+        largest = run["max_error"].max()
+        error = f", with a largest scaled error of {largest:.1e}" if pd.notna(largest) else ""
         sentences.append(
-            f"{len(run)} of {len(results)} rows passed the result check, with a largest scaled error of "
-            f"{run['max_error'].max():.1e}. They were {origin_of(run)}."
+            f"{len(run)} of {len(results)} rows passed the result check{error}. They were {origin_of(run)}."
         )
     if not run["device"].str.startswith("npu").all():
         sentences.append(NOT_AN_NPU)
@@ -74,7 +88,7 @@ def verdicts(comparison: pd.DataFrame, variant: Any, where: Columns = "case") ->
 
     Args:
         comparison: The table of `pk.compare`.
-        variant: A variant or its label. For a table made with `by`, a value of that column.
+        variant: A variant, its function or its label. For a table made with `by`, a value of that column.
         where: The column or columns that name a case.
     """
     chosen = rows_of("findings.verdicts", comparison, variant)
@@ -86,68 +100,95 @@ def verdicts(comparison: pd.DataFrame, variant: Any, where: Columns = "case") ->
         return Finding(" ".join([f"{subject} was not timed beside a baseline.", *why_withheld(chosen)]))
     parts = []
     for verdict, wording in _WORDING.items():
-        own = rows[rows["verdict"] == verdict]
-        factors = own["speedup"] ** (-1 if verdict == "slower" else 1)
-        if own.empty:
+        matching = rows[rows["verdict"] == verdict]
+        if matching.empty:
             continue
+        factors = 1 / matching["speedup"] if verdict == "slower" else matching["speedup"]
         ends = dict.fromkeys([factors.idxmin(), factors.idxmax()])
         if verdict in ("faster", "slower"):
-            size = "by " + " to ".join(f"{factors[end]:.2f}× ({own['series'][end]})" for end in ends)
+            size = "by " + " to ".join(f"{factors[end]:.2f}× ({matching[SERIES][end]})" for end in ends)
         else:
             size = "at a speed-up of " + " to ".join(f"{factors[end]:.2f}×" for end in ends)
-        parts.append(f"{wording} in {len(own)} of {len(rows)}, {size}")
+        parts.append(f"{wording} in {len(matching)} of {len(rows)}, {size}")
     against = "Against"
-    if "origin" in rows and (rows["origin"] == "predicted").any():
+    if is_predicted(rows).any():
         against = f"As {origin_of(rows)}: against"
     sentence = f"{against} {listed(rows['baseline'])}, {subject} is {'; '.join(parts)}."
     return Finding(" ".join([sentence, *why_withheld(chosen)]))
 
 
 def growth(results: pd.DataFrame, x: str, by: Columns = "variant") -> Finding:
-    """By what factor each series' time changes from its smallest `x` to its largest."""
+    """Say by what factor each series' time changes from its smallest `x` to its largest.
+
+    Args:
+        results: A results table.
+        x: A column of numbers, or a tiling field.
+        by: The column or columns that name a series.
+    """
     rows = points("findings.growth", results, "time_us", x, by=by)
     require_numbers("findings.growth", rows, x)
     spans: dict[str, list[str]] = {}
-    for label, own in rows.groupby("series", sort=False):
-        first, last = own.loc[own[x].idxmin()], own.loc[own[x].idxmax()]
+    for label, series in rows.groupby(SERIES, sort=False):
+        first, last = series.loc[series[x].idxmin()], series.loc[series[x].idxmax()]
         span = f"From {title(x)} {text(first[x])} to {text(last[x])}, time is multiplied by"
         spans.setdefault(span, []).append(f"{last['time_us'] / first['time_us']:.2f} for {label}")
     # A series of several columns has commas in its label.
-    separator = "; " if len(as_list(by)) > 1 else ", "
+    separator = "; " if len(as_list(by)) > 1 or any(", " in label for label in rows[SERIES]) else ", "
     return Finding(" ".join(f"{span} {separator.join(parts)}." for span, parts in spans.items()) or _NOTHING)
 
 
 def extremes(results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "variant") -> Finding:
-    """Each series' lowest and highest `y`, and the `x` at which they fall."""
+    """Say each series' lowest and highest `y`, and at which `x` they are.
+
+    Args:
+        results: A results table.
+        x: Any column, or a tiling field.
+        y: The column of values.
+        by: The column or columns that name a series.
+    """
     lines = []
-    for label, own in points("findings.extremes", results, y, x, by=by).groupby("series", sort=False):
+    for label, series in points("findings.extremes", results, y, x, by=by).groupby(SERIES, sort=False):
         ends = (
-            f"{text(own[y][row])} ({mention(x, own[x][row])})" for row in (own[y].idxmin(), own[y].idxmax())
+            f"{text(series[y][row])} ({mention(x, series[x][row])})"
+            for row in (series[y].idxmin(), series[y].idxmax())
         )
         lines.append(f"{f'For {label}' if label else 'Overall'}, {title(y)} runs from {' to '.join(ends)}.")
+    if note := missing_flops(results, x, y):
+        lines.append(note)
     return Finding(" ".join(lines) or _NOTHING)
 
 
 def steps(results: pd.DataFrame, x: str, by: Columns = "variant") -> Finding:
-    """Each series' steepest rise in time from one `x` to the next."""
+    """Say where each series' time rises most from one `x` to the next.
+
+    Args:
+        results: A results table.
+        x: A column of numbers, or a tiling field.
+        by: The column or columns that name a series.
+    """
     rows = points("findings.steps", results, "time_us", x, by=by)
     require_numbers("findings.steps", rows, x)
     lines = []
-    for label, own in rows.sort_values(x).groupby("series", sort=False):
-        if len(own) > 1:
-            rises = own["time_us"] / own["time_us"].shift()
+    for label, series in rows.sort_values(x).groupby(SERIES, sort=False):
+        if len(series) > 1:
+            rises = series["time_us"] / series["time_us"].shift()
             at = rises.idxmax()
-            span = f"{title(x)} {text(own[x].shift()[at])} to {text(own[x][at])}"
+            span = f"{title(x)} {text(series[x].shift()[at])} to {text(series[x][at])}"
             lines.append(
-                f"For {label}, the largest step is {rises[at]:.2f}×, from {span} ({origin_of(own)})."
+                f"For {label}, the largest step is {rises[at]:.2f}×, from {span} ({origin_of(series)})."
             )
     return Finding(" ".join(lines) or _NOTHING)
 
 
 def limit(prediction: "Prediction") -> Finding:
-    """A prediction's time, the pipe that limits it, and how evenly the cores are used."""
+    """Say a prediction's time, which pipe limits it, and how evenly the cores are used.
+
+    Args:
+        prediction: What `pk.predict` returns.
+    """
     require_prediction("findings.limit", prediction)
-    plan, bound = prediction.plan, prediction.bound
+    plan = prediction.plan
+    bound = prediction.bound
     if not prediction.time_us:
         return Finding("No kernel is launched.")
     if bound == "none":
@@ -156,19 +197,26 @@ def limit(prediction: "Prediction") -> Finding:
     close = [
         pipe for pipe, us in prediction.pipes.items() if _CLOSE < us / (prediction.pipes[bound] or 1) < 1
     ]
-    rivals = f" The model cannot tell it from {' or '.join(close)}, which is nearly as long." if close else ""
+    close_note = (
+        f" The model cannot tell it from {' or '.join(close)}, which is nearly as long." if close else ""
+    )
     return Finding(
         f"On {plan.chip.label}, {plan.kernel} is predicted to take {text(prediction.time_us)} µs "
         f"({text(prediction.lo_us)} to {text(prediction.hi_us)}, {prediction.timer} timer), of which "
         f"{prediction.fixed_us / prediction.time_us:.0%} is fixed cost. The longest pipe is {bound}, at "
-        f"{text(prediction.pipes[bound])} µs, and its largest part is {largest}.{rivals} "
+        f"{text(prediction.pipes[bound])} µs, and its largest part is {largest}.{close_note} "
         f"{plan.idle_cores} of {len(plan.cores)} cores are idle, and the mean core has {plan.balance:.0%} of "
         f"the busiest one's work. {prediction.caveat}".strip()
     )
 
 
 def model_error(accuracy: pd.DataFrame, least_rows: int = 10) -> Finding:
-    """The model's left-out error for each operator and product that has enough published timings."""
+    """Say the model's error on timings that its fit did not use, for each operator and product.
+
+    Args:
+        accuracy: The table of `pk.published.accuracy`.
+        least_rows: Leave out an operator and product with fewer published timings than this.
+    """
     require_columns("findings.model_error", accuracy, ("rows", "median_error", "roofline_median_error"))
     lines = [
         f"For {op} on {product}, the error is {row['median_error']:.0%} at the median and "
@@ -182,7 +230,12 @@ def model_error(accuracy: pd.DataFrame, least_rows: int = 10) -> Finding:
 
 
 def diagnosis(profile: Profile, top: int = 5) -> Finding:
-    """The costliest findings of `profile.diagnose()`, each with its evidence and what to try."""
+    """Say what limits the costliest kernels, with the evidence and what to try.
+
+    Args:
+        profile: A profile, or a finished capture.
+        top: How many rows of `profile.diagnose()` to use.
+    """
     lines = []
     for row in profile.diagnose().head(top).to_dict("records"):
         cost = f" ({text(row['total_us'])} µs)" if pd.notna(row["total_us"]) else ""

@@ -9,6 +9,11 @@ from perfkit.profiles.profile import Profile
 
 
 def load_ipython_extension(shell: Any) -> None:
+    """Add the cell magic `%%perfkit`. IPython calls this on `%load_ext perfkit`.
+
+    Args:
+        shell: The IPython shell.
+    """
     from IPython.core.magic_arguments import MagicArgumentParser  # Only a notebook has IPython.
 
     parser = MagicArgumentParser("%%perfkit", description="Run the cell once, and show its kernels.")
@@ -18,18 +23,20 @@ def load_ipython_extension(shell: Any) -> None:
     parser.add_argument("-k", "--keep", help="a folder in which to keep the profiler's raw output")
 
     def perfkit(line: str, cell: str) -> Profile:
-        from perfkit.devices.capture import profile  # Loading the extension need not wait for torch.
+        from perfkit.devices.capture import profile  # This loads torch, which is slow.
 
-        given = parser.parse_args(shlex.split(line))
-        if given.name is not None and (not given.name.isidentifier() or keyword.iskeyword(given.name)):
-            raise ContractError("%%perfkit", "name", given.name, "expected a name for a Python variable")
+        arguments = parser.parse_args(shlex.split(line))
+        if arguments.name is not None and (
+            not arguments.name.isidentifier() or keyword.iskeyword(arguments.name)
+        ):
+            raise ContractError("%%perfkit", "name", arguments.name, "expected a name for a Python variable")
         source = shell.transform_cell(cell)
         # Caching the source lets a traceback show the cell's lines.
         code = shell.compile(source, shell.compile.cache(source), "exec")
-        with profile(given.device, given.counters, given.keep) as capture:
+        with profile(arguments.device, arguments.counters, arguments.keep) as capture:
             exec(code, shell.user_global_ns, shell.user_ns)
-        if given.name:
-            shell.user_ns[given.name] = capture.profile
+        if arguments.name:
+            shell.user_ns[arguments.name] = capture.profile
         return capture.profile
 
     perfkit.__doc__ = parser.format_help()

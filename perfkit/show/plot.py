@@ -12,11 +12,22 @@ from matplotlib.colors import LogNorm
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from perfkit.display import text
 from perfkit.errors import is_real
 from perfkit.show.ascend_plots import parity, predicted_pipes, roofline
 from perfkit.show.profile_plots import core_balance, pipes, timeline
-from perfkit.show.series import Columns, axis_title, listed, origin_of, points, require_numbers, rows_of, text
-from perfkit.show.style import BESIDE, finish, interval, legend, looks, new_axes, plain
+from perfkit.show.series import (
+    SERIES,
+    Columns,
+    axis_title,
+    listed,
+    missing_flops,
+    origin_of,
+    points,
+    require_numbers,
+    rows_of,
+)
+from perfkit.show.style import BESIDE, finish, interval, legend, looks, new_axes, safe_text
 from perfkit.show.tuning_plots import field_importance, tiling_map
 
 __all__ = [
@@ -28,7 +39,12 @@ _MARKS = {"faster": "", "slower": "", "same": " =", "unclear": " ?"}
 
 
 def panels(columns: int, rows: int = 1) -> list[Axes]:
-    """Axes side by side, to pass as `ax=`."""
+    """Return axes side by side, to pass as `ax=`.
+
+    Args:
+        columns: How many there are in a row.
+        rows: How many rows there are.
+    """
     _, axes = plt.subplots(
         rows, columns, figsize=(4.8 * columns, 3.8 * rows), layout="constrained", squeeze=False
     )
@@ -38,19 +54,27 @@ def panels(columns: int, rows: int = 1) -> list[Axes]:
 def scaling(
     results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "variant", ax: Axes | None = None
 ) -> Axes:
-    """A curve of `y` against `x` for each series, with its interval. `x` may be a tiling field."""
-    rows = points("plot.scaling", results, y, x, by=by, apart=True)
+    """Draw a curve of `y` against `x` for each series, with its interval.
+
+    Args:
+        results: A results table.
+        x: A column of numbers, or a tiling field.
+        y: The column of values, such as "time_us", "gb_per_s", "tflops" or "speedup".
+        by: The column or columns that name a series.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
+    rows = points("plot.scaling", results, y, x, by=by, split_sources=True)
     require_numbers("plot.scaling", rows, x)
     ax = ax or new_axes(7, 4)
-    for label, own, look in looks(rows, by):
-        own = own.sort_values(x)
-        ax.plot(own[x], own[y], markersize=5, label=label, **look.line)
-        lo, hi = interval(own, y)
+    for label, series, look in looks(rows, by):
+        series = series.sort_values(x)
+        ax.plot(series[x], series[y], markersize=5, label=label, **look.line)
+        lo, hi = interval(series, y)
         ax.fill_between(
-            own[x], lo, hi, color=look.colour, alpha=0.07 if look.is_predicted else 0.2, linewidth=0
+            series[x], lo, hi, color=look.colour, alpha=0.07 if look.is_predicted else 0.2, linewidth=0
         )
-        if len(own) == 1:  # A band of one point has no width.
-            ax.vlines(own[x], lo, hi, color=look.colour, linewidth=0.8)
+        if len(series) == 1:  # A band of one point has no width.
+            ax.vlines(series[x], lo, hi, color=look.colour, linewidth=0.8)
     if len(rows):
         if _spans(rows[x], 8):
             ax.set_xscale("log", base=2)
@@ -58,80 +82,103 @@ def scaling(
         if rows[x].nunique() <= 9:
             ax.set_xticks(rows[x].unique())
         _scale_values(ax, "y", rows[y], log_from=4 if ax.get_xscale() == "log" else 15)
-        if rows["series"].ne("").any():
+        if rows[SERIES].ne("").any():
             legend(ax, ax.lines, **BESIDE if len(ax.lines) > 4 else {})
     ax.grid(alpha=0.25)
-    return _finish(ax, rows, axis_title(x), axis_title(y))
+    return _finish(ax, rows, axis_title(x, rows), axis_title(y, rows), missing_flops(results, x, y))
 
 
 def bars(
     results: pd.DataFrame, x: str, y: str = "time_us", by: Columns = "variant", ax: Axes | None = None
 ) -> Axes:
-    """A group of bars of `y` for each value of `x`, with intervals."""
-    rows = points("plot.bars", results, y, x, by=by, apart=True)
-    places = {value: place for place, value in enumerate(rows[x].unique())}
-    # Where no two series share a value of `x`, there is nothing to set side by side.
-    slots = 1 if rows[x].is_unique else max(1, rows["series"].nunique())
-    ax, height, drawn = ax or new_axes(8, 1.6 + 0.2 * len(rows)), 0.8 / slots, []
-    for number, (label, own, look) in enumerate(looks(rows, by)):
-        errors = [abs(end - own[y]) for end in interval(own, y)]
-        centres = [places[value] - 0.4 + height * (number % slots + 0.5) for value in own[x]]
+    """Draw a group of bars of `y` for each value of `x`, with intervals.
+
+    Args:
+        results: A results table.
+        x: Any column, or a tiling field.
+        y: The column of values, such as "time_us", "gb_per_s", "tflops" or "speedup".
+        by: The column or columns that name a series.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
+    rows = points("plot.bars", results, y, x, by=by, split_sources=True)
+    positions = {value: position for position, value in enumerate(rows[x].unique())}
+    # If no two series share a value of `x`, each group has one bar.
+    slots = 1 if rows[x].is_unique else max(1, rows[SERIES].nunique())
+    ax = ax or new_axes(8, 1.6 + 0.2 * len(rows))
+    height = 0.8 / slots
+    drawn = []
+    for number, (label, series, look) in enumerate(looks(rows, by)):
+        errors = [abs(end - series[y]) for end in interval(series, y)]
+        centres = [positions[value] - 0.4 + height * (number % slots + 0.5) for value in series[x]]
         style: dict[str, Any] = look.bar | {"error_kw": {"linewidth": 0.8, "ecolor": "#555555"}}
-        drawn.append(ax.barh(centres, own[y], 0.9 * height, xerr=errors, label=label, **style))
-    ax.set_yticks(list(places.values()), [plain(text(value)) for value in places])
+        drawn.append(ax.barh(centres, series[y], 0.9 * height, xerr=errors, label=label, **style))
+    ax.set_yticks(list(positions.values()), [safe_text(text(value)) for value in positions])
     ax.invert_yaxis()
     if len(rows):
         # A bar's length means nothing on a logarithmic axis.
         _scale_values(ax, "x", rows[y], log_from=math.inf)
         # The axis already names the series where they are its values.
-        if not rows["series"].equals(rows[x].astype(rows["series"].dtype)):
+        if not rows[SERIES].equals(rows[x].astype(rows[SERIES].dtype)):
             legend(ax, drawn, **BESIDE)
     ax.grid(axis="x", alpha=0.25)
-    are_names = all(isinstance(value, str) for value in places)
-    return _finish(ax, rows, axis_title(y), "" if are_names else axis_title(x))
+    are_names = all(isinstance(value, str) for value in positions)
+    return _finish(
+        ax, rows, axis_title(y, rows), "" if are_names else axis_title(x, rows), missing_flops(results, x, y)
+    )
 
 
 def speedup_map(comparison: pd.DataFrame, variant: Any, x: str, y: str, ax: Axes | None = None) -> Axes:
-    """Where `variant` beats its baseline, from `pk.compare`. Only a cell with a winner has a colour."""
+    """Draw where `variant` is faster than its baseline. Only a cell with a clear winner has a colour.
+
+    Args:
+        comparison: The table of `pk.compare`.
+        variant: A variant, its function or its label. For a table made with `by`, a value of that column.
+        x: The column or tiling field that goes across.
+        y: The column or tiling field that goes down.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     rows = points("plot.speedup_map", rows_of("plot.speedup_map", comparison, variant), "speedup", x, y)
-    across, down = (
-        sorted(rows[x].unique(), key=lambda value: value if is_real(value) else 0),
-        list(rows[y].unique()),
-    )
+    across = sorted(rows[x].unique(), key=lambda value: value if is_real(value) else 0)
+    down = list(rows[y].unique())
     ax = ax or new_axes(3.5 + 0.9 * len(across), 1.8 + 0.4 * len(down))
     if len(rows):
-        reach = max(2, rows["speedup"].max(), 1 / rows["speedup"].min())
+        largest_factor = max(2, rows["speedup"].max(), 1 / rows["speedup"].min())
         shades = np.full((len(down), len(across)), np.nan)
         for row in rows.to_dict("records"):
             line, column = down.index(row[y]), across.index(row[x])
             shade = shades[line, column] = 1 if _MARKS[row["verdict"]] else row["speedup"]
-            ink = "white" if abs(np.log(shade)) > 0.6 * np.log(reach) else "black"
+            text_colour = "white" if abs(np.log(shade)) > 0.6 * np.log(largest_factor) else "black"
             ax.text(
                 column,
                 line,
                 f"{row['speedup']:.2f}×{_MARKS[row['verdict']]}",
                 ha="center",
                 va="center",
-                color=ink,
+                color=text_colour,
             )
             if row.get("origin") == "predicted":
                 corner = column - 0.45, line - 0.42
-                ax.add_patch(Rectangle(corner, 0.9, 0.84, fill=False, linestyle="--", edgecolor=ink))
-        image = ax.imshow(shades, cmap="RdBu", norm=LogNorm(1 / reach, reach), aspect="auto")
-        bar = ax.figure.colorbar(image, ticks=[1 / reach, 1, reach], format="%.2g×")
+                ax.add_patch(Rectangle(corner, 0.9, 0.84, fill=False, linestyle="--", edgecolor=text_colour))
+        image = ax.imshow(
+            shades, cmap="RdBu", norm=LogNorm(1 / largest_factor, largest_factor), aspect="auto"
+        )
+        bar = ax.figure.colorbar(image, ticks=[1 / largest_factor, 1, largest_factor], format="%.2g×")
         bar.minorticks_off()
-        bar.set_label(plain(f"speed-up of {listed(rows['contender'])}\nover {listed(rows['baseline'])}"))
-    ax.set_xticks(range(len(across)), [plain(_short(value)) for value in across])
-    ax.set_yticks(range(len(down)), [plain(_short(value)) for value in down])
-    return _finish(ax, rows, f"{axis_title(x)}      (= same, ? unclear)", axis_title(y))
-
-
-def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str) -> Axes:
-    if rows.empty:
-        return finish(ax, "nothing was timed", xlabel, ylabel)
-    return finish(
-        ax, f"{', '.join(rows['op'].unique())}\n{textwrap.fill(origin_of(rows), 60)}", xlabel, ylabel
+        bar.set_label(safe_text(f"speed-up of {listed(rows['contender'])}\nover {listed(rows['baseline'])}"))
+    ax.set_xticks(range(len(across)), [safe_text(_short(value)) for value in across])
+    ax.set_yticks(range(len(down)), [safe_text(_short(value)) for value in down])
+    return _finish(
+        ax,
+        rows,
+        f"{axis_title(x, rows)}      (= same, ? unclear)",
+        axis_title(y, rows),
+        missing_flops(comparison, x, y),
     )
+
+
+def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str, note: str) -> Axes:
+    lines = [note or "nothing was timed"] if rows.empty else [listed(rows["op"]), origin_of(rows), note]
+    return finish(ax, "\n".join(textwrap.fill(line, 60) for line in lines if line), xlabel, ylabel)
 
 
 def _scale_values(ax: Axes, which: str, values: pd.Series, log_from: float) -> None:
@@ -151,7 +198,7 @@ def _spans(values: pd.Series, ratio: float) -> bool:
 
 
 def _short(value: Any) -> str:
-    """Sizes as engineers say them: 32K for 32768."""
+    """Return a size in short form: 32K for 32768."""
     for unit, size in (("M", 2**20), ("K", 2**10)):
         if is_real(value) and value and value % size == 0:
             return f"{text(value // size)}{unit}"

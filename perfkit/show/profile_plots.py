@@ -12,23 +12,30 @@ from perfkit.profiles.diagnosis import kernel_rows
 from perfkit.profiles.limits import working_ratios
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.summary import launches
-from perfkit.show.style import BESIDE, PALETTE, finish, legend, new_axes, plain
+from perfkit.show.style import BESIDE, PALETTE, finish, legend, new_axes, safe_text
 
 _ORIGINS = {"profile": "read from a profile of", "synthetic": "SYNTHETIC example, not measured on"}
 _OTHER = "#BBBBBB"
 
 
 def pipes(profile: Profile, top: int = 10, ax: Axes | None = None) -> Axes:
-    """How busy each pipe is in the costliest kernels. Pipes overlap, so a row does not add up to 1."""
+    """Draw how busy each pipe is in the costliest kernels. Pipes overlap, so a row does not add up to 1.
+
+    Args:
+        profile: A profile, or a finished capture.
+        top: How many kernels to show.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     _require_profile("plot.pipes", profile)
     rows = kernel_rows(profile.kernels, profile.cores)
     # The scalar pipe of a kind of core that finished early looks saturated, so such cores stay blank.
     busy = pd.DataFrame([working_ratios(row.dropna()) for _, row in rows.iterrows()], rows.index)
     busy = busy.dropna(how="all").head(require_integer("plot.pipes", "top", top, 1)).dropna(axis=1, how="all")
-    rows, names = rows.loc[busy.index], [name for name in PIPE_RATIOS if name in busy]
+    rows = rows.loc[busy.index]
+    names = [name for name in PIPE_RATIOS if name in busy]
     ax = ax or new_axes(9.5, 1.8 + 0.42 * len(rows))
     if rows.empty:
-        return _nothing(ax, "no pipe counters in this profile")
+        return _empty_figure(ax, "no pipe counters in this profile")
     ratios = busy[names].to_numpy(float)
     ax.imshow(ratios, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     for (line, column), ratio in np.ndenumerate(ratios):
@@ -53,20 +60,27 @@ def pipes(profile: Profile, top: int = 10, ax: Axes | None = None) -> Axes:
 
 
 def core_balance(profile: Profile, launch: str | None = None, ax: Axes | None = None) -> Axes:
-    """Each core's time in one `msprof op` launch: the slowest, or the slowest with this `launch` label."""
+    """Draw each core's time in the slowest launch of an `msprof op` profile.
+
+    Args:
+        profile: A profile, or a finished capture.
+        launch: Use only the launches with this label.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     _require_profile("plot.core_balance", profile)
-    cores, ax = profile.cores, ax or new_axes(9, 3.4 if len(profile.cores) else 1)
+    cores = profile.cores
+    ax = ax or new_axes(9, 3.4 if len(profile.cores) else 1)
     if cores.empty:
-        return _nothing(ax, "no per-core rows in this profile: they come from msprof op")
+        return _empty_figure(ax, "no per-core rows in this profile: they come from msprof op")
     if launch is not None:
         require_among("plot.core_balance", "launch", launch, list(cores["launch"].unique()))
         cores = cores[cores["launch"] == launch]
     slowest = cores.loc[cores["time_us"].fillna(0).idxmax()]
     cores = cores[(cores["capture"] == slowest["capture"]) & (cores["launch"] == slowest["launch"])]
     width = 0.8 / cores["core"].nunique()
-    for number, (core, own) in enumerate(cores.groupby("core")):
-        centres = own["block"].to_numpy(float) - 0.4 + width * (number + 0.5)
-        ax.bar(centres, own["time_us"], width, color=PALETTE[number % len(PALETTE)], label=plain(core))
+    for number, (core, group) in enumerate(cores.groupby("core")):
+        centres = group["block"].to_numpy(float) - 0.4 + width * (number + 0.5)
+        ax.bar(centres, group["time_us"], width, color=PALETTE[number % len(PALETTE)], label=safe_text(core))
     ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
     legend(ax, ax.containers, **BESIDE)
     name = cores["name"].fillna("unnamed kernel").iloc[0]
@@ -79,38 +93,48 @@ def timeline(
     window_us: tuple[float, float] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Kernels over time, a lane for each stream, in the named capture or else the first."""
+    """Draw kernels over time, with a row for each stream.
+
+    Args:
+        profile: A profile, or a finished capture.
+        capture: The capture's name. Unset, the first.
+        window_us: The start and end of the time axis, counted from the first kernel.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     _require_profile("plot.timeline", profile)
     tasks = launches(profile.tasks).dropna(subset=["start_ns", "duration_us"])
     if tasks.empty:
-        return _nothing(ax or new_axes(9, 1), "no kernel in this profile has a start time")
+        return _empty_figure(ax or new_axes(9, 1), "no kernel in this profile has a start time")
     capture = tasks["capture"].iloc[0] if capture is None else capture
     require_among("plot.timeline", "capture", capture, list(tasks["capture"].unique()))
-    # Longer kernels are drawn last, so that they win a pixel that several share.
+    # Longer kernels are drawn last, so that they show in a pixel that several share.
     tasks = tasks[tasks["capture"] == capture].sort_values("duration_us")
     streams = (
         ("stream " + tasks["stream"].astype(TEXT))
         .fillna(tasks["core"].str.lower().replace("cpu", pd.NA))
         .fillna("kernels")
     )
-    lanes = tasks.assign(start_us=(tasks["start_ns"] - tasks["start_ns"].min()).astype(float) / 1e3).groupby(
-        tasks["device"] + " " + streams
-    )
+    tasks = tasks.assign(start_us=(tasks["start_ns"] - tasks["start_ns"].min()).astype(float) / 1e3)
+    by_stream = tasks.groupby(tasks["device"] + " " + streams)
     colours = dict(
         zip(tasks.groupby("op")["duration_us"].sum().nlargest(len(PALETTE)).index, PALETTE, strict=False)
     )
-    ax = ax or new_axes(10, 2.4 + 0.4 * lanes.ngroups)
-    for number, (_, own) in enumerate(lanes):
-        shades = own["op"].map(colours).fillna(_OTHER).tolist()
-        spans = own[["start_us", "duration_us"]].to_numpy()
-        # The outline keeps a kernel that is narrower than a pixel from vanishing.
+    ax = ax or new_axes(10, 2.4 + 0.4 * by_stream.ngroups)
+    for number, (_, group) in enumerate(by_stream):
+        shades = group["op"].map(colours).fillna(_OTHER).tolist()
+        spans = group[["start_us", "duration_us"]].to_numpy()
+        # With an outline, a kernel that is narrower than a pixel still shows.
         ax.broken_barh(
             spans, (number - 0.4, 0.8), facecolors=shades, edgecolors=shades, linewidth=0.3, snap=False
         )
     ax.set_xlim(window_us)
-    ax.set_yticks(range(lanes.ngroups), [plain(lane) for lane in lanes.groups])
-    named = colours | ({"other": _OTHER} if tasks["op"].nunique() > len(colours) else {})
-    legend(ax, [Patch(color=colour, label=plain(_cut(op, 34))) for op, colour in named.items()], **BESIDE)
+    ax.set_yticks(range(by_stream.ngroups), [safe_text(stream) for stream in by_stream.groups])
+    legend_colours = colours | ({"other": _OTHER} if tasks["op"].nunique() > len(colours) else {})
+    legend(
+        ax,
+        [Patch(color=colour, label=safe_text(_cut(op, 34))) for op, colour in legend_colours.items()],
+        **BESIDE,
+    )
     heading = f"{_cut(fully_masked(capture), 70)}\n{_heading(tasks)}"
     return finish(ax, heading, "time since the first kernel (µs)", "")
 
@@ -123,22 +147,24 @@ def _require_profile(op: str, profile: object) -> None:
 
 def _heading(rows: pd.DataFrame) -> str:
     return "; ".join(
-        f"{_ORIGINS[origin]} {', '.join(own['device'].unique())}" for origin, own in rows.groupby("origin")
+        f"{_ORIGINS[origin]} {', '.join(group['device'].unique())}"
+        for origin, group in rows.groupby("origin")
     )
 
 
 def _kernel_label(row: dict[str, object]) -> str:
-    total_us, shapes = row.get("total_us"), row.get("input_shapes")
+    total_us = row.get("total_us")
+    shapes = row.get("input_shapes")
     cost = "" if pd.isna(total_us) else f"  {total_us:,.0f} µs"
-    return plain(
+    return safe_text(
         f"{_cut(str(row['op']), 32)}{cost}" + ("" if pd.isna(shapes) else f"\n{_cut(str(shapes), 36)}")
     )
 
 
-def _cut(label: str, most: int) -> str:
-    return label if len(label) <= most else f"{label[: most - 1]}…"
+def _cut(label: str, max_length: int) -> str:
+    return label if len(label) <= max_length else f"{label[: max_length - 1]}…"
 
 
-def _nothing(ax: Axes, why: str) -> Axes:
+def _empty_figure(ax: Axes, why: str) -> Axes:
     ax.set_axis_off()
     return finish(ax, why, "", "")

@@ -1,18 +1,22 @@
-"""Picking the rows and columns that a figure or a sentence is about."""
+"""Select the rows and columns for a figure or a sentence, and name them."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from perfkit.core.results import provenance, require_columns
 from perfkit.display import text
-from perfkit.errors import ContractError, is_real, require_among
+from perfkit.errors import ContractError, as_list, is_real, require_among
+from perfkit.plain import json_object
 from perfkit.stats.contenders import BY_VARIANT, cell_text, compared_by, find_contender
 
 Columns = str | Sequence[str]
 
+# The column that `points` adds. With the space, no field of a case can have this name.
+SERIES = "series label"
 TITLES = {
     "speedup": "speed-up (×)",
     "gb_per_s": "GB/s",
@@ -29,19 +33,24 @@ def title(column: str) -> str:
     return TITLES.get(column, re.sub(r"_us$", " (µs)", column).replace("_", " "))
 
 
-def axis_title(column: str) -> str:
-    return f"{title(column)} ({_UNITS[column]})" if column in _UNITS else title(column)
+def axis_title(column: str, rows: pd.DataFrame) -> str:
+    """Return a column's title with its unit. A user's field gets no unit: their `rank` may not count axes."""
+    if column not in _UNITS:
+        return title(column)
+    modules = {str(case["module"]) for case in _recorded_cases(rows) if "module" in case}
+    is_built_in = all(module.startswith("perfkit.") for module in modules)
+    return f"{title(column)} ({_UNITS[column]})" if is_built_in else title(column)
 
 
 def mention(column: str, value: Any) -> str:
-    """A value that can stand alone: a number gets its column's title."""
+    """Return a value as text for a sentence. A number comes after its column's title."""
     if pd.isna(value) is True:
         return f"no {title(column)}"
     return value if isinstance(value, str) else f"{title(column)} {text(value)}"
 
 
 def listed(column: pd.Series) -> str:
-    """Return the column's distinct texts as a list in words."""
+    """Return the column's distinct texts, with commas between them."""
     return ", ".join(column.dropna().unique())
 
 
@@ -50,18 +59,30 @@ def is_predicted(rows: pd.DataFrame) -> pd.Series:
 
 
 def origin_of(rows: pd.DataFrame) -> str:
-    """Where the numbers came from. Predictions name no device, and say how many no timing supports."""
-    parts, predicted = [provenance(rows[~is_predicted(rows)])], rows[is_predicted(rows)]
+    """Return where the numbers came from. For predictions, say the chip and how many are uncalibrated."""
+    parts = [provenance(rows[~is_predicted(rows)])]
+    predicted = rows[is_predicted(rows)]
     if len(predicted):
-        doubtful = len(predicted) - predicted.reindex(columns=["calibrated"])["calibrated"].eq(True).sum()
-        share = "" if doubtful == len(predicted) else f"{doubtful} of {len(predicted)} "
+        calibrated = predicted.reindex(columns=["calibrated"])["calibrated"].eq(True).sum()
+        uncalibrated = len(predicted) - calibrated
+        share = f"{uncalibrated} of {len(predicted)} " if calibrated else ""
         chips = " and ".join(predicted["chip"].unique())
-        parts.append(f"predicted for {chips}" + (f", {share}uncalibrated" if doubtful else ""))
+        parts.append(f"predicted for {chips}" + (f", {share}uncalibrated" if uncalibrated else ""))
     return "; ".join(filter(None, parts))
 
 
+def missing_flops(results: pd.DataFrame, *columns: str) -> str:
+    """Return a sentence that names the operators with no FLOP count, if one of `columns` needs it."""
+    if {"flops", "tflops"}.isdisjoint(columns) or not {"op", "flops", "time_us"} <= set(results):
+        return ""
+    operators = listed(results.loc[results["time_us"].notna() & results["flops"].isna(), "op"])
+    if not operators:
+        return ""
+    return f"Left out, with no FLOP count: {operators}. Give flops= to pk.operator, or define Case.flops."
+
+
 def require_prediction(op: str, prediction: object) -> None:
-    # Importing the class would load torch, which figures of a profile do without.
+    # Importing the class would load torch, which figures of a profile do not need.
     if not hasattr(prediction, "fixed_us") or isinstance(prediction, pd.DataFrame | pd.Series):
         raise ContractError(op, "prediction", type(prediction), "expected what pk.predict returns")
 
@@ -76,6 +97,8 @@ def rows_of(op: str, comparison: pd.DataFrame, variant: object) -> pd.DataFrame:
     by = compared_by(comparison)
     rows = comparison.assign(contender=comparison["variant"]) if by == BY_VARIANT else comparison
     names = list(rows["contender"].unique())
+    if callable(variant):
+        variant = getattr(variant, "__name__", variant)
     name = find_contender(by, variant, names)
     label = cell_text(variant)
     if name not in names and label in set(rows["variant"]):
@@ -99,49 +122,88 @@ def points(
     *keys: str,
     by: Columns = (),
     distinct: bool = True,
-    apart: bool = False,
+    split_sources: bool = False,
 ) -> pd.DataFrame:
-    """The rows that have a `y`, with a label in `series`. A key is a column or a tiling field.
+    """Return the rows that have a `y`, with the label of each row's series in the column `SERIES`.
 
-    With `distinct`, rows that fall on one point raise an error, since averaging would invent a number.
-    With `apart`, rows of different origins, devices or chips never share a series.
+    Args:
+        op: The public function, for errors.
+        results: A results table.
+        y: The column of values.
+        keys: The columns or tiling fields that give a point's position.
+        by: The columns or tiling fields that name a series.
+        distinct: Raise if two rows are at one point, since their average was never measured.
+        split_sources: Give rows of different origins, devices or chips different series.
     """
-    by = [by] if isinstance(by, str) else list(by)
+    by = as_list(by)
     require_columns(op, results, [y])
-    rows = results.dropna(subset=y).reset_index(drop=True)
+    rows = _without_other_operators(results, keys).dropna(subset=y).reset_index(drop=True)
+    if len(rows):
+        if "tiling" in rows:
+            tilings = pd.DataFrame(list(rows["tiling"]))
+            rows = rows.join(tilings[[name for name in tilings if name in (*keys, *by) and name not in rows]])
+        require_columns(op, rows, [*keys, *by])
+        for key in keys:
+            # A missing number is another variant's field. A missing word is a setting, like quant=None.
+            if rows[key].dropna().map(is_real).any():
+                rows = rows.dropna(subset=key)
+            else:
+                rows = rows.assign(**{key: rows[key].astype(object).fillna("none")})
     if rows.empty:
-        return rows.reindex(columns=list(dict.fromkeys([*rows, *keys, "series"])))
-    if "tiling" in rows:
-        fields = pd.DataFrame(list(rows["tiling"]))
-        rows = rows.join(fields[[name for name in fields if name in (*keys, *by) and name not in rows]])
-    require_columns(op, rows, [*keys, *by])
-    # A missing number is some other case's or variant's field. A missing word is a setting, like quant=None.
-    for key in keys:
-        is_word = not rows[key].dropna().map(is_real).any()
-        rows = (
-            rows.assign(**{key: rows[key].astype(object).fillna("none")})
-            if is_word
-            else rows.dropna(subset=key)
-        )
+        return rows.reindex(columns=list(dict.fromkeys([*rows, *keys, SERIES])))
     # In a table of pk.compare(by=...), several rows of one variant can be at one point.
-    if "contender" in rows and "variant" in by and rows[[*keys, *by]].map(str).duplicated().any():
+    if "contender" in rows and "variant" in by and _has_repeats(rows, [*keys, *by]):
         by.append("contender")
-    by += _sources(rows, by, keys) if apart else []
-    rows["series"] = [_label(row, by) for row in rows.to_dict("records")]
-    clashing = rows[rows.duplicated([*keys, "series"], keep=False)]
-    if distinct and len(clashing):
+    if split_sources:
+        by += _source_columns(rows, by, keys)
+    if _mixes_operators(rows, by, keys):
+        by.insert(0, "op")
+    rows[SERIES] = [_label(row, by) for row in rows.to_dict("records")]
+    repeated = rows[rows.duplicated([*keys, SERIES], keep=False)]
+    if distinct and len(repeated):
         columns = [*keys, *by]
         reason = f"expected one row for each {' and '.join(columns)}; filter the table, or name more columns"
-        raise ContractError(op, "results", clashing[columns].iloc[0].to_dict(), reason)
+        raise ContractError(op, "results", repeated[columns].iloc[0].to_dict(), reason)
     return rows
 
 
-def _sources(rows: pd.DataFrame, by: Sequence[str], keys: Sequence[str]) -> list[str]:
-    """The fewest columns that tell the rows' sources apart. A source along an axis is apart already."""
-    names, count = list[str](), 1
+def _without_other_operators(results: pd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
+    """Drop the rows that have no value in a key because it is a field of another operator."""
+    fields = [case.get("fields") or () for case in _recorded_cases(results)]
+    is_other = np.zeros(len(results), bool)
+    for key in set(keys) & {name for names in fields for name in names} & set(results):
+        lacks_field = np.array([bool(names) and key not in names for names in fields])
+        is_other |= lacks_field & results[key].isna().to_numpy()
+    return results[~is_other]
+
+
+def _recorded_cases(rows: pd.DataFrame) -> list[dict[str, Any]]:
+    """Return each row's `case_json` as a dict, which is empty for an older row. This does not load torch."""
+    return [json_object(str(cell)) for cell in rows.reindex(columns=["case_json"])["case_json"]]
+
+
+def _has_repeats(rows: pd.DataFrame, columns: Sequence[str]) -> bool:
+    return bool(rows[list(dict.fromkeys(columns))].map(str).duplicated().any())
+
+
+def _mixes_operators(rows: pd.DataFrame, by: Sequence[str], keys: Sequence[str]) -> bool:
+    """Return whether one series would join two operators in a curve, or put them at one point."""
+    if not (by and "op" in rows) or "op" in (*by, *keys):
+        return False
+    if rows["op"].groupby([rows[name].map(str) for name in by]).nunique().max() == 1:
+        return False
+    is_curve = any(rows[key].map(is_real).all() for key in keys)
+    return is_curve or _has_repeats(rows, [*keys, *by])
+
+
+def _source_columns(rows: pd.DataFrame, by: Sequence[str], keys: Sequence[str]) -> list[str]:
+    """Return the fewest columns that tell the rows' sources apart. One that is on an axis is not needed."""
+    names: list[str] = []
+    source_count = 1
     for name in ("origin", "device", "chip") if {"device", "chip"}.isdisjoint(keys) else ("origin",):
-        if name in rows and (finer := len(rows[[*names, name]].drop_duplicates())) > count:
-            names, count = [*names, name], finer
+        if name in rows and (new_count := len(rows[[*names, name]].drop_duplicates())) > source_count:
+            names.append(name)
+            source_count = new_count
     return [name for name in names if name not in by]
 
 

@@ -1,4 +1,4 @@
-"""The look that all figures share."""
+"""The colours, markers and labels that all figures share."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -8,24 +8,25 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.axes import Axes
 
+from perfkit.errors import as_list
 from perfkit.privacy import masked
-from perfkit.show.series import Columns, is_predicted
+from perfkit.show.series import SERIES, Columns, is_predicted
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 PALETTE = "#0072B2", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#D55E00"
 MARKERS = "osD^vP<X>*h"
 BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
 _HATCHES = "", "....", "xxx", "|||", "oo", "++"
-_OWN_COLOURS = {
+_FIXED_COLOURS = {
     **dict.fromkeys(("simd", "tiled"), PALETTE[0]),
     **dict.fromkeys(("simt", "dense"), PALETTE[-1]),
-    # The two tilings that are most often set beside their defaults get the lighter blue and orange.
+    # The two tilings that are most often compared with their defaults get the lighter blue and orange.
     "simd(reuse_trig=True)": PALETTE[4],
     "simt(merge_axes=True)": PALETTE[3],
     "vendor": "#000000",
     "reference": "#888888",
 }
-# The rest of the palette, and three of Paul Tol's muted colours, which are as safe.
+# The rest of the palette, and three of Paul Tol's muted colours, which also suit colour blindness.
 _SPARE_COLOURS = *PALETTE[1:-1], "#332288", "#882255", "#DDCC77"
 
 
@@ -39,7 +40,8 @@ class Look(NamedTuple):
 
     @property
     def line(self) -> dict[str, Any]:
-        face, dashes = ("white", "--") if self.is_predicted else (self.colour, "-")
+        face = "white" if self.is_predicted else self.colour
+        dashes = "--" if self.is_predicted else "-"
         return {"color": self.colour, "marker": self.marker, "markerfacecolor": face, "linestyle": dashes}
 
     @property
@@ -56,27 +58,29 @@ class Look(NamedTuple):
 
 
 def colour_of(variant: str) -> str:
-    """It depends on the label alone, so it is the same in every figure and every process."""
-    return _OWN_COLOURS.get(variant) or _SPARE_COLOURS[zlib.crc32(variant.encode()) % len(_SPARE_COLOURS)]
+    """Return a variant's colour. It depends only on the label, so it is the same in every figure."""
+    return _FIXED_COLOURS.get(variant) or _SPARE_COLOURS[zlib.crc32(variant.encode()) % len(_SPARE_COLOURS)]
 
 
 def looks(rows: pd.DataFrame, by: Columns) -> Iterator[tuple[str, pd.DataFrame, Look]]:
-    """Each series' label, rows and look. Markers and hatches tell apart those that share a colour."""
-    by = [by] if isinstance(by, str) else list(by)
+    """Yield each series' label, rows and look. Series that share a colour differ in marker and hatch."""
+    by = as_list(by)
     is_by_variant = "variant" in by
     # A table of pk.compare(by=...) is about its contenders, so those get the colours.
-    if is_by_variant and "contender" in rows and rows.groupby("series")["contender"].nunique().max() == 1:
-        by, is_by_variant = ["contender"], False
-    subjects, used = list[object](), list[object]()
-    for number, (label, own) in enumerate(rows.groupby("series", sort=False)):
-        if (subject := str(own[by].iloc[0].tolist())) not in subjects:
+    if is_by_variant and "contender" in rows and rows.groupby(SERIES)["contender"].nunique().max() == 1:
+        by = ["contender"]
+        is_by_variant = False
+    subjects: list[str] = []
+    used: list[tuple[str, bool]] = []
+    for number, (label, series) in enumerate(rows.groupby(SERIES, sort=False)):
+        if (subject := str(series[by].iloc[0].tolist())) not in subjects:
             subjects.append(subject)
-        in_turn = PALETTE[subjects.index(subject) % len(PALETTE)]
-        colour = colour_of(str(own["variant"].iloc[0])) if is_by_variant else in_turn
-        predicted = bool(is_predicted(own).all())
+        next_colour = PALETTE[subjects.index(subject) % len(PALETTE)]
+        colour = colour_of(str(series["variant"].iloc[0])) if is_by_variant else next_colour
+        predicted = bool(is_predicted(series).all())
         hatch = _HATCHES[used.count((colour, predicted)) % len(_HATCHES)]
         used.append((colour, predicted))
-        yield plain(label), own, Look(colour, MARKERS[number % len(MARKERS)], hatch, predicted)
+        yield safe_text(label), series, Look(colour, MARKERS[number % len(MARKERS)], hatch, predicted)
 
 
 def new_axes(width: float, height: float) -> Axes:
@@ -84,21 +88,21 @@ def new_axes(width: float, height: float) -> Axes:
 
 
 def finish(ax: Axes, heading: str, xlabel: str, ylabel: str) -> Axes:
-    ax.set(xlabel=plain(xlabel), ylabel=plain(ylabel))
-    ax.set_title(plain(heading), loc="left", fontsize=9)
+    ax.set(xlabel=safe_text(xlabel), ylabel=safe_text(ylabel))
+    ax.set_title(safe_text(heading), loc="left", fontsize=9)
     ax.set_axisbelow(True)
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
-def legend(ax: Axes, handles: Iterable[Any], **placing: Any) -> None:
-    # Labels are passed outright, or matplotlib would hide those that start with an underscore.
+def legend(ax: Axes, handles: Iterable[Any], **position: Any) -> None:
+    # Unless labels are passed, matplotlib hides those that start with an underscore.
     handles = list(handles)
-    ax.legend(handles, [handle.get_label() for handle in handles], frameon=False, fontsize=9, **placing)
+    ax.legend(handles, [handle.get_label() for handle in handles], frameon=False, fontsize=9, **position)
 
 
 def interval(rows: pd.DataFrame, y: str) -> tuple[pd.Series, pd.Series]:
-    """The time's interval, carried over to a column that is proportional to time or to its inverse."""
+    """Return the interval of `y`. It follows from the time's, if `y` is proportional to time or 1 / time."""
     if y == "speedup":
         return rows["speedup_lo"], rows["speedup_hi"]
     power = {"time_us": 1, "floor_ratio": 1, "tflops": -1, "gb_per_s": -1}.get(y)
@@ -108,7 +112,7 @@ def interval(rows: pd.DataFrame, y: str) -> tuple[pd.Series, pd.Series]:
     return lo, hi
 
 
-def plain(label: str) -> str:
-    """Keep a user's dollar signs from being read as mathematics, and mask private names."""
+def safe_text(label: str) -> str:
+    """Return text for matplotlib, with private names masked and `$` escaped so that it starts no formula."""
     # A picture cannot be masked later, when its notebook is written as a page.
     return masked(label).replace("$", r"\$")

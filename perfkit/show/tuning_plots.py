@@ -10,28 +10,36 @@ from matplotlib.colors import LogNorm
 from matplotlib.patches import Rectangle
 
 from perfkit.core.results import provenance
+from perfkit.display import text
 from perfkit.errors import ContractError, require_among
 from perfkit.privacy import masked
-from perfkit.show.series import text
-from perfkit.show.style import colour_of, finish, new_axes, plain
+from perfkit.show.style import colour_of, finish, new_axes, safe_text
 from perfkit.tuner.space import ordered
 from perfkit.tuner.tuning import Tuning
 
 
 def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: Axes | None = None) -> Axes:
-    """The best speed-up found at each value of two fields, by default the two that matter most."""
+    """Draw the best speed-up that the search found at each value of two tiling fields.
+
+    Args:
+        tuning: What `pk.tune` returns.
+        x: The field that goes across. Unset, the one that matters most.
+        y: The field that goes up. Unset, the next one, if there is one.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     _require_tuning("plot.tiling_map", tuning)
-    spare = [name for name in tuning.importance().index if name not in (x, y)]
-    x = x or spare.pop(0)
-    y = y or (spare.pop(0) if spare else None)
+    other_fields = [name for name in tuning.importance().index if name not in (x, y)]
+    x = x or other_fields.pop(0)
+    y = y or (other_fields.pop(0) if other_fields else None)
     for argument, name in (("x", x), ("y", y or x)):
         require_among("plot.tiling_map", argument, name, tuning.fields)
     rows = tuning.tilings.dropna(subset=[x, y or x]).to_dict("records")
     across, down = (ordered(row.get(name, "") for row in rows) for name in (x, y))
     ax = ax or new_axes(3 + 0.6 * len(across), 1.8 + 0.36 * len(down))
     speedups = tuning.tilings["speedup"]
-    reach = max(1.25, speedups.max()) if speedups.notna().any() else 2.0
-    shades, drawn = np.full((len(down), len(across)), np.nan), set()
+    largest_factor = max(1.25, speedups.max()) if speedups.notna().any() else 2.0
+    shades = np.full((len(down), len(across)), np.nan)
+    drawn = set()
     # The tables of a loaded tuning have masked labels.
     outlines = {masked(tuning.default.label): ":", masked(tuning.best.label): "-"}
     # The rows come fastest first, so the first in a cell is its best.
@@ -44,27 +52,36 @@ def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: A
             drawn.add(cell)
             shades[cell] = speedup = row["speedup"]
             label = row["status"] if math.isnan(speedup) else f"{speedup:.2f}"
-            ink = "white" if abs(math.log(speedup)) > 0.6 * math.log(reach) else "black"
-            ax.text(column, line, label, ha="center", va="center", color=ink, fontsize=8)
+            text_colour = "white" if abs(math.log(speedup)) > 0.6 * math.log(largest_factor) else "black"
+            ax.text(column, line, label, ha="center", va="center", color=text_colour, fontsize=8)
     ax.set_facecolor("#dddddd")
-    image = ax.imshow(shades, cmap="RdBu", norm=LogNorm(1 / reach, reach), aspect="auto", origin="lower")
-    bar = ax.figure.colorbar(image, ticks=[1 / reach, 1, reach], format="%.2f×", extend="min")
+    image = ax.imshow(
+        shades, cmap="RdBu", norm=LogNorm(1 / largest_factor, largest_factor), aspect="auto", origin="lower"
+    )
+    bar = ax.figure.colorbar(
+        image, ticks=[1 / largest_factor, 1, largest_factor], format="%.2f×", extend="min"
+    )
     bar.minorticks_off()
     bar.set_label("speed-up over the default")
-    ax.set_xticks(range(len(across)), [plain(text(value)) for value in across], fontsize=8)
-    ax.set_yticks(range(len(down)), [plain(text(value)) for value in down], fontsize=8)
+    ax.set_xticks(range(len(across)), [safe_text(text(value)) for value in across], fontsize=8)
+    ax.set_yticks(range(len(down)), [safe_text(text(value)) for value in down], fontsize=8)
     return finish(
         ax, _heading(tuning), f"{x}      (solid: winner, dotted: default, empty: not tried)", y or ""
     )
 
 
 def field_importance(tuning: Tuning, ax: Axes | None = None) -> Axes:
-    """How much each field's worst value costs against its best."""
+    """Draw how much slower each tiling field's worst value is than its best.
+
+    Args:
+        tuning: What `pk.tune` returns.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
     _require_tuning("plot.field_importance", tuning)
     factors = tuning.importance().dropna()
     ax = ax or new_axes(6, 1.4 + 0.35 * len(factors))
     colour = colour_of(tuning.default.label)
-    bars = ax.barh([plain(name) for name in factors.index], factors - 1, 0.6, left=1, color=colour)
+    bars = ax.barh([safe_text(name) for name in factors.index], factors - 1, 0.6, left=1, color=colour)
     ax.bar_label(bars, [f"{factor:.2f}×" for factor in factors], padding=3, fontsize=9)
     ax.margins(x=0.15)
     ax.invert_yaxis()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit.ascend.tools.compile_check import CompileCheck
+from perfkit.core.registry import built_in_case_types
 from perfkit.show.explorer import sections
 from perfkit.show.explorer.form import case_form, read_case
 
@@ -31,7 +32,8 @@ def tiling(section, place=-1):
 
 def test_every_operator_opens_on_a_valid_case():
     panel = pk.explore(device="cpu")
-    for _, case_type in panel.operator.options:
+    assert panel.case == pk.Polar((256, 1024), (256, 1024))
+    for case_type in built_in_case_types():
         panel.operator.value = case_type
         assert type(panel.case) is case_type
         assert "reference" in [variant.name for variant in panel.variants]
@@ -64,7 +66,7 @@ def test_an_error_shows_at_its_controls_and_loses_nothing():
 
     fields(panel)["kv_len"].value = "8,192"
     assert "Indexer: invalid kv_len" in panel.notice.value
-    assert "perfkit-blamed" in fields(panel)["kv_len"]._dom_classes
+    assert "perfkit-invalid" in fields(panel)["kv_len"]._dom_classes
     assert panel.case is None
     assert panel.measured.button.disabled
 
@@ -190,7 +192,11 @@ def test_any_text_gives_a_case_or_a_contract_error(shared_panel, name, typed):
 )
 def test_a_form_gives_back_its_case(lengths, quant, causal):
     case = pk.SparseAttention(kv_len=tuple(lengths), quant=quant, causal=causal, name=ODD)
-    assert read_case(type(case), case_form(type(case), case)) == case
+    form = case_form(type(case), case)
+    assert read_case(type(case), form) == case
+    # Now each text is parsed, as if it had been typed.
+    form.filled.clear()
+    assert read_case(type(case), form) == case
 
 
 @pytest.mark.parametrize("argument", ["case", "variants", "device", "soc", "cache", "effort"])

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import perfkit as pk
 from perfkit import privacy
 from perfkit.core.results import results_table
-from perfkit.show.report import files, render, reproduce
+from perfkit.show.report import files, recorded, render, reproduce
 from perfkit.show.report.parts import Table
 from perfkit.show.report.privacy import Mask
 from perfkit.stats.intervals import estimate
@@ -71,8 +71,8 @@ def scripts(page):
 
 
 def sheets(page):
-    found = re.findall(r"data:text/csv;base64,([^\"]*)", page)
-    return [base64.b64decode(one).decode("utf-8-sig") for one in found]
+    encoded = re.findall(r"data:text/csv;base64,([^\"]*)", page)
+    return [base64.b64decode(sheet).decode("utf-8-sig") for sheet in encoded]
 
 
 def test_it_opens_with_what_wins_where_and_loads_nothing(written):
@@ -193,11 +193,12 @@ def test_any_text_survives_markdown_and_a_spreadsheet(words):
     (name, _), (cell, number) = csv.reader(io.StringIO(cells))
     assert cell in (words, f"'{words}")
     assert number == "-1"
-    assert not any(own.lstrip().startswith(tuple("=+-@")) for own in (name, cell))
+    assert not any(value.lstrip().startswith(tuple("=+-@")) for value in (name, cell))
     shown = mistune.create_markdown(escape=False, plugins=["strikethrough", "math"])(
         render._markdown_text(words)
     )
-    assert html.unescape(re.sub(r"^<p>|</p>\n$", "", shown)) == words.strip()
+    # A reader does not see the empty comment that stops GitHub's mentions.
+    assert html.unescape(re.sub(r"^<p>|</p>\n$|<!---->", "", shown)) == words.strip()
 
 
 def test_nothing_private_reaches_the_page_the_sheets_or_the_figures(written, monkeypatch, tmp_path):
@@ -244,7 +245,7 @@ def test_the_code_measures_the_same_rows_again(written, undrawn, tmp_path, monke
     page = written(
         [results, predicted, STORED / "tuning_v1.json", pk.compare_runs(results, results)], "r.html"
     )
-    assert "define and add these: mine" in page
+    assert "Variant('mine')" in html.unescape(page)
     assert "Seeded inputs stand in" in page
     real = pk.sweep
     monkeypatch.setattr(
@@ -253,7 +254,7 @@ def test_the_code_measures_the_same_rows_again(written, undrawn, tmp_path, monke
     measuring, predicting, tuning, changing = scripts(page)
     exec(measuring, names := {})
     same = ["variant", "tiling", "status", "name", "abs", "cache"]
-    assert names["results"][same].equals(results.query("variant != 'mine'")[same].reset_index(drop=True))
+    assert names["results"][same].equals(results[same])
     exec(predicting, names)
     assert names["results"]["time_us"].equals(predicted["time_us"])
     for code in (tuning, changing, changing):
@@ -264,8 +265,11 @@ def test_the_code_measures_the_same_rows_again(written, undrawn, tmp_path, monke
 @given(st.text(), st.sampled_from([pk.Indexer, pk.SparseAttention, pk.Pipeline]))
 def test_a_case_is_read_back_from_its_text(name, kind):
     case = kind(name=name, kv_len=(4096, 8192))
-    assert reproduce.case_of(repr(case)) == case
-    assert reproduce.case_of(f"Polar(abs=print({name!r}), angle=4)") is None
+    texts = [repr(case), f"Polar(abs=print({name!r}), angle=4)"]
+    readable, code = recorded.cases_in(pd.DataFrame({"case": texts}))
+    assert readable.build("test") == case
+    assert reproduce.case_code(readable) == repr(case)
+    assert code is None
 
 
 @pytest.mark.parametrize("name", ["r.md", "r.html"])

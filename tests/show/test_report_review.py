@@ -60,7 +60,7 @@ def test_the_run_on_a_board_gives_each_build_its_own_package(monkeypatch):
     (cases, builds), options = swept[0]
     assert inspect.signature(real).bind(cases, builds, **options).arguments["device"] == "npu"
     assert cases == [CASE]
-    assert [(one.build, *one.env.values()) for one in builds] == [
+    assert [(variant.build, *variant.env.values()) for variant in builds] == [
         (name, f"/cann/opp/vendors/{name}_math") for name in ("simt", "simd")
     ]
 

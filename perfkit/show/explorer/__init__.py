@@ -1,5 +1,6 @@
-"""A notebook panel that plans, predicts, measures and compiles. Only opening it needs ipywidgets."""
+"""A notebook panel that plans, predicts, measures and compiles. ipywidgets is imported when it opens."""
 
+import dataclasses
 import importlib.util
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -9,43 +10,50 @@ import torch
 from perfkit import chips
 from perfkit.ascend.model.plan import DEFAULT_SOC
 from perfkit.core.case import Case
-from perfkit.core.registry import case_types
-from perfkit.core.variant import Variant
+from perfkit.core.registry import built_in_case_types
+from perfkit.core.variant import VariantLike
 from perfkit.devices import find_device
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, Refused
 from perfkit.measure.arguments import checked_variants
 from perfkit.workers.settings import Effort, checked_settings
 
 if TYPE_CHECKING:
     from perfkit.show.explorer.panel import Explorer
 
-# Somebody is waiting at the button.
+# Less than a sweep's default, because the user waits for the answer.
 BRIEF = Effort(budget_s=2, precision=0.02, max_rounds=50)
 
 
 def explore(
     case: Case | None = None,
-    variants: str | Variant | Iterable[str | Variant] | None = None,
+    variants: VariantLike | Iterable[VariantLike] | None = None,
     device: str | torch.device | None = None,
     soc: str | chips.Chip | None = None,
     *,
     cache: str = "cold",
     effort: Effort = BRIEF,
 ) -> "Explorer":
-    """A panel that opens on `case` and `soc`, with `variants` ticked. `.results` has all that it measured.
+    """Return a panel for a notebook. Its `.results` has every row that it measured.
 
-    `variants=None` ticks all that the device can run. `soc=None` takes the NPU's own chip, if there is one.
+    Args:
+        case: The case that it opens on. Unset, one of the built-in operator that has the fewest fields.
+        variants: The functions, registered names or `Variant`s to tick. Unset, all that the device can run.
+        device: Where to measure. Unset, the first of NPU, CUDA and CPU.
+        soc: The chip to predict and compile for. Unset, the NPU's chip, or else Ascend950PR_9589.
+        cache, effort: As in `pk.sweep`.
     """
     if importlib.util.find_spec("ipywidgets") is None:
-        raise ImportError("pk.explore needs ipywidgets: pip install ipywidgets")
+        raise Refused("explore", "pk.explore needs ipywidgets: pip install ipywidgets")
     from perfkit.show.explorer.form import first_case
     from perfkit.show.explorer.panel import Explorer
 
-    case = first_case(case_types()["Polar"]) if case is None else case
+    if case is None:
+        case = first_case(min(built_in_case_types(), key=lambda kind: len(dataclasses.fields(kind))))
     if not isinstance(case, Case):
-        raise ContractError("explore", "case", case, "expected one case, such as pk.Indexer(kv_len=8192)")
+        raise ContractError("explore", "case", case, "expected one case, not a class or a list")
     checked_settings("explore", cache, None, None, effort, 0, None)
-    chosen = None if variants is None else checked_variants(variants, [case])
-    where = find_device(device, "explore")
-    own = next((chip for chip in chips.known_chips() if chip.name == where.chip), DEFAULT_SOC)
-    return Explorer(case, chosen, where, chips.chip(own if soc is None else soc, "explore"), cache, effort)
+    ticked = None if variants is None else checked_variants(variants, [case])
+    target = find_device(device, "explore")
+    if soc is None:
+        soc = next((chip for chip in chips.known_chips() if chip.name == target.chip), DEFAULT_SOC)
+    return Explorer(case, ticked, target, chips.chip(soc, "explore"), cache, effort)

@@ -1,6 +1,7 @@
 """Controls made from the fields of a case or a tiling. What is typed into them is parsed, and never run."""
 
 import ast
+import copy
 import dataclasses
 import html
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -8,16 +9,21 @@ from contextlib import contextmanager, suppress
 from typing import Any, get_origin
 
 import ipywidgets as widgets
+import torch
 
 from perfkit.core.case import CHOICES, Case
 from perfkit.core.cells import read_cell
+from perfkit.core.text import dtype_named
 from perfkit.display import short, without_maths
 from perfkit.errors import ContractError, Unavailable
+from perfkit.show.cases import is_users
 
 LONGEST_MENU = 24
-# What a field without a default starts at.
-FIRST_SHAPE, FIRST_SIZE = (256, 1024), 8192
-# A menu takes None for "nothing is selected", and goes blank.
+# The first values of fields that have no default. A user's sizes start small, since they may be multiplied.
+FIRST_SHAPE = (256, 1024)
+FIRST_SIZE = 8192
+FIRST_USER_SIZE = 256
+# Stands for None in a menu, where None itself means that nothing is selected.
 _NONE = object()
 
 
@@ -25,28 +31,36 @@ class Form(widgets.Box):
     """A control for each field: a menu where there are few choices, and otherwise a text box."""
 
     def __init__(self, choices: Mapping[str, Collection[Any] | None], unset: Mapping[str, Any]) -> None:
-        """A field in `unset` may be left alone, and then shows what it would be."""
-        self.controls = {name: _control(name, own, name in unset) for name, own in choices.items()}
+        """Make the controls. A field in `unset` may stay empty, and then shows its default in grey."""
+        self.controls = {name: _control(name, values, name in unset) for name, values in choices.items()}
+        self.filled: dict[str, Any] = {}
         super().__init__(list(self.controls.values()), layout={"flex_flow": "row wrap"})
         self.hint(unset)
 
     def hint(self, unset: Mapping[str, Any]) -> None:
         for name, value in unset.items():
             if isinstance(self.controls[name], widgets.Text):
+                if value is dataclasses.MISSING:
+                    value = "required"
                 self.controls[name].placeholder = "auto" if value is None else str(value)
 
     def fill(self, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            control = self.controls[name]
-            is_text = isinstance(control, widgets.Text)
-            control.value = str(value) if is_text else _NONE if value is None else value
+        self.filled = {name: value for name, value in values.items() if name in self.controls}
+        for name, value in self.filled.items():
+            if isinstance(self.controls[name], widgets.Text):
+                self.controls[name].value = str(value)
+            else:
+                self.controls[name].value = _NONE if value is None else value
 
     def read(self, parse: Callable[[str, str], Any] | None = None) -> dict[str, Any]:
-        """The fields that are set."""
+        """Return the fields that are set."""
         values = {}
         for name, control in self.controls.items():
             if not isinstance(control, widgets.Text):
                 values[name] = None if control.value is _NONE else control.value
+            elif name in self.filled and control.value == str(self.filled[name]):
+                # Not every value can be read back from its text. A function cannot.
+                values[name] = self.filled[name]
             elif typed := control.value.strip():
                 values[name] = parse(name, typed) if parse else _literal(typed)
         return values
@@ -57,21 +71,24 @@ class Form(widgets.Box):
         return self
 
     @contextmanager
-    def blaming(self) -> Iterator[None]:
-        """Outline the control that the block's error names."""
-        blamed = None
+    def marking_errors(self) -> Iterator[None]:
+        """If the block raises a `ContractError`, outline the control of its argument."""
+        invalid_name = None
         try:
             yield
         except ContractError as error:
-            blamed = error.argument
+            invalid_name = error.argument
             raise
         finally:
             for name, control in self.controls.items():
-                (control.add_class if name == blamed else control.remove_class)("perfkit-blamed")
+                if name == invalid_name:
+                    control.add_class("perfkit-invalid")
+                else:
+                    control.remove_class("perfkit-invalid")
 
 
 class Notice(widgets.HTML):
-    """The place beside some controls where their error shows."""
+    """Shows an error beside the controls that caused it."""
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -88,49 +105,77 @@ class Notice(widgets.HTML):
 
 
 def first_case(case_type: type[Case]) -> Case:
-    required = (field for field in _fields(case_type).values() if field.default is dataclasses.MISSING)
-    sizes: dict[str, Any] = {
-        field.name: FIRST_SHAPE if get_origin(field.type) is tuple else FIRST_SIZE for field in required
-    }
-    return case_type(**sizes)
+    return case_type(**_first_values(case_type))
 
 
 def case_form(case_type: type[Case], case: Case | None) -> Form:
-    # A class that refuses the first sizes opens blank, and asks for them.
-    with suppress(ContractError):
+    # A user's class may raise anything for these values. `read_case` then shows the error.
+    with suppress(Exception):
         case = case or first_case(case_type)
     form = Form({name: CHOICES.get((case_type, name)) for name in _fields(case_type)}, {})
-    form.fill(case.fields() if case else {})
+    form.fill(case.fields() if case else _first_values(case_type))
     return form
 
 
 def read_case(case_type: type[Case], form: Form) -> Case:
-    """Text is read as a workload file's cell is, so `8,192` is refused and not taken for two lengths."""
-    fields, op = _fields(case_type), case_type.__name__
+    """Return the form's case. Text is read like a workload file's cell, so `8,192` is an error."""
+    fields = _fields(case_type)
+    op = case_type.__name__
+
+    def parse(name: str, typed: str) -> Any:
+        # A field with no annotation and no default takes its type from the value that the form opened with.
+        field = copy.copy(fields[name])
+        if _is_required(field):
+            field.default = form.filled.get(name)
+        return read_cell(case_type, field, typed)
+
     try:
-        values = form.read(lambda name, typed: read_cell(case_type, fields[name], typed))
+        values = form.read(parse)
     except ContractError as error:
         raise ContractError(op, error.argument, error.value, error.reason) from None
     for name, field in fields.items():
-        if field.default is dataclasses.MISSING and name not in values:
+        if _is_required(field) and name not in values:
             raise ContractError(op, name, "", "expected a value, since it has no default")
     return case_type(**values)
 
 
-def tiling_form(tiling_type: type | None) -> Form:
-    fields = dataclasses.fields(tiling_type) if tiling_type else ()
+def tiling_form(fields: Collection[dataclasses.Field[Any]]) -> Form:
     return Form(
-        {field.name: field.metadata.get("choices", switch(field.default)) for field in fields},
-        {field.name: None if field.default is dataclasses.MISSING else field.default for field in fields},
+        {field.name: field.metadata.get("choices", bool_choices(field.default)) for field in fields},
+        {
+            field.name: field.default if field.default_factory is dataclasses.MISSING else None
+            for field in fields
+        },
     )
 
 
-def switch(value: Any) -> tuple[bool, bool] | None:
+def bool_choices(value: Any) -> tuple[bool, bool] | None:
     return (False, True) if isinstance(value, bool) else None
 
 
+def _first_values(case_type: type[Case]) -> dict[str, Any]:
+    """Return a value for each field that has no default, unless it is text, which cannot be guessed."""
+    values: dict[str, Any] = {}
+    for field in filter(_is_required, _fields(case_type).values()):
+        if (get_origin(field.type) or field.type) is tuple:
+            values[field.name] = FIRST_SHAPE
+        elif field.type is torch.dtype or field.name == "dtype":
+            values[field.name] = torch.float32
+        elif field.type is bool:
+            values[field.name] = False
+        elif field.type is not str:
+            values[field.name] = FIRST_USER_SIZE if is_users(case_type) else FIRST_SIZE
+    return values
+
+
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+
+
 def _fields(case_type: type[Case]) -> dict[str, dataclasses.Field[Any]]:
-    fields = {field.name: field for field in dataclasses.fields(case_type) if field.name != "given"}
+    fields = {
+        field.name: field for field in dataclasses.fields(case_type) if field.init and field.name != "given"
+    }
     return dict(sorted(fields.items(), key=lambda item: item[0] == "name"))
 
 
@@ -140,11 +185,15 @@ def _control(name: str, choices: Collection[Any] | None, may_be_unset: bool) -> 
     if choices is None or (isinstance(choices, range) and choices[LONGEST_MENU:]):
         return widgets.Text(tooltip=repr(choices) if choices else name, **look)
     options = [(str(choice), _NONE if choice is None else choice) for choice in choices]
-    return widgets.Dropdown(options=[("default", _NONE)] * may_be_unset + options, **look)
+    if may_be_unset:
+        options.insert(0, ("default", _NONE))
+    return widgets.Dropdown(options=options, **look)
 
 
 def _literal(typed: str) -> Any:
-    """A number, a tuple or the like. Anything else stays text, for the tiling to take or refuse."""
+    """Return typed text as a literal or a dtype. Anything else stays text, which the tiling checks."""
+    if typed.startswith("torch."):
+        return dtype_named(typed) or typed
     try:
         return ast.literal_eval(typed)
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):

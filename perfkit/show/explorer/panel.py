@@ -1,4 +1,4 @@
-"""The panel: a case and a chip at the top, and the sections that follow them."""
+"""The panel: a case and a chip at the top, and the three sections below them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from perfkit.core import registry
 from perfkit.core.case import Case
 from perfkit.core.variant import Variant
 from perfkit.devices import Device
+from perfkit.show.cases import is_users
 from perfkit.show.explorer.form import Form, Notice, case_form, read_case
 from perfkit.show.explorer.sections import Compiled, Measured, Predicted
 from perfkit.workers.settings import Effort
@@ -21,7 +22,7 @@ _STYLE = """
 .perfkit-section { border-top: 1px solid #8888; margin-top: 0.6em; padding-top: 0.3em }
 .perfkit-section .jp-RenderedHTMLCommon * { line-height: 1.35 }
 .perfkit-section .jp-RenderedHTMLCommon :is(td, th) { padding: 0.25em 0.5em }
-.perfkit-blamed :is(input, select) { box-shadow: inset 0 0 0 2px #D55E00 }
+.perfkit-invalid :is(input, select) { box-shadow: inset 0 0 0 2px #D55E00 }
 """
 
 
@@ -38,17 +39,19 @@ class Explorer(widgets.VBox):
         effort: Effort,
     ) -> None:
         super().__init__()
-        case_types = dict.fromkeys([*registry.case_types().values(), type(case)])
-        operators = [(own.__name__, own) for own in case_types]
-        chips = [(own.label, own) for own in dict.fromkeys([*known_chips(), chip])]
+        operators = list((registry.case_types() | {type(case).__name__: type(case)}).items())
+        chips = [(known.label, known) for known in dict.fromkeys([*known_chips(), chip])]
         look = {"style": {"description_width": "7.5em"}}
         self.operator = widgets.Dropdown(description="operator", options=operators, value=type(case), **look)
         self.chip = widgets.Dropdown(description="chip", options=chips, value=chip, **look)
-        self.fields, self.notice = widgets.VBox(), Notice()
-        self.predicted, self.compiled = Predicted(), Compiled()
+        self.fields = widgets.VBox()
+        self.notice = Notice()
+        self.predicted = Predicted()
+        self.compiled = Compiled()
         self.measured = Measured(case, variants, device, cache, effort)
-        self._first, self._forms = case, dict[type[Case], Form]()
-        style = widgets.HTML(f"<style>{_STYLE} .still-{self.model_id} {{ display: none }}</style>")
+        self._first = case
+        self._forms: dict[type[Case], Form] = {}
+        style = widgets.HTML(f"<style>{_STYLE} .static-{self.model_id} {{ display: none }}</style>")
         top = widgets.HBox([self.operator, self.chip, style])
         self.children = [top, self.fields, self.notice, self.predicted, self.measured, self.compiled]
         for menu in (self.operator, self.chip):
@@ -57,7 +60,7 @@ class Explorer(widgets.VBox):
 
     @property
     def results(self) -> pd.DataFrame:
-        """Every row measured so far, as `pk.sweep` gives them."""
+        """Every row that was measured so far, as a results table."""
         return self.measured.results.copy()
 
     @property
@@ -69,30 +72,37 @@ class Explorer(widgets.VBox):
         return self.predicted.prediction
 
     def _refresh(self, _: Any = None) -> None:
-        case_type, chip, first = self.operator.value, self.chip.value, self._first
+        case_type = self.operator.value
+        chip = self.chip.value
+        first = self._first
         if case_type not in self._forms:
             self._forms[case_type] = case_form(case_type, first if case_type is type(first) else None)
             self._forms[case_type].watch(self._refresh)
-        form, sections = self._forms[case_type], (self.predicted, self.measured, self.compiled)
+        form = self._forms[case_type]
+        sections = (self.predicted, self.measured, self.compiled)
         if form not in self.fields.children:
             self.fields.children = [form]
             for section in sections:
                 section.controls.children = []
         self.case: Case | None = None
-        with self.notice.catching(), form.blaming():
+        with self.notice.catching(), form.marking_errors():
             case = read_case(case_type, form)
-            # A case made from the user's tensors keeps them for as long as its fields are left alone.
-            case = first if (case_type, case.fields()) == (type(first), first.fields()) else case
-            case.check_inputs(case.outline(), chip.family, contents=False)
+            # A case made from the user's tensors keeps them until a field changes.
+            if case_type is type(first) and case.fields() == first.fields():
+                case = first
+            # The outline of a user's operator would allocate its inputs. Measuring checks those.
+            if not is_users(case_type):
+                case.check_inputs(case.outline(), chip.family, contents=False)
             self.case = case
         for section in sections:
-            section.case, section.chip = self.case, chip
+            section.case = self.case
+            section.chip = chip
             section.refresh()
 
     def _ipython_display_(self) -> None:
-        """The panel, then a still of it for an exported page. A panel that is drawn hides its still."""
+        """Show the panel, and a static copy for an exported page. A live panel hides the copy."""
         display(self._repr_mimebundle_() | {"text/plain": "pk.explore()"}, raw=True)
         answers = self.notice.value + self.predicted.answer.value + self.measured.answer.value
         remark = "The panel's controls need a running notebook. This is what it opens on."
-        still = f'<div class="still-{self.model_id}"><p><i>{remark}</i></p>{answers}</div>'
-        display({"text/html": still}, raw=True)
+        static = f'<div class="static-{self.model_id}"><p><i>{remark}</i></p>{answers}</div>'
+        display({"text/html": static}, raw=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from perfkit.core.variant import Variant, as_variant
+from perfkit.core.variant import VariantLike, as_variant
 from perfkit.errors import ContractError
 from perfkit.files import checked_path
 from perfkit.show.report.files import require_writable, save
@@ -20,21 +20,26 @@ def report(
     path: StorePath,
     *,
     title: str = "Performance report",
-    baseline: str | Variant | None = None,
+    baseline: VariantLike | None = None,
 ) -> Path:
-    """Write the finding, figures, accuracy, untimed rows, environment and code. Returns the file's path.
+    """Write the finding, figures, accuracy, untimed rows, environment and code. Return the file's path.
 
-    A source is a results table, the table of `pk.compare` or `pk.compare_runs`, a tuning, a profile or a
-    finished capture, or the path of a store, a saved tuning or a profile.
-    A `.html` path gets one self-contained file. A `.md` path gets Markdown, with its figures and CSV files
-    in a folder `<name>_files` beside it. `baseline` is as in `pk.compare`.
+    Args:
+        sources: One source or a list. A source is a results table, the table of `pk.compare` or
+            `pk.compare_runs`, a tuning, a profile or a finished capture, or the path of a store, a saved
+            tuning or a profile.
+        path: A `.html` path gets one self-contained file. A `.md` path gets Markdown, with its figures and
+            CSV files in a folder `<name>_files` beside it.
+        title: The heading.
+        baseline: As in `pk.compare`. Unset, a table from `pk.compare` keeps its verdicts.
     """
     listed = list(sources) if isinstance(sources, list | tuple) else [sources]
     if not listed:
         raise ContractError("report", "sources", sources, "expected at least one source")
     if not isinstance(title, str):
         raise ContractError("report", "title", title, "expected text")
-    path, mask = checked_path(path, "report", "path"), Mask()
+    path = checked_path(path, "report", "path")
+    mask = Mask()
     require_writable(path, listed)
     parts = parts_of(listed, None if baseline is None else as_variant(baseline, "report").label, mask)
     save(path, *page_of(mask.text(title), parts, path, mask))

@@ -1,4 +1,4 @@
-"""What a report says of a table of `pk.compare(by=...)`, which compares cases and not variants."""
+"""The report of a table of `pk.compare(by=...)`, which compares cases and not variants."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from perfkit.show import findings
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.figures import MOST_INTERVALS, MOST_VARIANTS, shortened, speedups
 from perfkit.show.report.parts import Block, Figure, Part, Table, count
+from perfkit.show.report.recorded import case_columns_in
 from perfkit.show.series import listed, origin_of
 from perfkit.stats.contenders import compared_by
 
@@ -26,7 +27,7 @@ _SHOWN = (
 
 
 def contenders_part(rows: pd.DataFrame) -> Part:
-    """`rows` has each case's short name in `at`."""
+    """Return the part for these rows, which have each case's short name in `at`."""
     by = compared_by(rows)
     timed = rows[rows["status"] == Status.OK]
     is_baseline = timed["contender"] == timed["baseline"]
@@ -63,11 +64,11 @@ def _figures(judged: pd.DataFrame) -> list[Figure]:
 
 
 def _code(rows: pd.DataFrame, by: list[str]) -> list[Block]:
-    known = {"case", "op", "variant", *(name for case in reproduce.cases_in(rows) for name in case.columns())}
+    known = {"case", "op", "variant", *case_columns_in(rows)}
     if set(rows["origin"]) != {"measured"} or not known.issuperset(by):
         return ["No script can rebuild this comparison from the table."]
     baselines = rows["baseline"].dropna().unique()
     baseline = f", baseline={baselines[0]!r}" if len(baselines) == 1 else ""
     sweep = f"results = pk.sweep(cases, variants{reproduce.settings_of(rows)}, interleave=True)"
     compare = f"print(pk.compare(results, by={by!r}{baseline})[['case', 'variant', 'speedup', 'verdict']])"
-    return [*reproduce.rerun(rows, sweep, compare)]
+    return reproduce.rerun(rows, sweep, compare)

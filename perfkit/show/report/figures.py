@@ -1,4 +1,4 @@
-"""Choosing figures that suit a table, whether it has one case or thousands."""
+"""Choose the figures for a table, whether it has one case or thousands."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,86 +9,95 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from perfkit.display import text
 from perfkit.errors import is_real
 from perfkit.show import plot
 from perfkit.show.report.parts import Figure
-from perfkit.show.series import origin_of, text
-from perfkit.show.style import PALETTE, finish, interval, new_axes, plain
+from perfkit.show.series import is_predicted, origin_of
+from perfkit.show.style import PALETTE, finish, interval, new_axes, safe_text
 
-MOST_VARIANTS, MOST_BARS, MOST_INTERVALS, MOST_MAPS = 6, 32, 48, 3
-MAP_COLUMNS, MAP_ROWS, MOST_LABEL_CHARACTERS = 10, 16, 56
+MOST_VARIANTS = 6
+MOST_BARS = 32
+MOST_INTERVALS = 48
+MOST_MAPS = 3
+MAP_COLUMNS = 10
+MAP_ROWS = 16
+MOST_LABEL_CHARACTERS = 56
 
 _RANK = "cases, in order of their best time"
 
 
-def leaders(timed: pd.DataFrame) -> list[str]:
-    """Variants by how near they come to each case's best time."""
-    behind = np.log(timed["time_us"] / timed.groupby("case")["time_us"].transform("min"))
-    return list(behind.groupby(timed["variant"]).mean().sort_values(kind="stable").index)
+def fastest_first(timed: pd.DataFrame) -> list[str]:
+    """Return the variants, fastest first, by their mean distance from each case's best time."""
+    distances = np.log(timed["time_us"] / timed.groupby("case")["time_us"].transform("min"))
+    return list(distances.groupby(timed["variant"]).mean().sort_values(kind="stable").index)
 
 
-def challengers(timed: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
-    """Each variant's rows against one baseline, the leaders first."""
+def rows_by_variant(timed: pd.DataFrame) -> list[tuple[str, pd.DataFrame]]:
+    """Return each variant's rows against one baseline, the fastest variant first."""
     rows = timed[(timed["variant"] != timed["baseline"]) & timed["speedup"].notna()]
-    order = {label: place for place, label in enumerate(leaders(timed))}
-    groups = [(label, own) for (label, _), own in rows.groupby(["variant", "baseline"])]
+    order = {label: rank for rank, label in enumerate(fastest_first(timed))}
+    groups = [(label, group) for (label, _), group in rows.groupby(["variant", "baseline"])]
     return sorted(groups, key=lambda group: order[group[0]])
 
 
 def figures(timed: pd.DataFrame, fields: list[str]) -> Iterator[Figure]:
-    """Times, then speed-ups. `at` names each row's case, and `fields` are those in which cases differ."""
+    """Yield figures of times, then of speed-ups. `at` names each row's case, and cases differ in `fields`."""
     rows = shortened(shortened(timed, "at"), "variant", "baseline")
-    places, best = rows.drop_duplicates("at"), leaders(rows)
-    most = MOST_BARS if len(places) == 1 else MOST_VARIANTS
+    cases = rows.drop_duplicates("at")
+    best = fastest_first(rows)
+    most = MOST_BARS if len(cases) == 1 else MOST_VARIANTS
     shown = rows[rows["variant"].isin(best[:most])]
-    caption = "Time and its interval" + f", for the {most} fastest variants" * (len(best) > most) + "."
-    numeric = [name for name in fields if places[name].map(is_real).all() and places[name].notna().all()]
-    curve = next((name for name in numeric if places[name].is_unique and len(places) > 2), None)
-    if len(places) == 1:
+    caption = "Time and its interval" + (f", for the {most} fastest variants." if len(best) > most else ".")
+    numeric = [name for name in fields if cases[name].map(is_real).all() and cases[name].notna().all()]
+    curve = next((name for name in numeric if cases[name].is_unique and len(cases) > 2), None)
+    if len(cases) == 1:
         yield Figure(caption, partial(plot.bars, shown.sort_values("time_us"), "variant"))
     elif curve:
         yield Figure(caption, partial(plot.scaling, shown, curve))
     else:
         draw = partial(plot.bars, shown, "at") if len(shown) <= MOST_BARS else partial(_ranked, shown)
         yield Figure(caption, draw)
-    if not (pairings := challengers(shown)):
+    if not (pairings := rows_by_variant(shown)):
         return
-    words = places[fields].map(str)
+    words = cases[fields].map(str)
     grids = (
         (x, y)
         for x, y in permutations(dict.fromkeys([*numeric, *fields]), 2)
         if 1 < words[x].nunique() <= MAP_COLUMNS and words[y].nunique() <= MAP_ROWS
-        if not words.duplicated([x, y]).any() and 2 * len(places) > words[x].nunique() * words[y].nunique()
+        if not words.duplicated([x, y]).any() and 2 * len(cases) > words[x].nunique() * words[y].nunique()
     )
-    judged = pd.concat(own for _, own in pairings).sort_index()
+    judged = pd.concat(group for _, group in pairings).sort_index()
     caption = f"Speed-up over {', '.join(judged['baseline'].unique()[:MOST_VARIANTS])}, with its interval."
     if grid := next(grids, None):
-        for label, own in pairings[:MOST_MAPS]:
-            caption = (
-                f"Speed-up of {label} over {own['baseline'].iloc[0]}. Only a clear win or loss has a colour."
-            )
-            yield Figure(caption, partial(plot.speedup_map, own, label, *grid))
+        for label, group in pairings[:MOST_MAPS]:
+            baseline = group["baseline"].iloc[0]
+            caption = f"Speed-up of {label} over {baseline}. Only a clear win or loss has a colour."
+            yield Figure(caption, partial(plot.speedup_map, group, label, *grid))
     elif curve:
         yield Figure(caption, partial(plot.scaling, shown, curve, "speedup"))
     elif len(judged) <= MOST_INTERVALS:
         labels = judged["at"] + ": " + judged["variant"] if len(pairings) > 1 else judged["at"]
         subject = "" if len(pairings) > 1 else f" of {pairings[0][0]}"
         axis = f"speed-up{subject} over {', '.join(judged['baseline'].unique()[:2])}"
-        labels = labels if len(places) > 1 else judged["variant"]
+        labels = labels if len(cases) > 1 else judged["variant"]
         yield Figure(caption, partial(speedups, judged, labels, origin_of(judged), axis))
     else:
         yield Figure(caption, partial(_ranked, shown, "speedup"))
 
 
 def speedups(rows: pd.DataFrame, labels: pd.Series, heading: str, axis: str) -> Axes:
-    """A line for each row's interval. Only a clear win or loss has a colour, and a prediction is hollow."""
+    """Draw each row's interval as a line. Only a clear verdict has a colour. A prediction is hollow."""
     lines = 1 + max(label.count("\n") for label in labels)
-    ax, places = new_axes(8, 1.3 + 0.18 * lines * len(rows)), np.arange(len(rows))
-    colours = [{"faster": PALETTE[0], "slower": PALETTE[-1]}.get(one, "#888888") for one in rows["verdict"]]
-    is_predicted = "origin" in rows and (rows["origin"] == "predicted").any()
-    ax.hlines(places, *interval(rows, "speedup"), colors=colours, linestyles=":" if is_predicted else "-")
+    ax = new_axes(8, 1.3 + 0.18 * lines * len(rows))
+    positions = np.arange(len(rows))
+    colours = [
+        {"faster": PALETTE[0], "slower": PALETTE[-1]}.get(verdict, "#888888") for verdict in rows["verdict"]
+    ]
+    is_hollow = is_predicted(rows).any()
+    ax.hlines(positions, *interval(rows, "speedup"), colors=colours, linestyles=":" if is_hollow else "-")
     ax.scatter(
-        rows["speedup"], places, 24, "white" if is_predicted else colours, edgecolors=colours, zorder=3
+        rows["speedup"], positions, 24, "white" if is_hollow else colours, edgecolors=colours, zorder=3
     )
     ax.axvline(1, color="black", linewidth=0.8)
     ax.set(xscale="log", ylim=(len(rows) - 0.4, -0.6))
@@ -97,21 +106,22 @@ def speedups(rows: pd.DataFrame, labels: pd.Series, heading: str, axis: str) -> 
         ax.xaxis.set_major_locator(MaxNLocator(6))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{text(value)}×"))
     ax.xaxis.set_minor_formatter(NullFormatter())
-    ax.set_yticks(places, [plain(label) for label in labels], fontsize=8)
+    ax.set_yticks(positions, [safe_text(label) for label in labels], fontsize=8)
     ax.grid(alpha=0.25)
     return finish(ax, heading, f"{axis}      (grey: same or unclear)", "")
 
 
 def shortened(rows: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """A long label would squeeze the axes to nothing. A number keeps the cut ones distinct."""
-    half, labels = MOST_LABEL_CHARACTERS // 2, pd.concat(rows[name] for name in columns).dropna().unique()
+    """Cut long labels, which would leave no room for the axes. A number keeps the cut ones distinct."""
+    half = MOST_LABEL_CHARACTERS // 2
+    labels = pd.concat(rows[name] for name in columns).dropna().unique()
     long = [label for label in labels if len(label) > MOST_LABEL_CHARACTERS]
     cut = {label: f"{label[:half]}…{label[-half:]} [{number}]" for number, label in enumerate(long, 1)}
     return rows.assign(**{name: rows[name].map(lambda label: cut.get(label, label)) for name in columns})
 
 
 def _ranked(rows: pd.DataFrame, y: str = "time_us") -> Axes:
-    """Too many cases to name. Neighbours are unrelated, so no line joins them."""
+    """Draw cases that are too many to name, in order of time. They are unrelated, so no line joins them."""
     rank = rows.groupby("at")["time_us"].min().rank(method="first")
     ax = plot.scaling(rows.assign(**{_RANK: rows["at"].map(rank)}), _RANK, y)
     ax.set_xscale("linear")

@@ -1,4 +1,4 @@
-"""What a report is made of, whatever its format. A block of prose is a plain string."""
+"""The blocks and parts of a report, for any format. A block of prose is a plain string."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Code:
 
     @property
     def fence(self) -> str:
-        """Longer than any run of backticks in a label."""
+        """The Markdown fence. It is longer than any run of backticks in the source."""
         fence = "```"
         while fence in self.source:
             fence += "`"
@@ -83,17 +83,17 @@ def untimed(rows: pd.DataFrame) -> list[Block]:
         return ["None."]
     causes = lost.groupby(["status", "variant", "reason"], dropna=False)["case"]
     shown = causes.agg(rows="size", first_case="first").reset_index()
-    # Skipped rows come last, so that a thousand of them cannot push one wrong result off the page.
+    # Skipped rows come last, so that a thousand of them cannot hide one wrong result.
     order = [Status.WRONG, Status.FAILED, Status.REJECTED, Status.SKIPPED]
-    return [Table("untimed", lost, shown.sort_values("status", key=lambda own: own.map(order.index)))]
+    return [Table("untimed", lost, shown.sort_values("status", key=lambda column: column.map(order.index)))]
 
 
 def environment(rows: pd.DataFrame) -> list[Block]:
     names = conditions_among(rows)
     values = {name: [value for value in rows[name].dropna().unique() if value != ""] for name in names}
     listed = [
-        (name, ", ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in own))
-        for name, own in values.items()
-        if own
+        (name, ", ".join(f"{value:g}" if isinstance(value, float) else str(value) for value in distinct))
+        for name, distinct in values.items()
+        if distinct
     ]
     return [Table("environment", pd.DataFrame(listed, columns=["setting", "value"]))] if listed else []

@@ -1,4 +1,4 @@
-"""Taking users, hosts and home folders out of the data, before any sentence or figure is made of it."""
+"""Mask users, hosts and home folders in the data, before any sentence or figure is made from it."""
 
 import os
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from perfkit.privacy import fully_masked
 
 
 class Mask:
-    """Texts that differ stay different, so two variants never merge under one masked label."""
+    """Masks private names. Texts that differ stay different, so two variants never get the same label."""
 
     def __init__(self) -> None:
         self._masked: dict[str, str] = {}
@@ -21,7 +21,8 @@ class Mask:
             shown = stem = _printable(fully_masked(text))
             copies = 1
             while shown in self._taken:
-                shown = f"{stem} #{(copies := copies + 1)}"
+                copies += 1
+                shown = f"{stem} #{copies}"
             self._masked[text] = shown
             self._taken.add(shown)
         return self._masked[text]
@@ -48,5 +49,5 @@ class Mask:
 
 
 def _printable(text: str) -> str:
-    # Spelt out, a line break or a control character cannot end a cell or reorder a sentence.
+    # As an escape, a line break or a control character cannot end a cell or reorder a sentence.
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,4 +1,4 @@
-"""What a report says of a profile."""
+"""The report of a profile."""
 
 import dataclasses
 import os
@@ -6,11 +6,11 @@ from functools import partial
 
 import pandas as pd
 
+from perfkit.display import text
 from perfkit.profiles.profile import Profile
 from perfkit.show import findings, plot
 from perfkit.show.report.parts import Block, Code, Figure, Part, Table, count
 from perfkit.show.report.privacy import Mask
-from perfkit.show.series import text
 
 MOST_TIMELINE_KERNELS = 20_000
 
@@ -18,8 +18,9 @@ MOST_TIMELINE_KERNELS = 20_000
 def profile_part(given: Profile, source: object, mask: Mask) -> Part:
     profile = Profile(**{name: mask.table(table) for name, table in vars(given).items()})
     tables = [table.reindex(columns=["capture", "device", "origin"]) for table in vars(profile).values()]
-    captures, summary = pd.concat(tables).drop_duplicates(), profile.summary()
-    devices, is_synthetic = list(captures["device"].dropna().unique()), "synthetic" in set(captures["origin"])
+    captures = pd.concat(tables).drop_duplicates()
+    summary = profile.summary()
+    devices = list(captures["device"].dropna().unique())
     finding = list(findings.diagnosis(profile, top=4).splitlines())
     if summary["total_us"].notna().any():
         totals = summary.groupby("op")["total_us"].sum()
@@ -29,9 +30,11 @@ def profile_part(given: Profile, source: object, mask: Mask) -> Part:
             f"over {count(summary['calls'].sum(), 'kernel')} in "
             f"{count(summary['capture'].nunique(), 'capture')}.",
         )
-    live = [device for device in devices if not device.startswith("npu")]
-    finding += ["These times are not from an NPU."] * bool(live and len(summary))
-    figures, kernels = [], profile.kernels
+    other_devices = [device for device in devices if not device.startswith("npu")]
+    if other_devices and len(summary):
+        finding.append("These times are not from an NPU.")
+    figures = []
+    kernels = profile.kernels
     if any(table.filter(like="_ratio").notna().any(axis=None) for table in (kernels, profile.cores)):
         figures.append(
             Figure("How busy each pipe is in the costliest kernels.", partial(plot.pipes, profile))
@@ -44,21 +47,21 @@ def profile_part(given: Profile, source: object, mask: Mask) -> Part:
             f"The first {MOST_TIMELINE_KERNELS:,} kernels" if len(first.kernels) < len(kernels) else "Kernels"
         )
         figures.append(Figure(f"{subject} over time, in one capture.", partial(plot.timeline, first)))
-    shown = [*["capture"] * (summary["capture"].nunique() > 1), "op", "input_shapes", "calls", "total_us"]
-    listed: list[Block] = [Table("kernels", summary, summary[[*shown, "median_us", "share"]])] * bool(
-        len(summary)
-    )
+    shown = ["op", "input_shapes", "calls", "total_us", "median_us", "share"]
+    if summary["capture"].nunique() > 1:
+        shown.insert(0, "capture")
+    listed: list[Block] = [Table("kernels", summary, summary[shown])] if len(summary) else []
     diagnosis = profile.diagnose()
     listed.append(Table("diagnosis", diagnosis, diagnosis[["op", "total_us", "limit", "evidence"]], 10))
-    kind = "SYNTHETIC profile, not measured" if is_synthetic else "Profile"
+    kind = "SYNTHETIC profile, not measured" if "synthetic" in set(captures["origin"]) else "Profile"
     return Part(
-        kind + f" on {', '.join(devices)}" * bool(devices),
+        f"{kind} on {', '.join(devices)}" if devices else kind,
         finding,
         figures,
         listed,
         ["A profile holds no results to check."],
-        environment=[Table("captures", captures)] * bool(len(captures)),
-        code=[_profile_code(source, mask, live if len(summary) else [])],
+        environment=[Table("captures", captures)] if len(captures) else [],
+        code=[_profile_code(source, mask, other_devices if len(summary) else [])],
     )
 
 

@@ -1,4 +1,4 @@
-"""From parts to a page of HTML or Markdown, in which no label can act as markup or as a formula."""
+"""Turn parts into a page of HTML or Markdown, in which no label can act as markup or as a formula."""
 
 import base64
 import csv
@@ -16,11 +16,11 @@ import jinja2
 import matplotlib.pyplot as plt
 import pandas as pd
 
+from perfkit.display import text
 from perfkit.errors import is_real
 from perfkit.show.report.files import attachment_name, folder_of
 from perfkit.show.report.parts import Block, Code, Figure, Part, Table
 from perfkit.show.report.privacy import Mask
-from perfkit.show.series import text
 from perfkit.software import version_of
 
 SECTIONS = {
@@ -32,7 +32,8 @@ SECTIONS = {
     "environment": "Environment",
     "code": "Reproduce",
 }
-SHOWN_LINES, SHOWN_CHARACTERS = 80, 300
+SHOWN_LINES = 80
+SHOWN_CHARACTERS = 300
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
 # What Markdown reads anywhere, what it reads at the start of a line, and what it would make a link of.
@@ -42,8 +43,9 @@ _NUMBERED = re.compile(r"^(\d+)([.)])(?=\s)")
 
 
 def page_of(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[str, dict[str, bytes]]:
-    """The page, and the files that it links to."""
-    is_html, attachments = path.suffix.lower() == ".html", {}
+    """Return the page, and the files that it links to."""
+    is_html = path.suffix.lower() == ".html"
+    attachments = {}
 
     def link(name: str, content: bytes) -> str:
         if is_html:
@@ -51,7 +53,7 @@ def page_of(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[
         attachments[name := attachment_name(name, content)] = content
         return quote(f"{folder_of(path).name}/{name}")
 
-    def laid_out(block: Block, number: int) -> dict[str, Any]:
+    def template_block(block: Block, number: int) -> dict[str, Any]:
         if isinstance(block, Figure):
             try:
                 return {"kind": "figure", "text": block.caption, "link": link("figure.png", _png(block))}
@@ -68,7 +70,10 @@ def page_of(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[
 
     sections = {
         heading: [
-            (f"{number}. " * (len(parts) > 1) + part.title, [laid_out(block, number) for block in blocks])
+            (
+                f"{number}. {part.title}" if len(parts) > 1 else part.title,
+                [template_block(block, number) for block in blocks],
+            )
             for number, part in enumerate(parts, 1)
             if (blocks := getattr(part, name))
         ]
@@ -80,7 +85,7 @@ def page_of(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["plain"] = _markdown_text
+    templates.filters["as_text"] = _markdown_text
     page = templates.get_template(f"page{path.suffix.lower()}.j2").render(
         title=title, sections=sections, has_several=len(parts) > 1, version=version_of("perfkit")
     )
@@ -94,10 +99,12 @@ def _markdown_text(words: str) -> str:
 
 
 def _png(figure: Figure) -> bytes:
-    before, picture = set(plt.get_fignums()), io.BytesIO()
+    before = set(plt.get_fignums())
+    picture = io.BytesIO()
     try:
-        # A missing glyph or a crowded layout is no reason to trouble the caller.
-        with plt.ioff(), plt.rc_context({"text.usetex": False}), warnings.catch_warnings(action="ignore"):
+        with plt.ioff(), plt.rc_context({"text.usetex": False}), warnings.catch_warnings():
+            # The caller can do nothing about a missing glyph or a crowded layout.
+            warnings.simplefilter("ignore")
             drawn: Any = figure.draw().figure
             drawn.savefig(picture, format="png", dpi=130, bbox_inches="tight")
     finally:
@@ -107,12 +114,12 @@ def _png(figure: Figure) -> bytes:
 
 
 def _csv(table: Table, mask: Mask) -> bytes:
-    def inert(value: Any) -> Any:
+    def as_text(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
-    rows = table.rows.drop(columns="samples_us", errors="ignore").astype(object).map(inert)
-    rows = rows.rename(columns=lambda name: inert(mask.text(str(name))))
-    # Excel needs the mark to read UTF-8.
+    rows = table.rows.drop(columns=["samples_us", "case_json"], errors="ignore").astype(object).map(as_text)
+    rows = rows.rename(columns=lambda name: as_text(mask.text(str(name))))
+    # Excel needs the byte order mark to read UTF-8.
     return rows.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).encode("utf-8-sig")
 
 
@@ -130,5 +137,5 @@ def _cells(table: Table) -> dict[str, Any]:
             for name, column in rows.items()
         ],
         "rows": [list(map(cell, row)) for row in rows.itertuples(index=False)],
-        "note": f"The first {len(rows)} of {len(shown):,} rows. " * (len(shown) > len(rows)),
+        "note": f"The first {len(rows)} of {len(shown):,} rows. " if len(shown) > len(rows) else "",
     }

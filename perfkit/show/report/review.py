@@ -1,5 +1,7 @@
 """The steps of a design review, which keeps measured, compiled and predicted evidence apart."""
 
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +11,13 @@ from perfkit.ascend.model.predict import predictions
 from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, TRITON_KERNELS, compile_check
 from perfkit.chips import chip
 from perfkit.core.case import Case
-from perfkit.core.variant import BUILDS, Variant, as_variant
-from perfkit.errors import ContractError, ToolchainError
+from perfkit.core.case_data import case_columns, case_data_of
+from perfkit.core.registry import kernels_of
+from perfkit.core.variant import BUILDS, Variant, VariantLike, as_variant
+from perfkit.errors import ContractError, Refused, ToolchainError
+from perfkit.show.cases import is_users
 from perfkit.show.findings import Finding, together
-from perfkit.show.report import reproduce
+from perfkit.show.report import recorded, reproduce
 from perfkit.show.report.parts import Code, count
 from perfkit.show.report.privacy import Mask
 from perfkit.show.report.runs import two_runs
@@ -22,46 +27,97 @@ from perfkit.store.file import StorePath, load
 from perfkit.workers.operator_packages import PATH_VARIABLE
 
 
-def rivals(*variants: str | Variant | Mapping[str, Any]) -> list[Variant]:
-    """A dict holds the arguments of `Variant`, since a notebook's parameters are plain data."""
-    return [Variant(**one) if isinstance(one, Mapping) else as_variant(one, "review") for one in variants]
+def rivals(*variants: VariantLike | Mapping[str, Any]) -> list[Variant]:
+    """Return the variants to compare.
+
+    Args:
+        variants: Names, functions, `Variant`s, or dicts of `Variant`'s arguments. A notebook's parameters
+            can hold a dict.
+    """
+    return [
+        Variant(**given) if isinstance(given, Mapping) else as_variant(given, "review") for given in variants
+    ]
 
 
 def affordable(cases: Sequence[Case], most_bytes: float, most_cases: int) -> list[Case]:
-    """The largest cases that move at most `most_bytes`, in their own order. If none does, the smallest."""
-    ordered = sorted(cases, key=lambda case: case.bytes)
-    chosen = set([case for case in ordered if case.bytes <= most_bytes][-most_cases:] or ordered[:1])
+    """Return the largest cases within the limits, in their first order. If none is within, the smallest.
+
+    Args:
+        cases: The cases to choose from. No inputs are made. So if an operator has no formula for `bytes`,
+            its first cases are chosen, whatever their size.
+        most_bytes: The most that one call may read and write.
+        most_cases: How many to return at most.
+    """
+    unsized = [case for case in cases if math.isnan(case.stated_bytes)]
+    ordered = sorted((case for case in cases if case.stated_bytes >= 0), key=lambda case: case.stated_bytes)
+    largest_first = [case for case in reversed(ordered) if case.stated_bytes <= most_bytes]
+    chosen = set([*largest_first, *unsized][:most_cases] or ordered[:1])
     return [case for case in cases if case in chosen]
 
 
 def stored_runs(before: StorePath, after: StorePath) -> tuple[pd.DataFrame, list[Case], list[Variant]]:
-    """The comparison of two stores, and the later one's cases and built-in variants."""
-    changes, rows = compare_runs(before, after), load(after)
-    cases = reproduce.cases_in(rows)
-    # Only what both runs share can be said of the comparison.
+    """Return the comparison of two stores, and the later one's cases and variants.
+
+    A store holds no code, so a variant that was a function comes back with only its name and tiling.
+
+    Args:
+        before: The store of the earlier run.
+        after: The store of the later run. Define your operators first, or their cases are left out.
+    """
+    changes = compare_runs(before, after)
+    rows = load(after)
+    cases = []
+    left_out = set()
+    for case in filter(None, recorded.cases_in(rows)):
+        try:
+            cases.append(case.build("review"))
+        except ContractError:
+            left_out.add(case.type_name)
+    if left_out:
+        names = ", ".join(sorted(left_out))
+        warnings.warn(f"Cases of {names} cannot be rebuilt and are left out. Are they defined?", stacklevel=2)
+    # The comparison gets a device or chip only if both runs had the same one.
     both = pd.concat([load(before), rows])[["origin", "device", "chip"]]
     shared = {name: values.iloc[0] for name, values in both.items() if values.nunique() == 1}
     changes = changes.drop(columns=list(both), errors="ignore").assign(**shared)
-    return changes, cases, list(filter(None, reproduce.variants_in(rows, cases).values()))
+    variants = [variant for variant, _ in filter(None, recorded.variants_in(rows).values())]
+    return changes, list(dict.fromkeys(cases)), variants
 
 
 def finding(table: pd.DataFrame) -> Finding:
-    """What a report on this table would open with."""
+    """Return the finding that a report of this table starts with.
+
+    Args:
+        table: A results table, or that of `pk.compare` or `pk.compare_runs`.
+    """
     return together(*(line for part in parts_of([table], None, Mask()) for line in part.finding))
 
 
 def draw(table: pd.DataFrame) -> None:
-    """The last figure that a report would have for each operator, which is of speed-ups if there are any."""
+    """Draw a report's last figure for each operator. It shows speed-ups if there are any.
+
+    Args:
+        table: A results table, or that of `pk.compare` or `pk.compare_runs`.
+    """
     for part in parts_of([table], None, Mask()):
-        for figure in part.figures[-1:]:
-            figure.draw()
+        if part.figures:
+            part.figures[-1].draw()
 
 
 def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Finding:
-    """Whether each variant compiles for the chip and fits in its buffers."""
+    """Say whether each variant compiles for the chip and fits in its buffers.
+
+    Args:
+        cases: The cases under review.
+        variants: The variants under review.
+        soc: The chip's name.
+    """
+    if cases and all(is_users(type(case)) for case in cases):
+        return Finding("Nothing was compiled: only built-in operators have a compile check.")
+    cases = [case for case in cases if not is_users(type(case))]
     lines = []
     for variant in variants:
-        if variant.name not in TRITON_KERNELS:
+        if variant.function or variant.name not in TRITON_KERNELS:
             lines.append(f"{variant.label} is not one of perfkit's Triton kernels, so it was not compiled.")
             continue
         try:
@@ -82,13 +138,14 @@ def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Fi
         line += f". A load or store became a scalar loop in {count(loops, 'case')}." if loops else "."
         if not size_checked:
             line += f" {NO_SIZE_VERDICT}"
-        refusal = next((check.reason for check in checks if not check), "")
-        lines.append(line + f" The first refusal: {refusal}." * bool(refusal))
+        if refusal := next((check.reason for check in checks if not check), ""):
+            line += f" The first refusal: {refusal}."
+        lines.append(line)
     return together(*lines, CAVEAT) if lines else Finding("There is no built-in variant to compile.")
 
 
 def _checked(case: Case, variant: Variant, soc: str) -> Any:
-    """None where the operator has no such variant, as in a store of several, or the case is empty."""
+    """Return the compile check, or None if the case is empty or its operator has no such variant."""
     try:
         return compile_check(case, variant, soc)
     except ContractError as error:
@@ -97,30 +154,46 @@ def _checked(case: Case, variant: Variant, soc: str) -> Any:
         return None
 
 
-def builds(variants: Sequence[Variant]) -> list[str]:
-    """Upstream's builds that have these variants' structures, if that sets two against each other."""
-    named = list(
-        dict.fromkeys(one.build or one.name for one in variants if (one.build or one.name) in BUILDS)
-    )
-    return named if len(named) > 1 else []
+def _matching_builds(cases: Sequence[Case], variants: Sequence[Variant]) -> list[str]:
+    """Return upstream's builds that have these variants' structures, if there are two to compare."""
+    if all(is_users(type(case)) for case in cases):
+        return []
+    names = dict.fromkeys(variant.build or variant.name for variant in variants)
+    matching = [name for name in names if name in BUILDS]
+    return matching if len(matching) > 1 else []
 
 
 def predicted(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> pd.DataFrame:
-    """The model prices only the vendor's kernels: the builds that match the variants, or what ships."""
-    return predictions(cases, [Variant("vendor", build=name) for name in builds(variants)] or "vendor", soc)
+    """Return predictions of the vendor's kernels: the builds that match the variants, or the one it ships.
+
+    Args:
+        cases: The cases under review.
+        variants: The variants under review.
+        soc: The chip's name.
+    """
+    return predictions(
+        cases, [Variant("vendor", build=name) for name in _matching_builds(cases, variants)] or "vendor", soc
+    )
 
 
 def answer(measured: pd.DataFrame, fit: str, predicted: pd.DataFrame, soc: str) -> Finding:
-    """Each kind of evidence in brief, after a sentence on whether the measurements settle the question."""
+    """Say whether the measurements answer the question, and then each kind of evidence in brief.
+
+    Args:
+        measured: The table of `pk.compare`, or the one from `stored_runs`.
+        fit: What `compiled` returns.
+        predicted: What `predicted` returns.
+        soc: The chip's name.
+    """
     return together(
-        _standing(measured, predicted, chip(soc).name),
+        _conclusion(measured, predicted, chip(soc).name),
         *_brief("Measured", measured),
         f"Compiled: {' '.join(fit.splitlines())}",
         *_brief("Predicted", predicted),
     )
 
 
-def _standing(measured: pd.DataFrame, predicted: pd.DataFrame, chip_name: str) -> str:
+def _conclusion(measured: pd.DataFrame, predicted: pd.DataFrame, chip_name: str) -> str:
     timed = measured.reindex(columns=["origin", "chip", "variant", "baseline", "speedup", "verdict"])
     timed = timed[timed["speedup"].notna()]
     rows = timed[timed["variant"] != timed["baseline"]]
@@ -135,14 +208,14 @@ def _standing(measured: pd.DataFrame, predicted: pd.DataFrame, chip_name: str) -
             f"Not settled for upstream's builds: the kernels that were timed on {chip_name} are perfkit's, "
             "and the Ascend C builds may rank differently."
         )
-    standing = f"The variants were timed on {chip_name}, so the measured evidence decides"
+    conclusion = f"The variants were timed on {chip_name}, so the measured evidence decides"
     if clear < len(rows):
-        standing += f" {clear} of {len(rows)} comparisons. The others are unclear"
-    return f"{standing}."
+        conclusion += f" {clear} of {len(rows)} comparisons. The others are unclear"
+    return f"{conclusion}."
 
 
 def _builds_in(table: pd.DataFrame) -> list[str]:
-    """Upstream's builds that have rows in the table."""
+    """Return upstream's builds that have rows in the table."""
     definitions = table.get("definition", table["variant"]).astype(str)
     return [name for name in BUILDS if definitions.str.startswith(f"vendor(build={name!r}").any()]
 
@@ -152,14 +225,32 @@ def _brief(kind: str, table: pd.DataFrame) -> list[str]:
 
 
 def settling_run(cases: Sequence[Case], variants: Sequence[Variant], of_a_change: bool = False) -> Code:
-    """The script that times the same question on a board."""
-    lines = [reproduce.listing("variants", [repr(variant) for variant in variants] or ["'vendor'"])]
+    """Return the script that times the same cases and variants on an NPU.
+
+    Args:
+        cases: The cases under review.
+        variants: The variants under review.
+        of_a_change: Time them before and after a change, and not against each other.
+    """
+    case_data = [case_data_of(case_columns(case), "review") for case in cases]
+    for case, data in zip(cases, case_data, strict=True):
+        if not reproduce.case_code(data):
+            raise Refused("review", f"a script can hold only literals and dtypes, so it cannot make {case!r}")
+    registered = {kernel.name for case_type in set(map(type, cases)) for kernel in kernels_of(case_type)}
+    sources = []
+    for variant in variants or [Variant("vendor")]:
+        # `stored_runs` gives a function's variant by name.
+        is_lost = bool(variants) and variant.function is None and variant.name not in registered
+        sources.append(
+            recorded.Recorded(variant, variant.name if is_lost else recorded.function_path(variant))
+        )
+    lines = []
     if any(variant.env for variant in variants):
-        lines.insert(0, "# perfkit never prints an env's values. Write each one in place of its `...`.")
+        lines.append("# perfkit never prints an env's values. Write each one above, in place of its `...`.")
     if of_a_change:
-        return reproduce.script(cases, [*lines, *two_runs(", device='npu'")], ["import os"])
+        return reproduce.script(case_data, sources, [*lines, *two_runs(", device='npu'")], ["import os"])
     sweeps = ["variants"]
-    if names := builds(variants):
+    if names := _matching_builds(cases, variants):
         sweeps.insert(0, "builds")
         env = f"env={{{PATH_VARIABLE!r}: vendors + '/%s_math'}}"
         lines += [
@@ -174,4 +265,4 @@ def settling_run(cases: Sequence[Case], variants: Sequence[Variant], of_a_change
         ]
     call = "pk.sweep(cases, {0}, device='npu', counters='pipe', store='{0}.jsonl')"
     lines += [reproduce.listing("results", map(call.format, sweeps)), "pk.report(results, 'review.html')"]
-    return reproduce.script(cases, lines, ["import os"] * bool(names))
+    return reproduce.script(case_data, sources, lines, ["import os"] if names else [])

@@ -1,4 +1,4 @@
-"""What a report says of the table of `pk.compare_runs`."""
+"""The report of the table of `pk.compare_runs`."""
 
 from functools import partial
 
@@ -19,44 +19,47 @@ def runs_part(rows: pd.DataFrame) -> Part:
     states = ["old_status", "new_status"]
     require_columns("report", rows, ("case", "variant", *states, "speedup", "verdict", "differences"))
     rows = rows.sort_values(["regression", "speedup"], ascending=[False, True], na_position="first")
-    tally = rows["verdict"][rows["speedup"].notna()].value_counts()
+    verdict_counts = rows["verdict"][rows["speedup"].notna()].value_counts()
     lost = rows[(rows[states] != Status.OK).any(axis=1)]
     finding = [
         f"{rows['regression'].sum():,} of {count(len(rows), 'row')} regressed. In the new run: "
         + ", ".join(
-            [*(f"{n:,} {verdict}" for verdict, n in tally.items()), f"{len(lost):,} not timed in both."]
+            [
+                *(f"{n:,} {verdict}" for verdict, n in verdict_counts.items()),
+                f"{len(lost):,} not timed in both.",
+            ]
         )
     ]
     finding[0] = " ".join([finding[0], *not_judged(rows)])
-    for verdict, place, noun in (("slower", 0, "loss"), ("faster", -1, "gain")):
-        if len(own := rows[rows["verdict"] == verdict]):
-            row = own.iloc[place]
+    for verdict, position, noun in (("slower", 0, "loss"), ("faster", -1, "gain")):
+        if len(matching := rows[rows["verdict"] == verdict]):
+            row = matching.iloc[position]
             finding.append(
                 f"The largest {noun} is {row['variant']} on {row['case']}, at a speed-up of "
                 f"{row['speedup']:.2f}× ({row['speedup_lo']:.2f} to {row['speedup_hi']:.2f})."
             )
     finding.append("Samples of two runs are not paired, so the intervals allow for drift.")
     differences = differences_in(rows)
-    moves = [one for one in differences if one.startswith(("device:", "chip:", "origin:"))]
-    is_placed = {"origin", "device"} <= set(rows) and not moves
-    where = origin_of(rows.fillna({"chip": "", "cache": ""})) if is_placed else ""
-    if moves:
-        finding[0] += f" The runs were not made in the same place ({'; '.join(moves)})."
+    device_changes = [change for change in differences if change.startswith(("device:", "chip:", "origin:"))]
+    has_one_device = {"origin", "device"} <= set(rows) and not device_changes
+    where = origin_of(rows.fillna({"chip": "", "cache": ""})) if has_one_device else ""
+    if device_changes:
+        finding[0] += f" The runs were not made in the same place ({'; '.join(device_changes)})."
     elif not where:
         finding[-1] += " The table does not say which device ran them."
     elif not rows["device"].str.startswith("npu").all():
         finding[-1] += f" {NOT_AN_NPU}"
-    if names := dict.fromkeys(one.partition(":")[0] for one in differences):
+    if names := dict.fromkeys(change.partition(":")[0] for change in differences):
         finding[-1] += f" They differ in {', '.join(names)}."
     timed = rows[rows["speedup"].notna()]
     moved = timed.loc[
         timed["speedup"].map(lambda ratio: max(ratio, 1 / ratio)).nlargest(MOST_BARS // 2).index
     ]
     return Part(
-        "A new run against an old one" + f", {where}" * bool(where),
+        "A new run against an old one" + (f", {where}" if where else ""),
         finding,
-        [Figure("The rows that moved most.", partial(_changes, moved, where))] * bool(len(moved)),
-        [Table("changes", rows, timed.filter(["case", "variant", *_CHANGE]), 40)] * bool(len(timed)),
+        [Figure("The rows that moved most.", partial(_changes, moved, where))] if len(moved) else [],
+        [Table("changes", rows, timed.filter(["case", "variant", *_CHANGE]), 40)] if len(timed) else [],
         [f"The new run has {count((rows['new_status'] == Status.WRONG).sum(), 'wrong result')}."],
         [Table("untimed", lost, lost[["case", "variant", *states]])] if len(lost) else ["None."],
         [

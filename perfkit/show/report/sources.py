@@ -1,4 +1,4 @@
-"""From whatever a report is given to its parts."""
+"""Load a report's sources, and turn each into parts."""
 
 import json
 import os
@@ -27,22 +27,23 @@ Source: TypeAlias = pd.DataFrame | Tuning | Profile | Capture | store.StorePath
 
 
 def parts_of(sources: Sequence[Source], baseline: str | None, mask: Mask) -> list[Part]:
-    loaded, made = list(map(_loaded, sources)), []
+    loaded = list(map(_loaded, sources))
+    parts = []
     if baseline:
-        tables = [own for own in loaded if isinstance(own, pd.DataFrame) and "status" in own]
+        tables = [content for content in loaded if isinstance(content, pd.DataFrame) and "status" in content]
         labels = dict.fromkeys(label for table in tables for label in table.get("variant", ()))
         require_among("report", "baseline", baseline, list(labels) or [None])
-    for source, own in zip(sources, loaded, strict=True):
-        if isinstance(own, Tuning):
-            made.append(tuning_part(own, mask))
-        elif isinstance(own, Profile):
-            made.append(profile_part(own, source, mask))
-        elif "regression" in own:
-            made.append(runs_part(mask.table(own)))
+    for source, content in zip(sources, loaded, strict=True):
+        if isinstance(content, Tuning):
+            parts.append(tuning_part(content, mask))
+        elif isinstance(content, Profile):
+            parts.append(profile_part(content, source, mask))
+        elif "regression" in content and "status" not in content:
+            parts.append(runs_part(mask.table(content)))
         else:
-            is_here = baseline and baseline in set(own.get("variant", ()))
-            made += sweep_parts(mask.table(own), mask.value(baseline) if is_here else None)
-    return made
+            is_here = baseline and baseline in set(content.get("variant", ()))
+            parts += sweep_parts(mask.table(content), mask.value(baseline) if is_here else None)
+    return parts
 
 
 def _loaded(source: Any) -> pd.DataFrame | Tuning | Profile:

@@ -1,4 +1,4 @@
-"""What a report says of a tuning."""
+"""The report of a tuning."""
 
 import dataclasses
 from functools import partial
@@ -13,16 +13,17 @@ from perfkit.show import plot
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.parts import Figure, Part, Table, count
 from perfkit.show.report.privacy import Mask
+from perfkit.show.report.recorded import ENV_MARK, function_path, variants_in
 from perfkit.tuner.tuning import Tuning
 
 
-def tuning_part(given: Tuning, mask: Mask) -> Part:
-    """An `env` may hold a token or a path, and is the same for every tiling. So only its names are shown."""
+def tuning_part(tuning: Tuning, mask: Mask) -> Part:
+    """Return the part for a tuning. Of an `env` it shows only the names, since a value may be a token."""
 
     def table(rows: pd.DataFrame) -> pd.DataFrame:
-        labels = rows["variant"].str.replace(reproduce.ENV_MARK, "", regex=True).str.removesuffix("()")
+        labels = rows["variant"].str.replace(ENV_MARK, "", regex=True).str.removesuffix("()")
         rows = rows.assign(variant=labels).drop(columns="definition", errors="ignore")
-        for name in ("tiling", *given.fields):
+        for name in ("tiling", *tuning.fields):
             if name in rows:
                 rows[name] = rows[name].map(partial(plain, as_text=masked), na_action="ignore")
         return mask.table(rows)
@@ -30,33 +31,44 @@ def tuning_part(given: Tuning, mask: Mask) -> Part:
     # A loaded tuning's tables are masked and its variants are not. Both must end as the same text.
     best, default = (
         Variant(mask.text(variant.name), **mask.value(plain(variant.tiling, masked)))
-        for variant in (given.best, given.default)
+        for variant in (tuning.best, tuning.default)
     )
-    trials, tilings = table(given.trials), table(given.tilings)
-    own = dataclasses.replace(given, best=best, default=default, trials=trials, tilings=tilings)
-    finding, cases = repr(own).splitlines(), trials["case"].unique()
-    finding[-1] += f" {NOT_AN_NPU}" * (not trials["device"].str.startswith("npu").all())
+    trials = table(tuning.trials)
+    tilings = table(tuning.tilings)
+    shown = dataclasses.replace(tuning, best=best, default=default, trials=trials, tilings=tilings)
+    cases = trials["case"].unique()
+    pair = pd.concat(
+        trials.assign(variant=variant.label, definition=variant.label) for variant in (default, best)
+    )
+    if tuning.best.function is not None:
+        pair["function"] = function_path(tuning.best)
+    finding = repr(shown).splitlines()
+    if winner := variants_in(pair)[best.label]:
+        (symbol,) = reproduce.function_symbols([winner])
+        finding[0] = finding[0].replace(shown.code, f"pk.{reproduce.variant_code(best, symbol)}", 1)
+    if not trials["device"].str.startswith("npu").all():
+        finding[-1] += f" {NOT_AN_NPU}"
     figures = [
         Figure(
-            "The best speed-up found at each value. Losers had few samples.", partial(plot.tiling_map, own)
+            "The best speed-up found at each value. Slow tilings had few samples.",
+            partial(plot.tiling_map, shown),
         ),
-        Figure("How much each tiling field matters.", partial(plot.field_importance, own)),
+        Figure("How much each tiling field matters.", partial(plot.field_importance, shown)),
     ]
-    pair = pd.concat(trials.assign(variant=one.label, definition=one.label) for one in (default, best))
     settings = reproduce.settings_of(trials)
     code = reproduce.rerun(
         pair,
         f"print(pk.compare(pk.sweep(cases, variants{settings}))[['variant', 'speedup', 'verdict']])",
         f"# To search again: pk.tune(cases, variants[0]{settings})",
     )
-    if given.best.env:
-        code.insert(0, f"Give the variants their env again: {mask.text(', '.join(given.best.env))}.")
+    if tuning.best.env:
+        code.insert(0, f"Give the variants their env again: {mask.text(', '.join(tuning.best.env))}.")
     return Part(
         f"Tuning of {default.label} on {cases[0] if len(cases) == 1 else count(len(cases), 'case')}",
         finding,
-        figures if own.fields else [],
+        figures if shown.fields else [],
         [
-            "Speed-ups here are the search's own estimates. The finding's comes from fresh samples.",
+            "Speed-ups here are estimates from the search. The finding's comes from fresh samples.",
             Table("tilings", tilings, tilings[["variant", "speedup", "status"]]),
         ],
         parts.accuracy(trials),

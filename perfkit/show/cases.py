@@ -1,0 +1,39 @@
+"""What can be known of a case without making its inputs, which may be huge."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+from perfkit.core.case import Case
+from perfkit.core.kernel import Kernel
+from perfkit.core.registry import is_built_in
+
+# `Variant` uses these names itself, and `self` is in a reference that is a method.
+_NOT_TILING = ("name", "label", "build", "env", "self")
+
+
+def is_users(case_type: type[Case]) -> bool:
+    """Return whether a class is a user's operator, and not a built-in one or a subclass of one."""
+    return not any(map(is_built_in, case_type.__mro__))
+
+
+def tiling_fields(case: Case, kernel: Kernel) -> list[dataclasses.Field[Any]]:
+    """Return the kernel's fields, without the parameters that are the case's inputs."""
+    fields = kernel.fields()
+    if kernel.tiling or not fields:
+        return fields
+    # The outline of a user's operator would run its input maker. Its reference takes the same inputs.
+    inputs = _parameters_of(case.reference) if is_users(type(case)) else list(case.outline())
+    if not inputs:
+        inputs = [field.name for field in fields if field.default is dataclasses.MISSING]
+    return [field for field in fields if field.name not in (*inputs, *_NOT_TILING)]
+
+
+def _parameters_of(function: Any) -> list[str]:
+    """Return the names that a function takes, or an empty list if its signature does not list them all."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return []
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return [] if takes_any else list(parameters)

@@ -1,0 +1,121 @@
+"""Read back the cases and variants that a table records. No text from the table is run."""
+
+import dataclasses
+import inspect
+import keyword
+import math
+import re
+import sys
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+
+from perfkit.core.case import Case
+from perfkit.core.case_data import CaseData, case_data_of
+from perfkit.core.registry import case_types, kernels_of
+from perfkit.core.text import parse_call
+from perfkit.core.variant import Variant
+from perfkit.errors import ContractError
+
+ENV_MARK = re.compile(r"(, )?env=<[0-9a-f]{8}>")
+UNNAMED = "<unnamed>"
+
+
+class Recorded(NamedTuple):
+    """A variant without its function, and where the function is defined, as `function_path` gives it."""
+
+    variant: Variant
+    function_path: str
+
+
+def function_path(variant: Variant) -> str:
+    """Return `module.name` of a variant's function, only `name` of a local one, or "" if it has none.
+
+    The result is `UNNAMED` if the name would mean other code, as for a `partial` or a compiled function.
+    """
+    if variant.function is None:
+        return ""
+    module = str(getattr(variant.function, "__module__", None))
+    in_module = getattr(sys.modules.get(module), variant.name, None)
+    if in_module is variant.function:
+        return f"{module}.{variant.name}"
+    is_plain = inspect.isfunction(variant.function) and not hasattr(variant.function, "__wrapped__")
+    return variant.name if is_plain and in_module is None else UNNAMED
+
+
+def cases_in(rows: pd.DataFrame) -> list[CaseData | None]:
+    """Return each distinct case. One whose record is damaged gives None."""
+    cases: list[CaseData | None] = []
+    for row in rows.filter(["case", "case_json"]).drop_duplicates("case").to_dict("records"):
+        try:
+            cases.append(case_data_of(row, "report"))
+        except ContractError:
+            cases.append(None)
+    return cases
+
+
+def class_of(case: CaseData) -> type[Case] | None:
+    """Return the class with the case's name, if this process has one."""
+    return case_types().get(case.type_name)
+
+
+def case_columns_in(rows: pd.DataFrame) -> list[str]:
+    """Return the columns that describe the rows' cases: their fields, and what their classes derive."""
+    names: dict[str, Any] = {}
+    for case in filter(None, cases_in(rows)):
+        if case_type := class_of(case):
+            names |= dict.fromkeys(
+                [*(field.name for field in dataclasses.fields(case_type)), *case_type.derived]
+            )
+        names |= case.fields
+    return [name for name in names if name in rows]
+
+
+def variants_in(rows: pd.DataFrame) -> dict[str, Recorded | None]:
+    """Return the variants by label. One with an `env`, or a tiling value that is no literal, gives None."""
+    classes = set(filter(None, map(class_of, filter(None, cases_in(rows)))))
+    registered = {"reference", *(kernel.name for case_type in classes for kernel in kernels_of(case_type))}
+    variants: dict[str, Recorded | None] = {}
+    for row in (
+        rows.filter(["variant", "definition", "function", "origin"]).drop_duplicates().to_dict("records")
+    ):
+        label = row["variant"]
+        recorded = _variant_of(row, registered)
+        # A label that had two meanings cannot be measured again.
+        variants[label] = recorded if variants.get(label, recorded) == recorded else None
+    return variants
+
+
+def _variant_of(row: dict[str, Any], registered: set[str]) -> Recorded | None:
+    definition = row["definition"] if isinstance(row.get("definition"), str) else row["variant"]
+    name, bracket, overrides = str(definition).partition("(")
+    try:
+        _, tiling = parse_call(f"variant{bracket}{overrides}", "report", "variant", "")
+        variant = Variant(name, label=row["variant"], **tiling)
+    except (ContractError, TypeError):
+        return None
+    if not are_literals(tiling) or variant.definition != definition:
+        return None
+    if isinstance(row.get("function"), str):
+        return Recorded(variant, row["function"])
+    # This row does not say whether it was a function. A prediction is always of a registered kernel.
+    is_registered = name in registered or row.get("origin") == "predicted"
+    return Recorded(variant, "" if is_registered else name)
+
+
+def is_name(text: str) -> bool:
+    return text.isidentifier() and not keyword.iskeyword(text)
+
+
+def are_literals(keywords: dict[str, Any]) -> bool:
+    """Return whether these can be written as `name=value` in a script, and do nothing there but be values."""
+    return all(is_name(name) and _is_literal(value) for name, value in keywords.items())
+
+
+def _is_literal(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_literal, value))
+    if isinstance(value, float):
+        return math.isfinite(value)
+    return value is None or isinstance(value, int | str | torch.dtype)
