@@ -177,7 +177,11 @@ def speedup_map(comparison: pd.DataFrame, variant: Any, x: str, y: str, ax: Axes
 
 
 def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str, note: str) -> Axes:
-    lines = [note or "nothing was timed"] if rows.empty else [listed(rows["op"]), origin_of(rows), note]
+    if rows.empty:
+        ax.set(xticks=[], yticks=[])
+        lines = [note or "nothing was timed"]
+    else:
+        lines = [listed(rows["op"]), origin_of(rows), note]
     return finish(ax, "\n".join(textwrap.fill(line, 60) for line in lines if line), xlabel, ylabel)
 
 
