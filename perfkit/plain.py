@@ -10,7 +10,7 @@ import numpy as np
 
 
 def plain(value: Any, as_text: Callable[[str], str] = str) -> Any:
-    """What JSON can give back exactly, with tuples for its arrays. Anything else becomes text."""
+    """Return a value that JSON can hold exactly, with tuples for arrays. Any other value becomes text."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Mapping):
         return {str(name): plain(item, as_text) for name, item in value.items()}
@@ -24,12 +24,12 @@ def plain(value: Any, as_text: Callable[[str], str] = str) -> Any:
 
 
 def digest(*parts: Any) -> str:
-    """A hash of values whose `repr` says all about them."""
+    """Return a hash of the values' `repr`, which must describe them completely."""
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:24]
 
 
 def json_object(text: str | bytes) -> dict[str, Any]:
-    """Empty if the text is anything else."""
+    """Parse a JSON object. Return an empty dict if the text is anything else."""
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError):

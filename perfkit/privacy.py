@@ -18,22 +18,23 @@ HOME, USER, HOST = "~", "<user>", "<host>"
 _AFTER_PREFIX = r"(?<=\\[nrt]|-[IL])"
 _PATH_START = rf"""(?:(?<![^\s'"`=:,;(\[{{])|{_AFTER_PREFIX})"""
 _HOME_END = r"""(?=[/'"]|\Z)"""
-# Each branch can start at only one place in a word, which keeps the search linear in time.
+# The search takes linear time, because each branch can start at only one position in a word, and each
+# repeated class excludes the separator that follows it.
 _PATH_OR_CAPTURE = re.compile(
     rf"""
     (?: {_PATH_START} (?:~|\.\.?)? /(?=\S)                    # /a, ~/a or ../a
       | \\? (?<![\w.<>@:/-])
-        (?: [\w.<>@:-]*+ (?<=:) /                             # host:/a or http://a
-          | [\w.<>@:-]*+ /+ [\w.<>@:-]+? (?: / | \.[a-z] )    # a/b/c or a/b.so, but not 1/b
+        (?: [\w.<>@:-]* :/                                    # host:/a or http://a
+          | [\w.<>@:-]* /+ [\w.<>@:-]+? (?: / | \.[a-z] )     # a/b/c or a/b.so, but not 1/b
           | [\w.<>@:-]*? \d (?: _ascend_(?:pt|ms) | \.pt\.trace )  # a capture, which is named after its host
         )
     )
-    [^\s'"`\\,;]*+
-    (?: [ ,;] [^\s'"`\\,;/]*+ / [^\s'"`\\,;]*+ )*+            # the rest of a path such as /a/my runs/b
+    [^\s'"`\\,;]*
+    (?: [ ,;] [^\s'"`\\,;/]* / [^\s'"`\\,;]* )*               # the rest of a path such as /a/my runs/b
     """,
     re.VERBOSE,
 )
-# These stay whole even in a path, on a host that is called npu.
+# These are never masked, even in a path on a host that is called npu.
 _PRODUCT_NAMES = ("torch_npu", "torch-npu", "libtorch_npu", "npu-smi")
 _ANY_HOME = re.compile(
     rf"""(?:(?<![\w.-])(?:/[\w.-]+)*?)?/(?:home|Users)/(?!\.)[^/\s'"`\\:,;)]+|{_PATH_START}/root(?![\w.(-])"""
@@ -75,7 +76,7 @@ def fully_masked(text: str) -> str:
 
 @cache
 def _private_names() -> dict[str, str]:
-    """Each name with its mask. No two names share a mask, so `unmasked` can tell them apart."""
+    """Return each name with its mask. No two names share a mask, so `unmasked` can tell them apart."""
     home, host = expanded("~"), socket.gethostname()
     # Where two names are equal, the later mask is used.
     masks = {str(home): HOME, home.name: "<home-name>", host: "<host.domain>", host.split(".")[0]: HOST}
