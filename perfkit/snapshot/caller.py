@@ -6,23 +6,21 @@ from typing import Any
 import torch
 
 from perfkit.snapshot.libraries import LibraryVariables, loaded_libraries
-from perfkit.snapshot.origins import (
-    file_of,
-    users_modules,
-)
+from perfkit.snapshot.origins import file_of, users_modules
 from perfkit.snapshot.patches import Patch, patches_in
 from perfkit.snapshot.shared import ModuleValues
 from perfkit.snapshot.torch_settings import THREADS, TorchSettings
 
 
 class Caller:
-    """Make one for each sweep, in the calling thread, since each thread has its own torch settings."""
+    """Create one for each sweep, in the calling thread, because torch's settings differ by thread."""
 
     def __init__(self) -> None:
         self.settings = TorchSettings().read()
-        # A worker gets these when it starts, since they belong to its machine.
+        # Thread counts depend on the machine, so a worker gets them at its start and not in a snapshot.
         self.threads = self.settings.pop(THREADS), torch.get_num_interop_threads()
-        self.modules, self.libraries = users_modules(), loaded_libraries()
+        self.modules = users_modules()
+        self.libraries = loaded_libraries()
         self.files = {name: file_of(module) for name, module in self.modules.items() if name != "__main__"}
         self._patches: dict[str, list[Patch]] = {}
         self._values: dict[str, dict[str, Any]] = {}
@@ -34,7 +32,8 @@ class Caller:
             yield from self._patches[package]
 
     def values(self, name: str) -> dict[str, Any]:
-        """Of a third party's module, or of a library by its path."""
+        """Return the globals of a third-party module, or the variables of the C library at this path."""
         if name not in self._values:
-            self._values[name] = (LibraryVariables if name in self.libraries else ModuleValues)(name).read()
+            state = LibraryVariables(name) if name in self.libraries else ModuleValues(name)
+            self._values[name] = state.read()
         return self._values[name]

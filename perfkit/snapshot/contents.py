@@ -1,10 +1,10 @@
-"""What a snapshot holds."""
+"""The contents of a snapshot."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from perfkit.snapshot import torch_operators
-from perfkit.snapshot.survey import Place
+from perfkit.snapshot.survey import GlobalKey
 
 
 class Fingerprint(NamedTuple):
@@ -16,26 +16,31 @@ class Fingerprint(NamedTuple):
 
 @dataclass
 class Snapshot:
-    """What `restore.Copy` needs. `pickled` has the value, the globals, the patches and torch's settings."""
+    """All that `restore.Copy` needs to rebuild a value in a worker."""
 
-    pickled: bytes = b""
-    namespaces: list[str] = field(default_factory=list)
-    modules: list[str] = field(default_factory=list)
-    """The user's modules that are copied whole."""
-    files: dict[str, str] = field(default_factory=dict)
-    """Of every module of the user's that the caller has loaded."""
-    imports: list[str] = field(default_factory=list)
-    must_be_equal: dict[Place, tuple[str, str]] = field(default_factory=dict)
-    """For each global that comes from an import: the caller's digest of it, and what to say if it differs."""
-    with_caches: bool = True
-    code_digests: dict[Place, str] = field(default_factory=dict)
-    names: set[str] = field(default_factory=set)
-    variables: dict[str, str] = field(default_factory=dict)
-    module_values: dict[str, dict[str, Any]] = field(default_factory=dict)
-    library_values: dict[str, dict[str, Any]] = field(default_factory=dict)
-    uses_libraries: bool = False
-    replaced_libraries: list[str] = field(default_factory=list)
-    operators: torch_operators.Operators = field(default_factory=torch_operators.Operators)
-    named_files: list[str] = field(default_factory=list)
-    assigned_names: set[str] = field(default_factory=set)
-    assigns_globals: bool = False
+    pickled: bytes
+    """The value, its globals, the patches and torch's settings."""
+    namespaces: list[str]
+    modules: list[str]
+    """The user's modules that are copied completely."""
+    files: dict[str, str]
+    """The file of each module of the user's that the caller has loaded."""
+    imports: list[str]
+    """The user's modules that the worker must import, since some of their globals are not copied."""
+    must_be_equal: dict[GlobalKey, tuple[str, str]]
+    """For each global that comes from an import: the caller's digest, and the error text if it differs."""
+    with_caches: bool
+    code_digests: dict[GlobalKey, str]
+    names: set[str]
+    """Every name and short text in the code."""
+    variables: dict[str, str]
+    """The environment variables that the code names."""
+    module_values: dict[str, dict[str, Any]]
+    library_values: dict[str, dict[str, Any]]
+    uses_libraries: bool
+    replaced_libraries: list[str]
+    operators: torch_operators.Operators
+    named_files: list[str]
+    assigned_names: set[str]
+    """The globals and attributes that the code can set."""
+    assigns_globals: bool

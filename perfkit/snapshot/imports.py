@@ -17,7 +17,7 @@ from perfkit.snapshot.origins import users_modules
 from perfkit.snapshot.pickling import module_for
 from perfkit.snapshot.placeholders import Missing
 from perfkit.snapshot.shared import ModuleValues
-from perfkit.snapshot.survey import Place, Survey
+from perfkit.snapshot.survey import GlobalKey, Survey
 from perfkit.snapshot.torch_settings import TorchSettings
 
 fresh_globals: dict[str, dict[str, Any]] = {}
@@ -27,9 +27,9 @@ _imported: dict[str, ModuleType] = {}
 
 @dataclass
 class Imported:
-    """What a process has after importing some modules. `summaries` are those of `Survey.summary_of`."""
+    """The state of a process after it imports some modules. `Survey.checksums_of` gives `checksums`."""
 
-    summaries: dict[Place, list[int]]
+    checksums: dict[GlobalKey, list[int]]
     values: dict[str, dict[str, Any]]
     settings: dict[str, Any]
 
@@ -38,7 +38,8 @@ def import_users_modules(names: Collection[str], files: Mapping[str, str]) -> No
     """Import each module once. `files` has the caller's file for each of its modules."""
     if set(names) <= fresh_globals.keys():
         return
-    before, finder = users_modules(), _Finder(files)
+    loaded_before = users_modules()
+    finder = _Finder(files)
     sys.modules.update(_imported)
     sys.meta_path.insert(0, finder)
     try:
@@ -46,14 +47,14 @@ def import_users_modules(names: Collection[str], files: Mapping[str, str]) -> No
             importlib.import_module(name)
     finally:
         sys.meta_path.remove(finder)
-        # They are hidden again, because a variant must import its own copy of each.
-        for name in (users_modules().keys() - before.keys()) & (files.keys() | _imported.keys()):
+        # Remove them from sys.modules, because each variant must import its own copy.
+        for name in (users_modules().keys() - loaded_before.keys()) & (files.keys() | _imported.keys()):
             _imported[name] = sys.modules.pop(name)
             fresh_globals.setdefault(name, dict(vars(_imported[name])))
 
 
 def imported_value(key: str, name: str) -> Any:
-    """A global of an imported module."""
+    """Return a global of an imported module, or a placeholder if it has none of that name."""
     if name not in fresh_globals[key]:
         return Missing(f"a new import of {key} has no {name}")
     return fresh_globals[key][name]
@@ -62,7 +63,7 @@ def imported_value(key: str, name: str) -> Any:
 def describe_imports(
     users: Collection[str], third_party: Collection[str], files: Mapping[str, str]
 ) -> Imported:
-    """Import these modules into a worker that is then thrown away, and say what they hold."""
+    """Import these modules and return their state. The worker must not be used afterwards."""
     settings = TorchSettings().read()
     # With equal seeds, random weights differ between two imports only if the variables change them.
     for seed in (random.seed, np.random.seed, torch.manual_seed):
@@ -72,14 +73,14 @@ def describe_imports(
         importlib.import_module(package)
     sys.modules.update(_imported)
     survey = Survey(with_caches=False)
-    summaries = {
-        (module, name): survey.summary_of(value)
+    checksums = {
+        (module, name): survey.checksums_of(value)
         for module in users
         for name, value in fresh_globals[module].items()
         if not name.startswith("__")
     }
     values = {name: ModuleValues(name).read() for name in third_party if name in sys.modules}
-    return Imported(summaries, values, settings)
+    return Imported(checksums, values, settings)
 
 
 class _Finder:
@@ -100,5 +101,5 @@ class _Loader(SourceFileLoader):
         return module_for(spec.name)
 
     def get_code(self, fullname: str) -> Any:
-        # A cached .pyc is trusted for an edit that keeps the file's size within the same second.
+        # Ignore the .pyc, because Python misses an edit within the same second that keeps the file's size.
         return self.source_to_code(self.get_data(self.path), self.path)

@@ -12,33 +12,35 @@ from perfkit.snapshot.shared import SCALARS, is_same
 
 
 def numba_recipe(value: Any, with_code: bool) -> tuple[Any, ...]:
-    # Numba's own way would give the function a separate copy of its globals.
-    made = _numba_object, (value._reduce_class(), value._reduce_states())
+    # Numba's pickling would give the function a separate copy of its globals.
+    recipe = _rebuild_object, (value._reduce_class(), value._reduce_states())
     if with_code and isinstance(value, Dispatcher):
-        return *made, _compiled_by_numba(value), None, None, _add_compiled
+        return *recipe, _compiled_overloads(value), None, None, _add_compiled
     # A ufunc keeps its compiled code in a dispatcher of its own.
     inner = getattr(value, "_dispatcher", value)
     for result in getattr(inner, "overloads", {}).values() if with_code else ():
         _require_same_globals(inner.py_func, result)
-    return made
+    return recipe
 
 
 def _require_same_globals(function: Any, result: Any) -> None:
-    """For code that a worker has to compile again."""
+    """Raise if a global changed after compiling, since a worker would compile again with the new value."""
     for block in getattr(result.type_annotation, "blocks", {}).values():
-        for used in (step.value for step in block.find_insts(ir.Assign)):
-            if not (isinstance(used, ir.Global) and type(used.value) in (*SCALARS, tuple)):
+        for assignment in block.find_insts(ir.Assign):
+            source = assignment.value
+            if not (isinstance(source, ir.Global) and type(source.value) in (*SCALARS, tuple)):
                 continue
-            if not is_same(used.value, function.__globals__.get(used.name, used.value)):
+            if not is_same(source.value, function.__globals__.get(source.name, source.value)):
                 name = function.__name__
-                raise NotCopied(f"Numba compiled {name} before {used.name} was changed. Define {name} again")
+                reason = f"Numba compiled {name} before {source.name} was changed"
+                raise NotCopied(f"{reason}. Define {name} again")
 
 
-def _numba_object(kind: Any, state: dict[str, Any]) -> Any:
+def _rebuild_object(kind: Any, state: dict[str, Any]) -> Any:
     return kind._rebuild(**state)
 
 
-def _compiled_by_numba(function: Any) -> tuple[Any, list[Any]]:
+def _compiled_overloads(function: Any) -> tuple[Any, list[Any]]:
     compiled = []
     for result in function.overloads.values():
         parts = None

@@ -42,7 +42,10 @@ _LOCKS: dict[type, Any] = {type(threading.Lock()): threading.Lock, type(threadin
 
 
 def recipe_for(value: Any, with_caches: bool) -> Recipe | None:
-    """None if pickle's own way is right. `with_caches` adds stored results and compiled Numba code."""
+    """Return how to pickle a value, or None if the default way is right.
+
+    `with_caches` also copies the results in `functools` caches, and compiled Numba code.
+    """
     kind = type(value)
     if kind in _LOCKS:
         return _LOCKS[kind], ()
@@ -51,18 +54,15 @@ def recipe_for(value: Any, with_caches: bool) -> Recipe | None:
     if kind is threading.local:
         return kind, (), vars(value), None, None, _set_state
     if kind is contextvars.ContextVar:
-        return _context_variable, (
-            value.name,
-            contextvars.Context().run(_values_of, value),
-            _values_of(value),
-        )
+        default = contextvars.Context().run(_values_of, value)
+        return _context_variable, (value.name, default, _values_of(value))
     if kind is ThreadPoolExecutor and "_initializer" in vars(value):
         return kind, (value._max_workers, value._thread_name_prefix, value._initializer, value._initargs)
     if _drops_state(kind):
         return object.__new__, (kind,), dict(vars(value)), None, None, _set_state
     if kind is CachedFunction and not is_importable(value):
-        state = vars(value), _stored_results(value) if with_caches else []
-        return _cached, (value.cache_parameters(),), state, None, None, _fill_cached
+        state = vars(value), _cached_calls(value) if with_caches else []
+        return _empty_cache, (value.cache_parameters(),), state, None, None, _fill_cache
     if issubclass(kind, ReduceMixin):
         return numba_recipe(value, with_caches)
     if kind.__name__ in ("JITFunction", "InterpretedFunction"):
@@ -71,25 +71,25 @@ def recipe_for(value: Any, with_caches: bool) -> Recipe | None:
         return _triton_kernel, (value.fn, lines, {name: vars(value).get(name) or None for name in names})
     if kind is BuiltinFunctionType and _is_member_of_module(value):
         return _member, (sys.modules[value.__module__], value.__name__)
-    return _for_module(value) or _for_torch(value) or _for_ctypes(value)
+    return _module_recipe(value) or _torch_recipe(value) or _ctypes_recipe(value)
 
 
 def is_importable(value: Any) -> bool:
-    """Whether a worker finds this function or class under its name in an installed module."""
-    home = getattr(value, "__module__", None)
+    """Return whether a worker finds this function or class under its name in an installed module."""
+    name = getattr(value, "__module__", None)
     try:
-        return is_installed(home) and operator.attrgetter(value.__qualname__)(sys.modules[str(home)]) is value
+        return is_installed(name) and operator.attrgetter(value.__qualname__)(sys.modules[str(name)]) is value
     except (AttributeError, KeyError):
         return False
 
 
 def _is_member_of_module(function: BuiltinFunctionType) -> bool:
-    """Whether it is found through its module. pickle's way fails after a patch, and for pybind11."""
-    home = sys.modules.get(function.__module__)
-    if home is None:
+    """Return whether to look it up in its module. pickle fails after a patch, and for pybind11."""
+    module = sys.modules.get(function.__module__)
+    if module is None:
         return False
-    is_in_place = vars(home).get(function.__name__) is function
-    return is_extension(home) if is_in_place else function.__self__ is home
+    is_in_place = vars(module).get(function.__name__) is function
+    return is_extension(module) if is_in_place else function.__self__ is module
 
 
 def _member(module: ModuleType, name: str) -> Any:
@@ -97,14 +97,11 @@ def _member(module: ModuleType, name: str) -> Any:
 
 
 def _drops_state(kind: type) -> bool:
-    """Whether a `__getstate__` may leave out something that a call uses, such as a module's compiled code."""
+    """Return whether `__getstate__` may omit something that a call uses, such as compiled code."""
     method = getattr(kind, "__getstate__", None)
     is_plain = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
-    if (
-        type(method) is not FunctionType
-        or not is_plain
-        or any(vars(base).get("__slots__") for base in kind.__mro__)
-    ):
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if type(method) is not FunctionType or not is_plain or has_slots:
         return False
     return method is torch.nn.Module.__getstate__ or is_users_callable(method)
 
@@ -135,29 +132,32 @@ def _triton_kernel(function: FunctionType, source_lines: list[str], options: dic
     return importlib.import_module("triton").jit(function, **given)
 
 
-def _stored_results(function: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
-    """The arguments and the result of each call in a `functools` cache. Only the collector lists them."""
-    parts, parameters = gc.get_referents(function), function.cache_parameters()
+def _cached_calls(function: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """Return the arguments and the result of each call in a `functools` cache."""
+    # The cache has no interface for this, but the garbage collector lists its contents.
+    parts = gc.get_referents(function)
+    parameters = function.cache_parameters()
     *_, table, _ = (part for part in parts if type(part) is dict)
     if parameters["maxsize"] is not None and table:
-        # Such a cache lists each key and its result before its table, which holds only links.
-        entries = parts[1 : max(place for place, part in enumerate(parts) if part is table)]
+        # A bounded cache's table holds only links. Each key and its result are listed before the table.
+        entries = parts[1 : max(index for index, part in enumerate(parts) if part is table)]
         step = len(entries) // len(table)
         table = dict(zip(entries[::step], entries[1::step], strict=True))
     return [(*_arguments_in(key, parameters["typed"]), result) for key, result in table.items()]
 
 
 def _arguments_in(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A key has the positional arguments, a marker, each keyword's name and value, and maybe their types."""
+    """Split a cache's key: positional arguments, a marker, keyword names and values, and maybe types."""
     parts = key if type(key) is tuple else (key,)
-    marker = next((place for place, part in enumerate(parts) if type(part) is object), None)
+    marker = next((index for index, part in enumerate(parts) if type(part) is object), None)
     if marker is None:
         return parts[: len(parts) // 2] if is_typed else parts, {}
-    end = len(parts) - (marker + (len(parts) - 2 * marker - 1) // 3 if is_typed else 0)
+    keyword_count = (len(parts) - 2 * marker - 1) // 3 if is_typed else (len(parts) - marker - 1) // 2
+    end = marker + 1 + 2 * keyword_count
     return parts[:marker], dict(zip(parts[marker + 1 : end : 2], parts[marker + 2 : end : 2], strict=True))
 
 
-def _cached(parameters: dict[str, Any]) -> Any:
+def _empty_cache(parameters: dict[str, Any]) -> Any:
     def compute(*arguments: Any, **keywords: Any) -> Any:
         return cached.__wrapped__(*arguments, **keywords)
 
@@ -165,7 +165,7 @@ def _cached(parameters: dict[str, Any]) -> Any:
     return cached
 
 
-def _fill_cached(cached: Any, state: tuple[dict[str, Any], list[Any]]) -> None:
+def _fill_cache(cached: Any, state: tuple[dict[str, Any], list[Any]]) -> None:
     attributes, calls = state
     for arguments, keywords, result in calls:
         cached.__wrapped__ = lambda *_, _result=result, **__: _result
@@ -173,19 +173,19 @@ def _fill_cached(cached: Any, state: tuple[dict[str, Any], list[Any]]) -> None:
     vars(cached).update(attributes)
 
 
-def _for_module(value: Any) -> Recipe | None:
+def _module_recipe(value: Any) -> Recipe | None:
     if not is_module(value):
         return None
     name = vars(value).get("__name__", "")
     if is_extension(value) and not (sys.modules.get(name) is value and file_of(value).startswith(INSTALLED)):
-        return _extension, (name, file_of(value))
+        return _load_extension, (name, file_of(value))
     if sys.modules.get(name) is value:
         return (importlib.import_module, (name,)) if is_installed(name) else None
     return (_member_of_torch, (name,)) if name.startswith("torch.") else None
 
 
-def _extension(name: str, file: str) -> ModuleType:
-    """By its file, since torch's `cpp_extension.load` builds modules that no import can find."""
+def _load_extension(name: str, file: str) -> ModuleType:
+    """Load an extension from its file, since an import cannot find what `cpp_extension.load` builds."""
     if file_of(sys.modules.get(name)) != file:
         loader = ExtensionFileLoader(name, file)
         sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, loader, origin=file))
@@ -194,7 +194,7 @@ def _extension(name: str, file: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _for_torch(value: Any) -> Recipe | None:
+def _torch_recipe(value: Any) -> Recipe | None:
     kind = type(value)
     if issubclass(kind, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         return _member_of_torch, (f"torch.ops.{value}",)
@@ -202,14 +202,14 @@ def _for_torch(value: Any) -> Recipe | None:
         definition = value._namespace, value._name, value._schema, value._init_fn
         return _custom_op, definition, (value._backend_fns, value._abstract_fn), None, None, _fill_custom_op
     if kind is FunctionType and "_torchdynamo_orig_callable" in vars(value):
-        # What torch.compile applied to the function. It holds the backend and the options.
+        # torch.compile's decorator is in the closure. It holds the backend and the options.
         for cell in value.__closure__ or ():
             if type(cell.cell_contents).__name__ == "OptimizeContext":
-                return _applied, (cell.cell_contents, vars(value)["_torchdynamo_orig_callable"])
+                return _decorate, (cell.cell_contents, vars(value)["_torchdynamo_orig_callable"])
     return None
 
 
-def _applied(decorator: Callable[[Any], Any], function: Any) -> Any:
+def _decorate(decorator: Callable[[Any], Any], function: Any) -> Any:
     return decorator(function)
 
 
@@ -229,14 +229,14 @@ def _fill_custom_op(definition: CustomOpDef, state: tuple[dict[Any, Any], Any]) 
     definition._backend_fns.update(kernels)
 
 
-def _for_ctypes(value: Any) -> Recipe | None:
+def _ctypes_recipe(value: Any) -> Recipe | None:
     kind = type(value)
     if issubclass(kind, ctypes.CDLL):
         functions = {name: member for name, member in vars(value).items() if not name.startswith("_")}
         return kind, (path_of(value),), functions
     if issubclass(kind, _ctypes.CFuncPtr) and "__name__" in vars(value):
         state = value.argtypes, value.restype, value.errcheck
-        return operator.getitem, (value._objects["0"], value.__name__), state, None, None, _declare
+        return operator.getitem, (value._objects["0"], value.__name__), state, None, None, _set_signature
     if not issubclass(kind, type):
         return None
     if issubclass(value, ctypes.c_void_p) and hasattr(value, "_dtype_"):
@@ -248,7 +248,7 @@ def _for_ctypes(value: Any) -> Recipe | None:
     return None
 
 
-def _declare(function: Any, state: tuple[Any, Any, Any]) -> None:
+def _set_signature(function: Any, state: tuple[Any, Any, Any]) -> None:
     function.argtypes, function.restype, check = state
     if check:
         function.errcheck = check

@@ -17,20 +17,12 @@ _LIBRARIES = {
 }
 STACK = _LIBRARIES | sys.stdlib_module_names
 _INSTALL_FOLDERS = (
-    *(sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), "/lib", "/lib64", "/usr/lib"),
-    *(
-        "/usr/lib64",
-        f"{sys.base_prefix}/lib",
-        os.environ.get("ASCEND_HOME_PATH"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    ),
+    *(sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")),
+    *("/lib", "/lib64", "/usr/lib", "/usr/lib64", f"{sys.base_prefix}/lib"),
+    *(os.environ.get("ASCEND_HOME_PATH"), *site.getsitepackages(), site.getusersitepackages()),
 )
 INSTALLED = tuple(
-    f"{spelling}/"
-    for folder in _INSTALL_FOLDERS
-    if folder
-    for spelling in (Path(folder), Path(folder).resolve())
+    f"{path}/" for folder in _INSTALL_FOLDERS if folder for path in (Path(folder), Path(folder).resolve())
 )
 
 
@@ -38,9 +30,13 @@ def package_of(module_name: Any) -> str:
     return str(module_name).partition(".")[0]
 
 
+def globals_of(module: Any) -> dict[str, Any]:
+    # vars and getattr would make a lazy module load itself.
+    return object.__getattribute__(module, "__dict__") if is_module(module) else {}
+
+
 def file_of(module: Any) -> str:
-    # Not getattr, which makes a lazy module load itself.
-    file = object.__getattribute__(module, "__dict__").get("__file__") if is_module(module) else None
+    file = globals_of(module).get("__file__")
     return file if isinstance(file, str) else ""
 
 
@@ -53,8 +49,9 @@ def is_extension(module: Any) -> bool:
 
 
 def is_installed(module_name: Any) -> bool:
-    """Whether a worker imports this module by its name. The user's Python modules are copied instead."""
-    module, package = sys.modules.get(module_name), package_of(module_name)
+    """Return whether a worker imports this module by name. The user's Python modules are copied."""
+    module = sys.modules.get(module_name)
+    package = package_of(module_name)
     if module_name == "__main__" or package not in sys.modules:
         return False
     if package in _LIBRARIES or is_extension(module):
@@ -79,7 +76,7 @@ def users_modules() -> dict[str, ModuleType]:
 
 
 def is_users_callable(value: Any) -> bool:
-    """Whether this is a function of the user's, or an object that stands in for a function."""
+    """Return whether this is one of the user's functions or callable objects."""
     kind = type(value)
     if kind in (staticmethod, classmethod):
         return is_users_callable(value.__func__)

@@ -26,7 +26,7 @@ class Patch(NamedTuple):
 
 
 def patches_in(package: str) -> Iterator[Patch]:
-    """Each attribute of the package's modules and classes that holds the user's code."""
+    """Yield each attribute of the package's modules and classes that holds the user's code."""
     for name, module in list(sys.modules.items()):
         if package_of(name) == package and package not in _INTERACTIVE and _is_owner(module):
             classes = [item for item in list(vars(module).values()) if _is_class_of(item, name)]
@@ -37,19 +37,19 @@ def patches_in(package: str) -> Iterator[Patch]:
 
 
 def named_owners(installed: Iterable[Any], names: Collection[str]) -> list[Any]:
-    """These installed modules and classes, and those that the names reach from them."""
+    """Return these installed modules and classes, and those among their attributes that `names` has."""
     owners = {id(item): item for item in installed if _is_owner(item)}
-    waiting = list(owners.values())
-    while waiting:
-        for name, value in list(vars(waiting.pop()).items()):
+    pending = list(owners.values())
+    while pending:
+        for name, value in list(vars(pending.pop()).items()):
             if name in names and id(value) not in owners and _is_owner(value):
                 owners[id(value)] = value
-                waiting.append(value)
+                pending.append(value)
     return list(owners.values())
 
 
 def renamed_functions(owners: Iterable[Any], names: Collection[str]) -> Iterator[Patch]:
-    """Installed functions that stand under another name, as after `F.silu = torch_npu.npu_silu`."""
+    """Yield installed functions that were assigned to another name, as in `F.silu = torch_npu.npu_silu`."""
     for module in filter(is_module, owners):
         for name, value in list(vars(module).items()):
             if name in names and issubclass(type(value), _FUNCTIONS) and module.__name__ not in _INTERACTIVE:
@@ -63,6 +63,7 @@ def _is_class_of(value: Any, module_name: str) -> bool:
 
 
 def _is_owner(value: Any) -> bool:
+    """Return whether this is an installed module or class, whose attributes could be patched."""
     if is_module(value):
         name = vars(value).get("__name__")
         return sys.modules.get(name) is value and is_installed(name) and name != "torch.ops"

@@ -23,14 +23,13 @@ _FUNCTION_FIELDS = (
     *("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__"),
     *("__annotations__", "__dict__"),
 )
-
 _HOOK = "__init_subclass__"
 
 _modules: dict[str, ModuleType] = {}
 
 
 def module_for(key: str) -> ModuleType:
-    """In a worker, the one module object of this namespace. Each variant has its own contents for it."""
+    """Return a worker's module object for a namespace. Its contents are swapped for each variant."""
     if key not in _modules:
         _modules[key] = ModuleType(key.partition(" ")[0])
         vars(_modules[key])["__builtins__"] = builtins
@@ -38,21 +37,21 @@ def module_for(key: str) -> ModuleType:
 
 
 def key_of(namespace: Namespace) -> str:
-    """A module's name. A namespace that no import gives, such as one for `exec`, also gets a number."""
+    """Return the module's name. A namespace of no module, such as one for `exec`, also gets a number."""
     name = str(namespace.get("__name__"))
     module = sys.modules.get(name)
     return name if is_module(module) and vars(module) is namespace else f"{name} {id(namespace)}"
 
 
 def is_copied(value: Any) -> bool:
-    """Whether a function or class is pickled by value."""
+    """Return whether a function or class is pickled by value."""
     if type(value) is FunctionType and value.__globals__.get("__name__") in sys.modules:
         return not (is_installed(value.__globals__["__name__"]) and is_importable(value))
     return not (is_importable(value) or (isinstance(value, type) and value.__module__ == "builtins"))
 
 
 def recipe(value: Any, with_caches: bool) -> Recipe | None:
-    """How to make `value` in a worker, or None for pickle's own way. A function's globals are left out."""
+    """Return how to pickle a value, or None for the default way. A function's globals are left out."""
     kind = type(value)
     if special := recipe_for(value, with_caches):
         return special
@@ -60,24 +59,25 @@ def recipe(value: Any, with_caches: bool) -> Recipe | None:
         return module_for, (key_of(vars(value)),)
     if kind is FunctionType and is_copied(value):
         key = key_of(value.__globals__)
-        home = sys.modules[key] if is_installed(key) else Call(module_for, key)
+        module = sys.modules[key] if is_installed(key) else Call(module_for, key)
         fields = {name: getattr(value, name) for name in _FUNCTION_FIELDS}
-        return _function, (value.__code__, home, value.__closure__), fields, None, None, _set_fields
+        return _make_function, (value.__code__, module, value.__closure__), fields, None, None, _set_fields
     if kind is CellType:
-        # Filled afterwards, since a function may hold itself. Functions that share a cell still do.
-        is_empty = repr(value).endswith("empty>")
-        return _cell, (), {} if is_empty else {"cell_contents": value.cell_contents}, None, None, _set_fields
+        # The cell is filled later, since a function may refer to itself. Shared cells stay shared.
+        fields = {} if repr(value).endswith("empty>") else {"cell_contents": value.cell_contents}
+        return _make_cell, (), fields, None, None, _set_fields
     if issubclass(kind, type) and is_copied(value):
         make, arguments, state, *_, fill = _dynamic_class_reduce(value)
         members = {member.name: vars(member) for member in value} if issubclass(value, Enum) else {}
         # With its tracking id, which is next to last, cloudpickle would give all variants one class.
         untracked = (*arguments[:-2], None, None)
-        return _class, (make, untracked, value.__mro__[1:]), (state, fill, members), None, None, _fill_class
+        contents = state, fill, members
+        return _make_class, (make, untracked, value.__mro__[1:]), contents, None, None, _fill_class
     return None
 
 
 class Call:
-    """Loads as the result of a call."""
+    """Unpickles as the result of a call."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self._recipe = function, arguments
@@ -86,12 +86,12 @@ class Call:
         return self._recipe
 
 
-def _function(code: Any, home: ModuleType, closure: tuple[CellType, ...] | None) -> FunctionType:
-    return FunctionType(code, vars(home), None, None, closure)
+def _make_function(code: Any, module: ModuleType, closure: tuple[CellType, ...] | None) -> FunctionType:
+    return FunctionType(code, vars(module), None, None, closure)
 
 
-def _class(make: Any, arguments: tuple[Any, ...], ancestors: tuple[type, ...]) -> type:
-    """Leaves out the user's `__init_subclass__`, which ran in the caller, maybe with arguments."""
+def _make_class(make: Any, arguments: tuple[Any, ...], ancestors: tuple[type, ...]) -> type:
+    """Create a class without the user's `__init_subclass__`, which ran already and may need arguments."""
     hooks = {base: vars(base)[_HOOK] for base in ancestors if _HOOK in vars(base) and is_copied(base)}
     for base in hooks:
         delattr(base, _HOOK)
@@ -109,7 +109,7 @@ def _fill_class(kind: Any, contents: tuple[Any, Any, dict[str, dict[str, Any]]])
         vars(kind[name]).update(attributes)
 
 
-def _cell() -> CellType:
+def _make_cell() -> CellType:
     return CellType()
 
 
@@ -123,9 +123,10 @@ class Pickler(cloudpickle.Pickler):
 
     def __init__(self, stream: io.BytesIO, with_caches: bool, replacements: dict[int, Recipe]) -> None:
         super().__init__(stream)
-        self._with_caches, self._replacements = with_caches, replacements
+        self._with_caches = with_caches
+        self._replacements = replacements
         self._buffers: Buffers = {}
 
     def reducer_override(self, value: Any) -> Any:
-        chosen = self._replacements.get(id(value)) or array_recipe(value, self._buffers)
-        return chosen or recipe(value, self._with_caches) or super().reducer_override(value)
+        special = self._replacements.get(id(value)) or array_recipe(value, self._buffers)
+        return special or recipe(value, self._with_caches) or super().reducer_override(value)

@@ -1,4 +1,4 @@
-"""What a worker gets in place of a value that could not be copied."""
+"""The errors of copying, and the placeholder for a value that could not be copied."""
 
 from typing import Any, NoReturn
 
@@ -21,7 +21,7 @@ class WorkerNeeded(NotCopied):
 
 
 class Missing:
-    """Raises on any use, so a global that the kernel never touches costs nothing."""
+    """Raises on any use. A global that cannot be copied is then an error only if the kernel uses it."""
 
     __slots__ = ("_reason",)
 

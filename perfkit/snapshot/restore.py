@@ -1,4 +1,4 @@
-"""The worker's side: a copy of the caller's state, which is in place only while its variant runs."""
+"""The worker's side: a copy of the caller's state, which applies only while its variant runs."""
 
 import contextlib
 import ctypes
@@ -21,7 +21,7 @@ from perfkit.snapshot.origins import is_installed
 from perfkit.snapshot.pickling import module_for
 from perfkit.snapshot.placeholders import ModuleNeeded, NotCopied
 from perfkit.snapshot.shared import Attributes, ModuleValues, ProcessSettings, SharedState
-from perfkit.snapshot.survey import Place, Survey
+from perfkit.snapshot.survey import GlobalKey, Survey
 from perfkit.snapshot.switching import Switch
 from perfkit.snapshot.torch_settings import TorchSettings
 
@@ -31,10 +31,11 @@ _active: list["Copy"] = []
 
 
 class Context:
-    """A value, and the settings that its calls run under. What they change is undone after each."""
+    """A value, and the settings for its calls. Settings that a call changes are restored after it."""
 
     def __init__(self, value: Any) -> None:
-        self.value, self.has_globals = value, False
+        self.value = value
+        self.has_globals = False
         self._switches = {state.name: Switch(state) for state in (ProcessSettings(), TorchSettings())}
 
     @contextlib.contextmanager
@@ -47,7 +48,7 @@ class Context:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Inside `active`: for perfkit's own work, which the variant's state must not affect."""
+        """Leave `active` for a while, so that the variant's state does not affect perfkit's work."""
         self._leave()
         try:
             yield
@@ -59,16 +60,16 @@ class Context:
             return function(*arguments)
 
     def call(self, kernel: Callable[..., Any], /, **inputs: Any) -> Any:
-        """Call the kernel. A copy's first call also shows whether it matches the caller's state."""
+        """Call the kernel. A `Copy` also checks, after its first call, that its state is the caller's."""
         with self.active():
             return kernel(**inputs)
 
     def settle(self) -> None:
-        """After the first calls, stop watching installed modules that they left alone."""
+        """Stop watching the installed modules that the first calls did not change."""
 
     def _enter(self) -> None:
         for switch in self._switches.values():
-            switch.require_intact()
+            switch.require_unchanged()
         for switch in self._switches.values():
             switch.enter()
 
@@ -78,14 +79,16 @@ class Context:
 
 
 class Copy(Context):
-    """A snapshot, loaded. Its modules' globals and its `sys.modules` entries are swapped in and out."""
+    """A loaded snapshot. Its modules' globals and its `sys.modules` entries are swapped in and out."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(None)
         _install_hooks()
-        self._snapshot, self._is_verified = snapshot, False
-        self.has_globals, self._uses_libraries = bool(snapshot.namespaces), snapshot.uses_libraries
-        self._opened: set[Any] = set()
+        self.has_globals = bool(snapshot.namespaces)
+        self._snapshot = snapshot
+        self._is_verified = False
+        self._uses_libraries = snapshot.uses_libraries
+        self._opened_libraries: set[Any] = set()
         self._globals: dict[ModuleType, dict[str, Any]] = {}
         self._modules: dict[str, ModuleType | None] = {}
         self._late_imports: set[str] = set()
@@ -119,13 +122,13 @@ class Copy(Context):
         self._late_imports.add(name)
 
     def note_library(self, library: ctypes.CDLL) -> None:
-        if library._name and library._name not in self._opened:
-            self._opened.add(library._name)
+        if library._name and library._name not in self._opened_libraries:
+            self._opened_libraries.add(library._name)
             self._uses_libraries |= is_users_library(str(path_of(library)))
             self._watch_libraries()
 
     def _import(self) -> None:
-        """Run the modules that hold something which cannot be copied, or that register an operator."""
+        """Import the modules that hold something which cannot be copied, or that register an operator."""
         snapshot = self._snapshot
         _active.pop()
         try:
@@ -143,40 +146,41 @@ class Copy(Context):
             # Numba would reuse what it compiled with another variant's globals.
             Dispatcher._memo.clear()  # type: ignore[attr-defined]
         # Loading an object may import the module of its code, of which only a part was copied.
-        partial = {
-            key for key in self._snapshot.namespaces if key in self._snapshot.files
-        } - sys.modules.keys()
-        sys.modules.update({name: module_for(name) for name in partial})
+        partly_copied = (set(self._snapshot.namespaces) & self._snapshot.files.keys()) - sys.modules.keys()
+        sys.modules.update({name: module_for(name) for name in partly_copied})
         try:
             _, self.value, owners, patches, settings = pickle.loads(self._snapshot.pickled)
         finally:
-            for name in partial:
+            for name in partly_copied:
                 del sys.modules[name]
-        names, assigned = self._snapshot.names, self._snapshot.assigned_names
-        places = [(owner, name) for owner in owners for name in (names & vars(owner).keys()) | assigned]
-        self._watch(Attributes([*places, *patches]), {})
+        attributes = [
+            (owner, name)
+            for owner in owners
+            for name in (self._snapshot.names & vars(owner).keys()) | self._snapshot.assigned_names
+        ]
+        self._watch(Attributes([*attributes, *patches]), {})
         for (owner, name), value in patches.items():
             setattr(owner, name, value)
-        self._switches[TorchSettings.name].take(settings)
+        self._switches[TorchSettings.name].apply_callers_values(settings)
         self._watch(torch_operators.Overrides(), {})
         self._watch_modules()
         self._watch_libraries()
         self._unequal = self._unequal_imports()
 
-    def _unequal_imports(self) -> set[Place]:
+    def _unequal_imports(self) -> set[GlobalKey]:
         survey = Survey(self._snapshot.with_caches)
         return {
-            place
-            for place, (expected, _) in self._snapshot.must_be_equal.items()
-            if survey.digest_of(imported_value(*place))[0] != expected
+            key
+            for key, (expected, _) in self._snapshot.must_be_equal.items()
+            if survey.digest_of(imported_value(*key))[0] != expected
         }
 
     def _watch(self, state: SharedState, callers_values: dict[str, Any]) -> None:
         switch = Switch(state)
-        switch.require_intact()
+        switch.require_unchanged()
         switch.enter()
         self._switches[state.name] = switch
-        switch.take(callers_values)
+        switch.apply_callers_values(callers_values)
 
     def _watch_modules(self) -> None:
         for name, values in self._snapshot.module_values.items():
@@ -184,7 +188,9 @@ class Copy(Context):
                 self._watch(ModuleValues(name), values)
 
     def _watch_libraries(self) -> None:
-        for path in loaded_libraries() if self._uses_libraries or self._snapshot.module_values else ():
+        if not (self._uses_libraries or self._snapshot.module_values):
+            return
+        for path in loaded_libraries():
             if path in self._snapshot.replaced_libraries:
                 advice = "Restart the notebook, or give the new build another name"
                 raise NotCopied(f"{path} was rebuilt, and the caller still runs the old build. {advice}")
@@ -192,11 +198,12 @@ class Copy(Context):
                 self._watch(LibraryVariables(path), self._snapshot.library_values.get(path, {}))
 
     def _verify(self) -> None:
-        """After the first call, which has loaded and set up what the kernel needs."""
+        """Raise if the state is not the caller's. The first call must be over, since it may load more."""
         self._watch_modules()
         self._watch_libraries()
-        if self._unequal and (places := self._unequal & self._unequal_imports()):
-            raise NotCopied(self._snapshot.must_be_equal[min(places)][1])
+        if self._unequal and (still_unequal := self._unequal & self._unequal_imports()):
+            _, reason = self._snapshot.must_be_equal[min(still_unequal)]
+            raise NotCopied(reason)
         torch_operators.require_kernels(self._snapshot.operators)
         for switch in self._switches.values():
             switch.require_callers_values()
@@ -209,11 +216,11 @@ class Copy(Context):
 
     def _leave(self) -> None:
         _active.pop()
-        # A module that the caller has not loaded is imported again for each variant. One that registers an
-        # operator can run only once.
+        # A module that the caller has not loaded is imported again for each variant, unless it registers an
+        # operator, which can be done only once.
         if self._late_imports and self._operator_count == len(torch._C._dispatch_get_all_op_names()):
-            users = self._late_imports - self._snapshot.module_values.keys()
-            self._modules |= {name: None for name in users if not is_installed(name)}
+            imported = self._late_imports - self._snapshot.module_values.keys()
+            self._modules |= {name: None for name in imported if not is_installed(name)}
         self._late_imports.clear()
         self._swap()
         super()._leave()
@@ -244,10 +251,10 @@ def _install_hooks() -> None:
     open_library = ctypes.CDLL.__init__
 
     @functools.wraps(open_library)
-    def opening(library: ctypes.CDLL, *arguments: Any, **options: Any) -> None:
+    def open_and_report(library: ctypes.CDLL, *arguments: Any, **options: Any) -> None:
         open_library(library, *arguments, **options)
         if _active:
             _active[-1].note_library(library)
 
-    ctypes.CDLL.__init__ = opening  # type: ignore[method-assign, assignment]
+    ctypes.CDLL.__init__ = open_and_report  # type: ignore[method-assign, assignment]
     sys.meta_path.insert(0, _ImportWatcher)

@@ -1,4 +1,4 @@
-"""State that exists once in a process. A worker sets it for each variant, and puts it back afterwards."""
+"""State that exists once in a process. A worker sets it for each variant, and restores it afterwards."""
 
 import copy
 import gc
@@ -61,7 +61,7 @@ class ProcessSettings(SharedState):
 
     def read(self) -> dict[Any, Any]:
         return {
-            # The bytes, because decoding them would take longer than a small kernel does.
+            # Read the bytes, because decoding them would take longer than a small kernel does.
             "environ": dict(os.environ._data),  # type: ignore[attr-defined]
             "folder": os.getcwd(),  # noqa: PTH109
             "sys.path": list(sys.path),
@@ -80,8 +80,10 @@ class ProcessSettings(SharedState):
             sys.path[:] = value
         elif name == "cores":
             os.sched_setaffinity(0, value)
+        elif value:
+            gc.enable()
         else:
-            (gc.enable if value else gc.disable)()
+            gc.disable()
 
 
 class Attributes(SharedState):
@@ -89,17 +91,15 @@ class Attributes(SharedState):
 
     name = "the attributes of installed modules"
 
-    def __init__(self, places: Collection[tuple[Any, str]]) -> None:
-        self._places = places
+    def __init__(self, attributes: Collection[tuple[Any, str]]) -> None:
+        self._attributes = attributes
 
     def read(self) -> dict[Any, Any]:
-        return {(owner, name): vars(owner).get(name, ABSENT) for owner, name in self._places}
+        return {(owner, name): vars(owner).get(name, ABSENT) for owner, name in self._attributes}
 
     def differences(self, wanted: Mapping[Any, Any], current: Mapping[Any, Any]) -> list[Any]:
         # Importing a submodule makes it an attribute of its package, and that must stay.
-        return [
-            place for place in wanted if wanted[place] is not current[place] and not is_module(current[place])
-        ]
+        return [key for key in wanted if wanted[key] is not current[key] and not is_module(current[key])]
 
     def write(self, name: Any, value: Any) -> None:
         owner, attribute = name
@@ -113,14 +113,16 @@ class ModuleValues(SharedState):
     """The globals of a third party's module, with the attributes of its classes and settings objects."""
 
     def __init__(self, name: str) -> None:
-        self.name, self._module = name, sys.modules[name]
+        self.name = name
+        self._module = sys.modules[name]
 
     def read(self) -> dict[Any, Any]:
-        return {name: _comparable(members[key]) for name, members, key, _ in self._places()}
+        return {name: _comparable(vars(owner)[key]) for name, owner, key in self._attributes()}
 
     def write(self, name: Any, value: Any) -> None:
-        members, key, owner = next(place[1:] for place in self._places() if place[0] == name)
-        # In place, since other modules may have imported the container.
+        owner, key = next((owner, key) for other, owner, key in self._attributes() if other == name)
+        members = vars(owner)
+        # Change a container in key, since other modules may have imported it.
         if type(value) is type(members[key]) and type(value) in (dict, set):
             members[key].clear()
             members[key].update(_copy_of(value))
@@ -134,7 +136,8 @@ class ModuleValues(SharedState):
     def is_private(self, name: Any) -> bool:
         return any(part.startswith("_") for part in name.split("."))
 
-    def _places(self) -> Iterator[tuple[str, Mapping[str, Any], str, Any]]:
+    def _attributes(self) -> Iterator[tuple[str, Any, str]]:
+        """Yield each attribute's dotted name, the object that has it, and its key in that object."""
         module = self._module
         owners = {"": module} | {
             f"{name}.": value for name, value in list(vars(module).items()) if self._is_defined_here(value)
@@ -144,14 +147,14 @@ class ModuleValues(SharedState):
             for key in list(members):
                 is_method = type(members[key]) is FunctionType
                 if isinstance(key, str) and (is_method or not key.startswith("__")):
-                    yield prefix + key, members, key, owner
+                    yield prefix + key, owner, key
 
     def _is_defined_here(self, value: Any) -> bool:
         kind = type(value)
         if issubclass(kind, type):
             return vars(value).get("__module__") == self.name
-        is_ours = kind is SimpleNamespace or package_of(kind.__module__) == package_of(self.name)
-        return is_ours and kind.__dictoffset__ != 0 and not is_module(value)
+        is_of_package = kind is SimpleNamespace or package_of(kind.__module__) == package_of(self.name)
+        return is_of_package and kind.__dictoffset__ != 0 and not is_module(value)
 
 
 def _comparable(value: Any) -> Any:
@@ -169,14 +172,12 @@ def _comparable(value: Any) -> Any:
 
 
 def _checksum_of(code: CodeType) -> int:
-    constants = [
-        _checksum_of(item)
-        if type(item) is CodeType
-        else sorted(map(repr, item))
-        if type(item) is frozenset
-        else item
-        for item in code.co_consts
-    ]
+    constants = list(code.co_consts)
+    for index, constant in enumerate(constants):
+        if type(constant) is CodeType:
+            constants[index] = _checksum_of(constant)
+        elif type(constant) is frozenset:
+            constants[index] = sorted(map(repr, constant))
     return zlib.crc32(repr((code.co_names, constants)).encode(errors="replace"), zlib.crc32(code.co_code))
 
 
@@ -185,7 +186,7 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
     if kind not in (tuple, list, set, frozenset, dict):
         return kind in SCALARS or issubclass(kind, PurePath | torch.dtype | torch.device)
     parts = [*value, *value.values()] if kind is dict else value
-    # The limit on depth also ends a container that holds itself.
+    # The limit on depth also stops the recursion in a container that holds itself.
     return depth < 4 and all(_is_plain(part, depth + 1) for part in parts)
 
 

@@ -16,30 +16,29 @@ from perfkit.snapshot.contents import Fingerprint, Snapshot
 from perfkit.snapshot.imports import imported_value
 from perfkit.snapshot.libraries import is_users_library
 from perfkit.snapshot.objects import Recipe
-from perfkit.snapshot.origins import (
-    file_of,
-    is_installed,
-    is_module,
-    is_third_party,
-    package_of,
-)
+from perfkit.snapshot.origins import file_of, is_installed, is_module, is_third_party, package_of
 from perfkit.snapshot.patches import Patch, named_owners, renamed_functions
 from perfkit.snapshot.pickling import Call, Pickler, module_for
 from perfkit.snapshot.placeholders import ADVICE, Missing, NotCopied
 from perfkit.snapshot.shared import SCALARS
-from perfkit.snapshot.survey import Place, Survey, names_in
+from perfkit.snapshot.survey import GlobalKey, Survey, names_in
 from perfkit.snapshot.torch_settings import COMPILER_CONFIGS
 from perfkit.snapshot.with_env import Imports, changed_values, set_by_env
 
 # Another machine has its own value for these.
-_OF_THE_MACHINE = re.compile(r".*(PATH|HOME|VISIBLE_DEVICES)|PWD|USER")
+_MACHINE_VARIABLES = re.compile(r".*(PATH|HOME|VISIBLE_DEVICES)|PWD|USER")
 
 
 class Snapshotter:
-    """Surveys a value, and then pickles it. `modules` are copied although its code does not name them.
+    """Collects what a value needs, and then makes its snapshot or its fingerprint.
 
-    Without `with_settings`, patches to installed code and torch's settings are left out, apart from the
-    default dtype. `function` is the kernel that the value holds, if it holds one.
+    Args:
+        value: What to copy.
+        caller: The state of the caller's process.
+        env: The names of the variant's environment variables.
+        modules: Modules to copy although the code does not name them.
+        with_settings: False leaves out patches to installed code, and torch's settings except the dtype.
+        function: The kernel in `value`, if there is one.
     """
 
     def __init__(
@@ -51,18 +50,22 @@ class Snapshotter:
         with_settings: bool = True,
         function: Any = None,
     ) -> None:
-        self._value, self._caller, self._env, self._with_settings = value, caller, env, with_settings
+        self._value = value
+        self._caller = caller
+        self._env = env
+        self._with_settings = with_settings
         # A cached result may come from a variable that `env` changes.
         self._survey = survey = Survey(with_caches=not env)
         self._patches: dict[tuple[int, str], Patch] = {}
         self._function = function
         self._imports: list[str] = []
-        self._must_be_equal: dict[Place, tuple[str, str]] = {}
+        self._must_be_equal: dict[GlobalKey, tuple[str, str]] = {}
         self._digests = {self._add(value, "the function")}
-        self._add(caller.settings.get("global module hooks") if with_settings else None, "a global hook")
+        if with_settings:
+            self._add(caller.settings.get("global module hooks"), "a global hook")
         for name in modules:
             survey.add(sys.modules[name])
-        # What a name reaches has names too.
+        # Code that a name leads to has more names, so repeat until nothing is added.
         while True:
             size = survey.size
             self._follow_names()
@@ -70,7 +73,7 @@ class Snapshotter:
                 break
 
     def importable(self) -> list[str]:
-        """The user's modules in the snapshot that have a file."""
+        """Return the user's modules in the snapshot that have a file."""
         return [key for key in self._survey.namespaces if self._caller.files.get(key, "").endswith(".py")]
 
     def fingerprint(self) -> Fingerprint:
@@ -80,15 +83,20 @@ class Snapshotter:
         state, _ = Survey(with_caches=False).digest_of(
             [self._settings(), self._module_values(), used_libraries]
         )
-        globals_ = sorted((key.partition(" ")[0], name, made) for (key, name), made in survey.digests.items())
+        globals_ = sorted(
+            (key.partition(" ")[0], name, value_digest)
+            for (key, name), value_digest in survey.digests.items()
+        )
         has_users_code = bool(survey.namespaces or survey.has_classes or self._patches)
         return Fingerprint(digest(sorted(self._digests), globals_, state, self._variables()), has_users_code)
 
     def snapshot(self, imports: Imports | None = None) -> Snapshot:
-        """With an `env`, give the result of importing `importable()`."""
-        survey, caller = self._survey, self._caller
+        """Return the snapshot. With an `env`, `imports` must be the result of importing `importable()`."""
+        survey = self._survey
+        caller = self._caller
         from_import = set_by_env(survey, self._env, imports) if imports else set()
-        settings, module_values = self._settings(), self._module_values()
+        settings = self._settings()
+        module_values = self._module_values()
         if imports:
             plain = imports.plain
             settings = changed_values(settings, plain.settings)
@@ -96,8 +104,13 @@ class Snapshotter:
                 name: changed_values(values, plain.values.get(name, {}))
                 for name, values in module_values.items()
             }
+        # This also fills `_imports` and `_must_be_equal`.
+        pickled = self._pickled(settings, from_import)
+        has_library = "cffi" in self._packages() or any(map(is_users_library, survey.libraries))
+        source_files = {*caller.files.values(), file_of(sys.modules["__main__"])}
+        assigned = self._assigned_names()
         return Snapshot(
-            pickled=self._pickled(settings, from_import),
+            pickled=pickled,
             namespaces=list(survey.namespaces),
             modules=[key for key in survey.modules if key in caller.modules],
             files=caller.files,
@@ -109,37 +122,27 @@ class Snapshotter:
             variables=self._variables(),
             module_values=module_values,
             library_values=self._library_values(),
-            uses_libraries=bool(self._imports)
-            or "cffi" in self._packages()
-            or any(map(is_users_library, survey.libraries)),
+            uses_libraries=has_library or bool(self._imports),
             replaced_libraries=[path for path, is_replaced in caller.libraries.items() if is_replaced],
-            operators=torch_operators.operators_for(survey.names, has_env=bool(self._env)),
-            named_files=sorted(
-                survey.paths - set(caller.files.values()) - {file_of(sys.modules["__main__"])}
-            ),
-            assigned_names=(assigned := self._assigned_names()),
+            operators=torch_operators.operators_for(survey.names, survey.namespaces, has_env=bool(self._env)),
+            named_files=sorted(survey.paths - source_files),
+            assigned_names=assigned,
             assigns_globals=any(name in assigned for _, name in survey.globals),
         )
 
-    def _add(self, value: Any, what: str) -> str:
-        result, obstacle = self._survey.add(value)
-        if obstacle:
-            raise NotCopied(f"{what} holds a {obstacle}, which cannot be copied to a worker. {ADVICE}")
+    def _add(self, value: Any, description: str) -> str:
+        result, uncopyable_type = self._survey.add(value)
+        if uncopyable_type:
+            raise NotCopied(
+                f"{description} holds a {uncopyable_type}, which cannot be copied to a worker. {ADVICE}"
+            )
         return result
 
     def _follow_names(self) -> None:
         """Add what the code reaches by a name alone: late imports, torch's operators, and patches."""
         survey = self._survey
         for function in list(survey.functions):
-            # A relative import names a module of the function's own package, or of one above it.
-            package = str(function.__globals__.get("__package__") or "").split(".")
-            for name in names_in(function.__code__, "IMPORT_NAME"):
-                for depth in range(len(package) + 1):
-                    parts = [part for part in (*package[:depth], *name.split(".")) if part]
-                    if ".".join(parts) in sys.modules:
-                        survey.add(
-                            [sys.modules.get(".".join(parts[:end])) for end in range(1, len(parts) + 1)]
-                        )
+            self._add_imported_modules(function)
             for name in names_in(function.__code__, "LOAD_CONST") & self._caller.files.keys():
                 survey.add(self._caller.modules[name])
         for definition in torch_operators.definitions_for(survey.names):
@@ -153,13 +156,23 @@ class Snapshotter:
                     self._patches[id(patch.owner), patch.name] = patch
                     self._digests.add(self._add(tuple(patch), f"the patch to {patch.title}"))
 
+    def _add_imported_modules(self, function: FunctionType) -> None:
+        # A relative import names a module of the function's own package, or of one above it.
+        package = str(function.__globals__.get("__package__") or "").split(".")
+        for name in names_in(function.__code__, "IMPORT_NAME"):
+            for depth in range(len(package) + 1):
+                parts = [part for part in (*package[:depth], *name.split(".")) if part]
+                if ".".join(parts) in sys.modules:
+                    with_parents = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+                    self._survey.add([sys.modules.get(module) for module in with_parents])
+
     def _packages(self) -> set[str]:
         installed = self._survey.installed.values()
-        homes = [
+        module_names = [
             vars(item).get("__name__") if is_module(item) else getattr(item, "__module__", "")
             for item in installed
         ]
-        return {package_of(home) for home in homes if is_installed(package_of(home))} - {"perfkit"}
+        return {package_of(name) for name in module_names if is_installed(package_of(name))} - {"perfkit"}
 
     def third_party_modules(self) -> list[str]:
         packages = set(filter(is_third_party, self._packages()))
@@ -170,9 +183,9 @@ class Snapshotter:
         )
 
     def _variables(self) -> dict[str, str]:
-        """The environment variables that the code names, for a worker on another machine."""
+        """Return the environment variables that the code names, for a worker on another machine."""
         names = sorted(self._survey.names & os.environ.keys() - set(self._env))
-        return {name: os.environ[name] for name in names if not _OF_THE_MACHINE.fullmatch(name)}
+        return {name: os.environ[name] for name in names if not _MACHINE_VARIABLES.fullmatch(name)}
 
     def _module_values(self) -> dict[str, dict[str, Any]]:
         return {name: self._caller.values(name) for name in self.third_party_modules()}
@@ -191,22 +204,24 @@ class Snapshotter:
         settings = dict(self._caller.settings)
         if not self._with_settings:
             settings = {"default dtype": settings["default dtype"]}
-        homes = [str(getattr(item, "__module__", "")) for item in self._survey.installed.values()]
-        compiles = "compile" in self._survey.names or any(home.startswith("torch._dynamo") for home in homes)
+        module_names = [str(getattr(item, "__module__", "")) for item in self._survey.installed.values()]
+        compiles = "compile" in self._survey.names or any(
+            name.startswith("torch._dynamo") for name in module_names
+        )
         if compiles or self.third_party_modules():
             return settings
         # Setting these imports the compiler, which takes seconds.
         return {name: value for name, value in settings.items() if name not in COMPILER_CONFIGS}
 
-    def _code_digests(self) -> Iterator[tuple[Place, str]]:
-        """Of the functions that a module's file defined. With them a worker can tell that it was edited."""
+    def _code_digests(self) -> Iterator[tuple[GlobalKey, str]]:
+        """Yield a digest of each function from a module's file, so that a worker can detect an edit."""
         for (key, name), value in self._survey.globals.items():
             is_defined_here = type(value) is FunctionType and value.__name__ == name
             if is_defined_here and value.__code__.co_filename == self._caller.files.get(key):
                 yield (key, name), self._survey.digest_of(value.__code__)[0]
 
     def _assigned_names(self) -> set[str]:
-        """The globals and attributes that the code can set."""
+        """Return the globals and attributes that the code can set."""
         names: set[str] = set()
         for function in self._survey.functions:
             code = function.__code__
@@ -215,18 +230,29 @@ class Snapshotter:
                 names |= names_in(code, "LOAD_CONST")
         return names
 
-    def _pickled(self, settings: Mapping[str, Any], from_import: Collection[Place]) -> bytes:
-        survey, assignments = self._survey, []
+    def _pickled(self, settings: Mapping[str, Any], from_import: Collection[GlobalKey]) -> bytes:
+        survey = self._survey
+        assignments = []
         replacements: dict[int, Recipe] = {}
         # Loading an object may call the user's code, so what that code needs is loaded first.
         deepest_first = list(survey.globals.items())[::-1]
-        for place, value in sorted(deepest_first, key=lambda pair: not _is_inert(pair[1])):
-            made = (imported_value, place) if place in from_import else self._substitute(place)
-            if made and made[0] is imported_value:
-                self._imports.append(place[0])
-            if made and type(value) not in (*SCALARS, tuple) and self._is_replaceable(place, from_import):
-                replacements.setdefault(id(value), made)
-            assignments.append(Call(_assign, *place, Call(made[0], *made[1]) if made else value))
+        for global_key, value in sorted(
+            deepest_first, key=lambda pair: not _loads_without_users_code(pair[1])
+        ):
+            substitute = (
+                (imported_value, global_key) if global_key in from_import else self._substitute(global_key)
+            )
+            if substitute and substitute[0] is imported_value:
+                self._imports.append(global_key[0])
+            if (
+                substitute
+                and type(value) not in (*SCALARS, tuple)
+                and self._is_replaceable(global_key, from_import)
+            ):
+                replacements.setdefault(id(value), substitute)
+            assignments.append(
+                Call(_assign, *global_key, Call(substitute[0], *substitute[1]) if substitute else value)
+            )
         patches = {(owner, name): value for owner, name, value in self._patches.values()}
         assignments += torch_operators.definitions_for(survey.names)
         stream = io.BytesIO()
@@ -235,36 +261,38 @@ class Snapshotter:
         )
         return stream.getvalue()
 
-    def _is_replaceable(self, place: Place, from_import: Collection[Place]) -> bool:
-        """Whether every reference to this global's object means the global, and not another that holds it."""
-        if place not in from_import:
+    def _is_replaceable(self, global_key: GlobalKey, from_import: Collection[GlobalKey]) -> bool:
+        """Return whether to replace all references to this global's object, and not only the global."""
+        if global_key not in from_import:
             return True
-        value = self._survey.globals[place]
+        value = self._survey.globals[global_key]
         others = [
-            other
-            for other, held in self._survey.globals.items()
-            if held is value and other not in from_import
+            other_key
+            for other_key, other_value in self._survey.globals.items()
+            if other_value is value and other_key not in from_import
         ]
-        if not any(key == place[0] for key, _ in others):
+        if not any(key == global_key[0] for key, _ in others):
             return True
         if value is self._function or any(key not in self.importable() for key, _ in others):
             reason = "is one of two names for a function, and the variant's env changes only that one"
-            raise NotCopied(f"{'.'.join(place)} {reason}. Call it by name, from a function that you register")
+            raise NotCopied(
+                f"{'.'.join(global_key)} {reason}. Call it by name, from a function that you register"
+            )
         return False
 
-    def _substitute(self, place: Place) -> Recipe | None:
-        """For a global that cannot be copied: an equal one from a new import, or else a placeholder."""
-        if place not in self._survey.uncopyable:
+    def _substitute(self, global_key: GlobalKey) -> Recipe | None:
+        """Return what replaces a global that cannot be copied: a newly imported value, or a placeholder."""
+        if global_key not in self._survey.uncopyable:
             return None
-        key, name = place
+        key, name = global_key
         title = name if key.startswith("__main__") else f"{key.partition(' ')[0]}.{name}"
-        reason = f"{title} holds a {self._survey.uncopyable[place]}, which cannot be copied to a worker"
-        if name in self._survey.names and type(self._survey.globals[place]) is int:
+        reason = f"{title} holds a {self._survey.uncopyable[global_key]}, which cannot be copied to a worker"
+        if name in self._survey.names and type(self._survey.globals[global_key]) is int:
             raise NotCopied(f"{reason}. Take the address inside the function, or pass isolate=False")
         if name in self._survey.names and key in self.importable():
             reason += ", and a new import gives another. Make it inside the function, or pass isolate=False"
-            self._must_be_equal[place] = self._survey.digests[place], reason
-            return imported_value, place
+            self._must_be_equal[global_key] = self._survey.digests[global_key], reason
+            return imported_value, global_key
         return Missing, (f"{reason}. {ADVICE}",)
 
 
@@ -272,5 +300,5 @@ def _assign(key: str, name: str, value: Any) -> None:
     vars(module_for(key))[name] = value
 
 
-def _is_inert(value: Any) -> bool:
+def _loads_without_users_code(value: Any) -> bool:
     return type(value) in (*SCALARS, FunctionType) or is_module(value)

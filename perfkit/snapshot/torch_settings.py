@@ -74,11 +74,18 @@ class TorchSettings(SharedState):
 
 @cache
 def _settings(has_npu: bool) -> dict[str, Setting]:
-    """In the order in which they must be set."""
-    return dict([*_of_torch(), *_autocast(has_npu), *_backends(), *(_of_npu() if has_npu else ())])
+    """Return the settings, in the order in which they must be set."""
+    return dict(
+        [
+            *_torch_settings(),
+            *_autocast_settings(has_npu),
+            *_backend_settings(),
+            *(_npu_settings() if has_npu else ()),
+        ]
+    )
 
 
-def _of_torch() -> Iterator[tuple[str, Setting]]:
+def _torch_settings() -> Iterator[tuple[str, Setting]]:
     yield "inference mode", Setting(torch.is_inference_mode_enabled, _set_inference_mode)
     yield "grad mode", Setting(torch.is_grad_enabled, torch.set_grad_enabled)
     yield "Numba threads", Setting(_numba_threads, numba.set_num_threads)
@@ -98,7 +105,7 @@ def _of_torch() -> Iterator[tuple[str, Setting]]:
         yield name, Setting(partial(_overrides_in, name), partial(_set_overrides, name))
 
 
-def _autocast(has_npu: bool) -> Iterator[tuple[str, Setting]]:
+def _autocast_settings(has_npu: bool) -> Iterator[tuple[str, Setting]]:
     for kind in ("cpu", "cuda", "npu") if has_npu else ("cpu", "cuda"):
         for name, get, put in (
             ("autocast", torch.is_autocast_enabled, torch.set_autocast_enabled),
@@ -107,7 +114,7 @@ def _autocast(has_npu: bool) -> Iterator[tuple[str, Setting]]:
             yield f"{kind} {name}", Setting(partial(get, kind), partial(put, kind))
 
 
-def _backends() -> Iterator[tuple[str, Setting]]:
+def _backend_settings() -> Iterator[tuple[str, Setting]]:
     functions = vars(torch._C)
     names = {name: (f"_get_{name}", f"_set_{name}") for name in _SWITCHES}
     for kind in ("flash", "mem_efficient", "math", "cudnn", "overrideable"):
@@ -116,17 +123,18 @@ def _backends() -> Iterator[tuple[str, Setting]]:
         if get in functions:
             yield name, Setting(functions[get], partial(_set_switch, functions[put]))
     if "_get_fp32_precision_getter" in functions:
-        for place in _PRECISIONS:
-            getter = partial(functions["_get_fp32_precision_getter"], *place)
-            setter = partial(functions["_set_fp32_precision_setter"], *place)
-            yield f"float32 precision of {' '.join(place)}", Setting(getter, setter)
+        for backend_and_op in _PRECISIONS:
+            getter = partial(functions["_get_fp32_precision_getter"], *backend_and_op)
+            setter = partial(functions["_set_fp32_precision_setter"], *backend_and_op)
+            yield f"float32 precision of {' '.join(backend_and_op)}", Setting(getter, setter)
 
 
-def _of_npu() -> Iterator[tuple[str, Setting]]:
+def _npu_settings() -> Iterator[tuple[str, Setting]]:
     functions = vars(getattr(sys.modules["torch_npu"], "_C", sys))
-    for name in _NPU_OPTIONS if "_npu_getOption" in functions else ():
-        getter = partial(functions["_npu_getOption"], name)
-        yield f"torch_npu {name}", Setting(getter, partial(_set_npu_option, name))
+    if "_npu_getOption" in functions:
+        for name in _NPU_OPTIONS:
+            getter = partial(functions["_npu_getOption"], name)
+            yield f"torch_npu {name}", Setting(getter, partial(_set_npu_option, name))
     for name in ("deterministic_level", "task_queue_enable", "sync_debug_mode"):
         if f"_npu_get_{name}" in functions:
             yield f"torch_npu {name}", Setting(functions[f"_npu_get_{name}"], functions[f"_npu_set_{name}"])
@@ -134,7 +142,8 @@ def _of_npu() -> Iterator[tuple[str, Setting]]:
 
 
 def _set_switch(setter: Callable[..., Any], value: Any) -> None:
-    setter(*value) if type(value) is tuple else setter(value)
+    arguments = value if type(value) is tuple else (value,)
+    setter(*arguments)
 
 
 def _set_npu_option(name: str, value: bytes | None) -> None:
@@ -144,7 +153,7 @@ def _set_npu_option(name: str, value: bytes | None) -> None:
 def _core_limit() -> tuple[int, int]:
     npu = sys.modules["torch_npu"].npu
     if not npu.is_initialized():
-        raise RuntimeError("asking would start the device")
+        raise RuntimeError("reading the limit would start the device")
     limit = npu.get_stream_limit(npu.current_stream())
     return limit["cube_core_num"], limit["vector_core_num"]
 
@@ -155,7 +164,7 @@ def _set_core_limit(cores: tuple[int, int]) -> None:
 
 
 def _set_inference_mode(is_on: bool) -> None:
-    """It has no setter, only a block. Leaving the last one that was entered here undoes it."""
+    """Enter or leave `torch.inference_mode`, which is a context manager and has no setter."""
     if _inference_modes:
         _inference_modes.pop().__exit__(None, None, None)
     if torch.is_inference_mode_enabled() != is_on:
@@ -164,7 +173,7 @@ def _set_inference_mode(is_on: bool) -> None:
 
 
 def _numba_threads() -> int:
-    # Asking Numba would start its threads.
+    # get_num_threads would start Numba's threads.
     return numba.get_num_threads() if parallel._is_initialized else numba.config.NUMBA_NUM_THREADS
 
 
@@ -199,7 +208,7 @@ def _set_module_hooks(hooks: dict[str, dict[int, Any]]) -> None:
 
 
 def _logging_levels() -> dict[str, int]:
-    """A kernel that logs is slower. The stack's own loggers get their levels as their modules load."""
+    """Return the loggers' levels, since logging slows a kernel. The stack's modules set their own."""
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     with_level = [logger for logger in loggers if isinstance(logger, logging.Logger) and logger.level]
     return {logger.name: logger.level for logger in with_level if package_of(logger.name) not in STACK}
