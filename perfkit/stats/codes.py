@@ -6,7 +6,7 @@ from perfkit.enums import StrEnum
 
 
 class VerdictCode(StrEnum):
-    """Why a timed row has no verdict, where its interval does not show why."""
+    """The values of the column `verdict_code`. It is empty if the interval explains the verdict."""
 
     NONE = ""
     WAITING = "waiting"

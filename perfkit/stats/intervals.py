@@ -20,9 +20,9 @@ class Estimate(NamedTuple):
 
 
 def estimate(samples: Sequence[float] | np.ndarray) -> Estimate:
-    """Under 6 samples no interval reaches the confidence level, and this is their range."""
+    """Return the median and its 95% interval. Under 6 samples cannot reach 95%, and give their range."""
     ordered = np.sort(samples)
-    # The binomial distribution, without the second that importing scipy.stats would add to a worker's start.
+    # This is the binomial distribution. Importing scipy.stats for it would add a second to a worker's start.
     tails = bdtr(np.arange(len(ordered) // 2), len(ordered), 0.5)
     outside = max(0, int((tails < (1 - CONFIDENCE) / 2).sum()) - 1)
     return Estimate(float(np.median(ordered)), float(ordered[outside]), float(ordered[-1 - outside]))

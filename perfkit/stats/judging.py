@@ -14,14 +14,14 @@ from perfkit.stats.samples import MIN_PAIRS, Samples
 
 FALSE_DISCOVERY_RATE = 1 - CONFIDENCE
 # Between two runs, a ratio that is this factor beyond the drift needs no rank test.
-BEYOND_DOUBT = 1.5
-# An unclear verdict is blamed on waiting if this share of the samples was disturbed.
-OFTEN_DISTURBED = 0.25
-_TRIMMED = 0.2
+CERTAIN_FACTOR = 1.5
+# Waiting is given as the reason for an unclear verdict if this share of the samples was disturbed.
+OFTEN_DISTURBED_SHARE = 0.25
+_TRIMMED_SHARE = 0.2
 
 
 class Judgement(NamedTuple):
-    """The default is a row with no speed-up."""
+    """The columns that a comparison adds to a row. The defaults are for a row with no speed-up."""
 
     speedup: float = math.nan
     speedup_lo: float = math.nan
@@ -59,7 +59,7 @@ def judge_paired(baseline: Samples, other: Samples, margin: float) -> Judgement:
     judgement = Judgement(speedup, lo, hi, pairs)
     if pairs < MIN_PAIRS:
         return judgement.withheld(VerdictCode.FEW_SAMPLES)
-    # The verdict must hold however much of its waiting each side would have saved.
+    # The verdict must hold with and without the time that each side waited for a core.
     lowest = np.log(baseline.least_us) - np.log(other.times_us)
     highest = np.log(baseline.times_us) - np.log(other.least_us)
     bounds = math.exp(estimate(lowest).lo), math.exp(estimate(highest).hi)
@@ -81,18 +81,18 @@ def judge_unpaired(old: Samples, new: Samples, margin: float, allowance: float) 
     judgement = Judgement(speedup, lo / allowance, hi * allowance)
     if old.rounds + new.rounds < MIN_PAIRS:
         return judgement.withheld(VerdictCode.FEW_SAMPLES)
-    reach = margin * allowance
+    wide_margin = margin * allowance
     lowest, highest = _span(old.least_us).lo / new_span.hi, old_span.hi / _span(new.least_us).lo
-    verdict = verdict_of(lowest, highest, reach)
+    verdict = verdict_of(lowest, highest, wide_margin)
     judgement = _widened(judgement, verdict, lowest / allowance, highest * allowance)
     # A rank test of few samples cannot be significant, however large the change.
-    if verdict_of(lowest, highest, reach * BEYOND_DOUBT) in ("faster", "slower"):
+    if verdict_of(lowest, highest, wide_margin * CERTAIN_FACTOR) in ("faster", "slower"):
         return judgement._replace(verdict=verdict)
     is_disturbed = max(old.is_disturbed, new.is_disturbed, key=np.mean)
-    if verdict == "unclear" and _is_due_to_waiting(verdict_of(lo, hi, reach), is_disturbed):
+    if verdict == "unclear" and _is_due_to_waiting(verdict_of(lo, hi, wide_margin), is_disturbed):
         judgement = judgement.withheld(VerdictCode.WAITING)
     slow, fast = (old, new) if speedup >= 1 else (new, old)
-    one_sided = stats.mannwhitneyu(slow.least_us, fast.times_us * reach, alternative="greater").pvalue
+    one_sided = stats.mannwhitneyu(slow.least_us, fast.times_us * wide_margin, alternative="greater").pvalue
     return judgement._replace(p_value=min(1.0, 2 * one_sided), verdict=verdict)
 
 
@@ -115,12 +115,12 @@ def judgements_table(judgements: Sequence[Judgement]) -> pd.DataFrame:
 
 
 def _has_times(samples: Samples) -> bool:
-    """A published time has no samples, and a timer gives 0 for a call that launches nothing."""
+    """Return False for a published time, which has no samples, and for a time of 0 (nothing launched)."""
     return samples.rounds > 0 and bool((samples.times_us > 0).all())
 
 
 def _widened(judgement: Judgement, verdict: str, lowest: float, highest: float) -> Judgement:
-    """Allow for the waiting at the ends of the interval that the verdict rests on."""
+    """Widen for waiting those ends of the interval that decide the verdict."""
     if verdict in ("faster", "same"):
         judgement = judgement._replace(speedup_lo=min(lowest, judgement.speedup_lo))
     if verdict in ("slower", "same"):
@@ -129,7 +129,7 @@ def _widened(judgement: Judgement, verdict: str, lowest: float, highest: float) 
 
 
 def _is_due_to_waiting(verdict_as_measured: str, is_disturbed: np.ndarray) -> bool:
-    return verdict_as_measured != "unclear" or bool(is_disturbed.mean() >= OFTEN_DISTURBED)
+    return verdict_as_measured != "unclear" or bool(is_disturbed.mean() >= OFTEN_DISTURBED_SHARE)
 
 
 def _paired_p_value(excess: np.ndarray) -> float:
@@ -140,7 +140,8 @@ def _paired_p_value(excess: np.ndarray) -> float:
     doubled, which is Bonferroni's correction for using two tests.
     """
     by_signs = 2 * stats.binom.sf((excess > 0).sum() - 1, len(excess), 0.5)
-    ordered, cut = np.sort(excess), int(_TRIMMED * len(excess))
+    ordered = np.sort(excess)
+    cut = int(_TRIMMED_SHARE * len(excess))
     kept = ordered[cut : len(ordered) - cut]
     variance = np.clip(ordered, kept[0], kept[-1]).var() * len(ordered) / (len(kept) * (len(kept) - 1))
     if variance:

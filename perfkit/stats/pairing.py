@@ -3,10 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from perfkit.core.results import LEADING_COLUMNS, TRAILING_COLUMNS, Row, Status, conditions_among
 from perfkit.errors import ContractError
+from perfkit.plain import json_object
 from perfkit.stats.contenders import BY_VARIANT, cell_text, contender_name
 
 _MEASURED_ALIKE = ("device", "cache", "origin")
@@ -36,22 +38,23 @@ def pairings(
         at: The columns in which a row equals its baseline. None finds them from the cases' fields.
         baseline: The baseline's name, or None to choose one.
     """
-    # Rows of one place can be compared. They can be paired only if they are also of one run.
-    places: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    # Rows of one group can be compared. They can be paired only if they are also of one run.
+    shared = [*(at or ()), *(name for name in _MEASURED_ALIKE if name not in by)]
+    groups: dict[tuple[str, ...], list[Row]] = defaultdict(list)
     for row in rows:
-        places[_cells(row, [*(at or ()), *(name for name in _MEASURED_ALIKE if name not in by)])].append(row)
-    defaults = _DefaultBaselines(by, [run for place in places.values() for run in _runs(place)])
+        groups[_cells(row, shared)].append(row)
+    defaults = _DefaultBaselines(by, [run for group in groups.values() for run in _runs(group)])
     pairing_of = {}
-    for place in places.values():
-        timed = _timed(place)
-        matcher = _Matcher(by, place if at is None else [])
-        for run in _runs(place):
+    for group in groups.values():
+        timed = _timed(group)
+        matcher = _Matcher(by, group if at is None else [])
+        for run in _runs(group):
             if by == BY_VARIANT and len(_names(_timed(run))) < len(_timed(run)):
                 point = {name: run[0][name] for name in at or ()}
                 raise ContractError(
                     "compare", "results", point, "expected each variant label once at this point"
                 )
-            name = baseline or defaults.choose(run, place)
+            name = baseline or defaults.choose(run, group)
             in_run = [row for row in run if row["contender"] == name]
             elsewhere = [row for row in timed if row["contender"] == name and not _is_same_run(row, run[0])]
             for row in run:
@@ -66,7 +69,7 @@ def pairings(
 
 
 class _DefaultBaselines:
-    """Chooses baselines so that one which failed or was filtered out is not replaced by its rival."""
+    """Chooses default baselines. A baseline that failed or was filtered out is not replaced by another."""
 
     def __init__(self, by: Sequence[str], runs: Sequence[Sequence[Row]]) -> None:
         self._preferred = (
@@ -79,27 +82,28 @@ class _DefaultBaselines:
             self._lists[cell_text(run[0].get("op"))][_names(run)] = None
             self._timed[cell_text(run[0].get("op"))].update(_names(_timed(run)))
 
-    def choose(self, run: Sequence[Row], place: Sequence[Row]) -> str | None:
-        """Return the baseline of a run's rows. `place` has the rows that differ from them only in the run."""
-        op, in_run = cell_text(run[0].get("op")), set(_names(run))
+    def choose(self, run: Sequence[Row], group: Sequence[Row]) -> str | None:
+        """Return the baseline of a run's rows. `group` has the rows that differ from them only in the run."""
+        op = cell_text(run[0].get("op"))
+        in_run = set(_names(run))
         names = max((names for names in self._lists[op] if in_run <= set(names)), key=len)
         if len(names) == 1:
-            names = _names(place)
+            names = _names(group)
         ordered = [*(name for name in self._preferred if name in names), *names]
         timed = [name for name in dict.fromkeys(ordered) if name in self._timed[op]]
         if len(timed) > 1 or timed == self._preferred[:1]:
             return timed[0]
-        # The only name with a time would read as `same` against itself.
+        # If only one name was timed, it must not be its own baseline, which would give `same`.
         return next((name for name in ordered if name not in timed), None)
 
 
 class _Matcher:
-    """Finds the rows whose case is a row's own, apart from `by`. Given no rows, it matches all."""
+    """Finds the rows that have the same case as a row, apart from `by`. Given no rows, it matches all."""
 
     def __init__(self, by: Sequence[str], rows: Sequence[Row]) -> None:
         fields = _case_fields(rows)
         self._columns = [name for name in (*fields, "variant") if rows and name not in by]
-        self._is_by_fields = set(by) <= {*fields, "variant"} and all("(" in str(row["case"]) for row in rows)
+        self._is_by_fields = set(by) <= {*fields, "variant"} and all(map(_case_class, rows))
         self._values: dict[tuple[str, str], set[str]] = defaultdict(set)
         for row in rows:
             for column in self._columns:
@@ -114,9 +118,10 @@ class _Matcher:
             candidates = [other for other in candidates if _case_class(other) == _case_class(row)]
         else:
             # A field in which the two names never agree is part of what `by` says, as `quant` is of `op`.
-            ours, theirs = row["contender"], candidates[0]["contender"]
             columns = [
-                name for name in self._columns if self._values[ours, name] & self._values[theirs, name]
+                name
+                for name in self._columns
+                if self._values[row["contender"], name] & self._values[candidates[0]["contender"], name]
             ]
         cells = _cells(row, columns)
         return [other for other in candidates if _cells(other, columns) == cells]
@@ -140,15 +145,30 @@ def _timed_match(matches: Sequence[Row], row: Row) -> Row | None:
 def _case_fields(rows: Sequence[Row]) -> list[str]:
     """Return the columns that are arguments of the cases. Derived ones, such as `elements`, are left out."""
     columns = rows[0] if rows else {}
-    others = (*_NOT_FIELDS, *_COMPARISON_COLUMNS, *conditions_among(columns))
-    fields = [name for name in columns if name not in others]
-    # A case's text has the arguments that are not at their defaults. In a table made by hand it may not.
-    written = {name for row in rows for name in re.findall(r"[(,] ?(\w+)=", str(row["case"]))}
-    return [name for name in fields if name in written or not written]
+    fields = {name for row in rows for name in _class_and_fields(row)[1]}
+    if not fields:
+        # A table that was made by hand may not say which columns are fields.
+        fields = set(columns) - set(conditions_among(columns))
+    return [name for name in columns if name in fields and name not in (*_NOT_FIELDS, *_COMPARISON_COLUMNS)]
 
 
 def _case_class(row: Row) -> str:
-    return str(row["case"]).partition("(")[0]
+    return _class_and_fields(row)[0]
+
+
+def _class_and_fields(row: Row) -> tuple[str, list[str]]:
+    """Return the name of a row's case class, or "" if it is not known, and the names of its fields."""
+    return _parse_case(str(row.get("case_json")), str(row["case"]))
+
+
+@lru_cache(maxsize=4096)
+def _parse_case(case_json: str, text: str) -> tuple[str, list[str]]:
+    data = json_object(case_json)
+    if isinstance(data.get("fields"), dict):
+        return str(data.get("type")), list(data["fields"])
+    # A version 1 row has only the case's text, with the fields that are not at their defaults.
+    name, bracket, _ = text.partition("(")
+    return name if bracket else "", re.findall(r"[(,] ?(\w+)=", text)
 
 
 def _runs(rows: Iterable[Row]) -> list[list[Row]]:

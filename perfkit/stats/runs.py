@@ -7,20 +7,16 @@ import numpy as np
 import pandas as pd
 
 from perfkit.core.results import ReasonCode, Row, Status, conditions_among, require_columns, with_reason_code
-from perfkit.errors import ContractError, require_real
+from perfkit.errors import Refused, require_real
 from perfkit.plain import plain
 from perfkit.privacy import masked
 from perfkit.stats.codes import VerdictCode, why_withheld, with_verdict_reason
 from perfkit.stats.contenders import cell_text
-from perfkit.stats.judging import (
-    Judgement,
-    judge_unpaired,
-    judgements_table,
-)
+from perfkit.stats.judging import Judgement, judge_unpaired, judgements_table
 from perfkit.stats.samples import require_samples, samples_in
 from perfkit.store.file import StorePath, load
 
-# A host shares its cores, caches and memory with whatever else runs on the machine.
+# Wall times drift more, because the CPU shares its cores, caches and memory with other programs.
 WALL_DRIFT, DEVICE_DRIFT = 0.2, 0.1
 ABSENT = "absent"
 
@@ -46,7 +42,7 @@ def compare_runs(
         new: The same for the later run.
         min_effect: The smallest relative difference that counts.
         drift: The share by which the same code's time may move between runs, which widens the interval.
-            Unset, it is 20% for wall times and 10% for a device's own.
+            Unset, it is 20% for wall times and 10% for times that the device measures.
     """
     margin = 1 + require_real("compare_runs", "min_effect", min_effect, 0)
     tables = _table(old, "old"), _table(new, "new")
@@ -54,15 +50,15 @@ def compare_runs(
         is_wall = any("wall" in set(table.get("timer", ())) for table in tables)
         drift = WALL_DRIFT if is_wall else DEVICE_DRIFT
     allowance = 1 + require_real("compare_runs", "drift", drift, 0)
-    # A condition that a run varies itself, such as cold and warm, tells its rows apart.
+    # If a condition varies within a run, as with cold and warm caches, rows must match in it too.
     keys = ["case", "variant"]
     for name in ("chip", "timer", "cache", "origin"):
         if any(_varies(table, name) for table in tables):
             keys.append(name)
     old_rows, new_rows = (_last_rows(table, keys) for table in tables)
     if not old_rows.keys() & new_rows.keys():
-        reason = f"expected a row with the same {', '.join(keys)} as one of the old run's"
-        raise ContractError("compare_runs", "new", "no row in common", reason)
+        reason = f"the two runs have no row in common; rows are matched by {', '.join(keys)}"
+        raise Refused("compare_runs", reason)
 
     pairs = [(old_rows.get(point, {}), new_rows.get(point, {})) for point in old_rows | new_rows]
     described = pd.DataFrame([_describe(*pair) for pair in pairs], columns=[*_LEADING, *_TRAILING])
@@ -105,9 +101,9 @@ def differences_in(comparison: pd.DataFrame) -> list[str]:
 def not_judged(comparison: pd.DataFrame) -> list[str]:
     """Return sentences that count the rows which are absent from a run, or have no verdict for a reason."""
     sentences = []
-    for age in ("new", "old"):
-        if absent := (comparison[f"{age}_status"] == ABSENT).sum():
-            sentences.append(f"Rows absent from the {age} run: {absent:,}.")
+    for side in ("new", "old"):
+        if absent := (comparison[f"{side}_status"] == ABSENT).sum():
+            sentences.append(f"Rows absent from the {side} run: {absent:,}.")
     return [*sentences, *why_withheld(comparison)]
 
 
@@ -123,7 +119,7 @@ def _varies(table: pd.DataFrame, name: str) -> bool:
 
 
 def _last_rows(table: pd.DataFrame, keys: list[str]) -> dict[tuple[str, ...], Row]:
-    """Return the last row for each value of the keys, which are masked, since a store's text is."""
+    """Return the last row for each value of the keys. Keys are masked, so that they match a store's."""
     rows = table.to_dict("records")
     if "reason_code" not in table:
         rows = [with_reason_code(row) for row in rows]
@@ -133,10 +129,10 @@ def _last_rows(table: pd.DataFrame, keys: list[str]) -> dict[tuple[str, ...], Ro
 def _describe(old: Row, new: Row) -> Row:
     """Return the columns that need no statistics. A row that a run lacks is empty."""
     described = old | new
-    for age, row in (("old", old), ("new", new)):
-        described[f"{age}_status"] = row.get("status", ABSENT)
+    for side, row in (("old", old), ("new", new)):
+        described[f"{side}_status"] = row.get("status", ABSENT)
         is_timed = row.get("status") == Status.OK and len(row["samples_us"]) > 0
-        described[f"{age}_time_us"] = np.median(row["samples_us"]) if is_timed else math.nan
+        described[f"{side}_time_us"] = np.median(row["samples_us"]) if is_timed else math.nan
     is_broken = new.get("status") in _BROKEN or new.get("reason_code") == ReasonCode.TOO_SLOW
     described["regression"] = old.get("status") == Status.OK and is_broken
     described["differences"] = _differences(old, new) if old and new else ""
@@ -147,7 +143,7 @@ def _judge(old: Row, new: Row, margin: float, allowance: float) -> Judgement:
     if not old.get("status") == new.get("status") == Status.OK:
         return Judgement()
     judgement = judge_unpaired(samples_in(old), samples_in(new), margin, allowance)
-    # Predictions share a `run` without being a measurement.
+    # Predictions also share a `run`, but they have no samples.
     if _shown(old.get("run")) == _shown(new.get("run")) != "none" and len(new["samples_us"]):
         return judgement.withheld(VerdictCode.SAME_RUN)
     return judgement

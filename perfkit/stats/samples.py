@@ -1,4 +1,4 @@
-"""A row's samples, with what waiting for a core may have added to each."""
+"""A row's samples, and how much of each may be time spent waiting for a core."""
 
 from typing import Any, NamedTuple
 

@@ -10,12 +10,7 @@ from perfkit.core.results import Row, Status, require_columns
 from perfkit.errors import ContractError, as_list, require_among, require_real
 from perfkit.stats.codes import VerdictCode, with_verdict_reason
 from perfkit.stats.contenders import BY_VARIANT, contender_name, find_contender
-from perfkit.stats.judging import (
-    Judgement,
-    judge_paired,
-    judgements_table,
-    verdict_of,
-)
+from perfkit.stats.judging import Judgement, judge_paired, judgements_table, verdict_of
 from perfkit.stats.pairing import Pairing, pairings
 from perfkit.stats.samples import require_samples, samples_in, samples_of
 
@@ -36,16 +31,16 @@ def compare(
 
     Args:
         results: A results table.
-        baseline: A variant or its label. Unset, it is `vendor`, else `reference`, else the first variant.
-            With `by`, a value of that column, or a tuple with one for each column. Unset, it is then the
-            rows whose value is None, else the first value.
+        baseline: A variant, its function or its label. Unset, it is `vendor`, else `reference`, else the
+            first variant. With `by`, a value of that column, or a tuple with one for each column. Unset, it
+            is then the rows whose value is None, else the first value.
         min_effect: The smallest relative difference that counts.
         by: The column or columns to compare, such as "quant" or "op". The cases must have been interleaved.
         at: The columns in which a row must equal its baseline. Unset, that is the case, or with `by`, the
             variant and the case's other fields.
     """
     require_columns("compare", results, ("variant", "status", "samples_us"))
-    by_columns = _checked_columns("by", by, results)
+    by_columns = _checked_by(by, results)
     if at is None:
         require_columns("compare", results, ["case"])
         at_columns = ["case"] if by_columns == BY_VARIANT else None
@@ -80,11 +75,11 @@ def compare(
     return results.drop(columns=["contender", "compared_by"], errors="ignore").assign(**added)
 
 
-def _checked_columns(argument: str, given: Any, results: pd.DataFrame) -> list[str]:
-    columns = as_list(given)
+def _checked_by(by: Any, results: pd.DataFrame) -> list[str]:
+    columns = as_list(by)
     if not columns or not all(isinstance(name, str) and name in results for name in columns):
         reason = f"expected one or more of the columns {', '.join(map(str, results.columns))}"
-        raise ContractError("compare", argument, given, reason)
+        raise ContractError("compare", "by", by, reason)
     return list(dict.fromkeys(columns))
 
 
@@ -97,14 +92,14 @@ def _judge(row: Row, pairing: Pairing, margin: float) -> Judgement:
     if row.get("origin") == "predicted":
         return _judge_predicted(pairing.partner, row, margin)
     if pairing.partner is row:
-        # A baseline equals itself however long it waited, and that is not one of the table's tests.
+        # A baseline always equals itself, so its waits are ignored and it is not counted as a test.
         samples = samples_of(row["samples_us"])
         return judge_paired(samples, samples, margin)._replace(p_value=math.nan)
     return judge_paired(samples_in(pairing.partner), samples_in(row), margin)
 
 
 def _judge_predicted(baseline: Row, row: Row, margin: float) -> Judgement:
-    """Predictions have no samples. Overlapping intervals allow either order, so they give `unclear`."""
+    """Judge predictions, which have no samples, by their intervals. Overlapping ones give `unclear`."""
     if row is baseline:
         return Judgement(1.0, 1.0, 1.0, verdict="same")
     lo, hi = baseline["time_lo_us"] / row["time_hi_us"], baseline["time_hi_us"] / row["time_lo_us"]

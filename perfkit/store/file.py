@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 
 from perfkit.core.results import Row, Status, results_table, with_reason_code
-from perfkit.errors import ContractError, is_integer, is_real
+from perfkit.errors import Refused, is_integer, is_real
 from perfkit.files import checked_path
 from perfkit.plain import json_object, plain
 from perfkit.privacy import masked
@@ -30,8 +30,9 @@ _NAMED_LINES = 10
 
 @dataclass(frozen=True)
 class Record:
-    """Rows that were sampled in the same rounds. Each has a key, and a place in the call's table.
+    """Rows that were sampled in the same rounds. It is one line of a store.
 
+    `keys` has a digest of all that each row depends on, and `places` has its position in the call's table.
     `files` has, for each row of the user's code, a digest of each file that its worker read.
     """
 
@@ -52,44 +53,42 @@ def load(path: StorePath, *, history: bool = False) -> pd.DataFrame:
         history: Also keep each run that was later repeated with the same code, files, settings and tags.
     """
     path = checked_path(path, "load", "path")
-    with _opened(path, "rb", "load", "path") as file:
-        records = _read(file, "load", "path")
-    # A run is written again if reusing it ends a call.
+    with _open_locked(path, "rb", "load") as file:
+        records = _read(file, "load")
+    # A reused run is written a second time if it ends a call, so keep only its last copy.
     runs = {(record.rows[0].get("run", id(record)), *record.keys): record for record in records}
     return table_of(list(runs.values()) if history else _latest(list(runs.values())))
 
 
 def table_of(records: Sequence[Record]) -> pd.DataFrame:
-    """The newest call comes last, and each call's rows are in the order that it returned them."""
+    """Return the rows as a table. The newest call is last, and each call's rows keep their order."""
     calls = {record.call: number for number, record in enumerate(records)}
-    placed = [
-        ((calls[record.call], place), row)
+    numbered = [
+        ((calls[record.call], position), row)
         for record in records
-        for place, row in zip(record.places, record.rows, strict=True)
+        for position, row in zip(record.places, record.rows, strict=True)
     ]
-    return results_table(row for _, row in sorted(placed, key=lambda pair: pair[0]))
+    return results_table(row for _, row in sorted(numbered, key=lambda pair: pair[0]))
 
 
 class Store:
-    """Opening one creates its file, so that a wrong path shows before anything is measured."""
+    """A store to write to. Its file is created at once, so that a wrong path fails before any measuring."""
 
     def __init__(self, path: StorePath, op: str) -> None:
-        self.path, self._op = checked_path(path, op, "store"), op
-        with _opened(self.path, "a+b", op, "store") as file:
-            self.records = _read(file, op, "store")
-        """What the file held when it was opened."""
+        self.path = checked_path(path, op, "store")
+        self._op = op
+        with _open_locked(self.path, "a+b", op) as file:
+            self.records = _read(file, op)
+        """The records that the file had when it was opened."""
 
     def append(self, record: Record) -> None:
-        """Add a line. This is the one place where a store's text is masked."""
-        rows = [
-            {name: plain(value, masked) for name, value in row.items() if value == value}
-            for row in record.rows
-        ]
-        files = [{masked(path): made for path, made in read.items()} for read in record.files]
+        """Add a line, with private names masked."""
+        rows = [_masked_row(row) for row in record.rows]
+        files = [{masked(path): digest for path, digest in digests.items()} for digests in record.files]
         fields = {"format": FORMAT, "version": VERSION, **vars(record), "rows": rows, "files": files}
         line = json.dumps(fields, allow_nan=False).encode() + b"\n"
-        with _opened(self.path, "a+b", self._op, "store") as file:
-            end = _mend(file)
+        with _open_locked(self.path, "a+b", self._op) as file:
+            end = _repair_last_line(file)
             try:
                 while line:
                     line = line[file.write(line) :]
@@ -99,22 +98,33 @@ class Store:
                 raise OSError(error.errno, error.strerror, str(self.path)) from None
 
 
+def _masked_row(row: Row) -> Row:
+    """Return a row as it is stored: masked, and without its NaN values."""
+    stored = {name: plain(value, masked) for name, value in row.items() if value == value}
+    if "case_json" in stored:
+        # Masking the JSON text itself could miss a path beside an escape, or break the escape.
+        stored["case_json"] = json.dumps(plain(json_object(row["case_json"]), masked), ensure_ascii=False)
+    return stored
+
+
 @contextmanager
-def _opened(path: Path, mode: str, op: str, argument: str) -> Iterator[FileIO]:
-    """Locked, so that no reader or other writer sees half a line. The lock dies with its process."""
+def _open_locked(path: Path, mode: str, op: str) -> Iterator[FileIO]:
+    """Open and lock a file, so that nobody sees half a line. The lock ends if its process dies."""
     try:
         if mode != "rb":
             path.parent.mkdir(parents=True, exist_ok=True)
         file = FileIO(path, mode)
     except OSError as error:
-        raise ContractError(op, argument, str(path), f"expected a file to open: {error.strerror}") from None
+        raise Refused(op, f"cannot open the store {path}: {error.strerror}") from None
     with file:
         fcntl.flock(file, fcntl.LOCK_SH if mode == "rb" else fcntl.LOCK_EX)
         yield file
 
 
-def _read(file: FileIO, op: str, argument: str) -> list[Record]:
-    records, damaged, is_foreign, path = [], [], False, str(file.name)
+def _read(file: FileIO, op: str) -> list[Record]:
+    records: list[Record] = []
+    damaged: list[int] = []
+    is_foreign = False
     file.seek(0)
     with open(file.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
         for number, line in enumerate(lines, 1):
@@ -124,7 +134,7 @@ def _read(file: FileIO, op: str, argument: str) -> list[Record]:
             version = fields.get("version", 0) if fields.get("format") == FORMAT else 0
             if is_integer(version) and version > VERSION:
                 reason = f"line {number} has format version {version}, newer than {VERSION}: upgrade perfkit"
-                raise ContractError(op, argument, path, reason)
+                raise Refused(op, f"{file.name}: {reason}")
             try:
                 records.append(_record(fields))
             except (KeyError, TypeError, ValueError, AttributeError):
@@ -133,11 +143,13 @@ def _read(file: FileIO, op: str, argument: str) -> list[Record]:
             if is_foreign and not records and len(damaged) > _NAMED_LINES:
                 break
     if is_foreign and not records:
-        reason = "expected a perfkit store, which is UTF-8 text with a run on each line, and found no run"
-        raise ContractError(op, argument, path, reason)
+        reason = "a store is UTF-8 text with a run on each line, and this file has no run"
+        raise Refused(op, f"{file.name} is not a perfkit store: {reason}")
     if damaged:
-        where = ", ".join(map(str, damaged[:_NAMED_LINES])) + ", ..." * (len(damaged) > _NAMED_LINES)
-        warnings.warn(f"{path}: line {where} is torn or damaged, and was left out", stacklevel=3)
+        numbers = ", ".join(map(str, damaged[:_NAMED_LINES]))
+        if len(damaged) > _NAMED_LINES:
+            numbers += ", ..."
+        warnings.warn(f"{file.name}: line {numbers} is torn or damaged, and was left out", stacklevel=3)
     return records
 
 
@@ -151,28 +163,22 @@ def _record(fields: dict[str, Any]) -> Record:
     ]
     if fields["version"] == 1:
         rows = list(map(with_reason_code, rows))
-    files = [{path: str(made) for path, made in read.items()} for read in fields.get("files", ())]
-    keys, places = list(map(str, fields["keys"])), list(map(int, fields["places"]))
-    is_whole = rows and all(
+    files = [{path: str(digest) for path, digest in digests.items()} for digests in fields.get("files", ())]
+    keys = list(map(str, fields["keys"]))
+    places = list(map(int, fields["places"]))
+    is_complete = rows and all(
         Status(row["status"]) and row.keys() >= {"case", "variant", "device", "samples_us"} for row in rows
     )
     if not (
-        is_whole
+        is_complete
         and fields["version"] in range(1, VERSION + 1)
         and len(files) in (0, len(rows))
         and is_real(fields["spent_s"])
         and len(keys) == len(places) == len(rows)
     ):
         raise ValueError
-    return Record(
-        str(fields["call"]),
-        fields["spent_s"],
-        keys,
-        places,
-        rows,
-        files,
-        fields.get("ends_call") is not False,
-    )
+    ends_call = fields.get("ends_call") is not False
+    return Record(str(fields["call"]), fields["spent_s"], keys, places, rows, files, ends_call)
 
 
 def _is_cut_short(line: bytes) -> bool:
@@ -180,8 +186,8 @@ def _is_cut_short(line: bytes) -> bool:
     return _OPENING.startswith(line.rstrip(b"\0")[: len(_OPENING)]) and not json_object(line)
 
 
-def _mend(file: FileIO) -> int:
-    """End the file at a whole line: cut off what a dead writer left of one. Returns the file's size."""
+def _repair_last_line(file: FileIO) -> int:
+    """Remove a half-written last line, or add its missing line break. Return the file's size in bytes."""
     start = size = file.seek(0, os.SEEK_END)
     tail = b""
     while start and b"\n" not in tail:
@@ -193,22 +199,24 @@ def _mend(file: FileIO) -> int:
 
 
 def _latest(records: Sequence[Record]) -> list[Record]:
-    """Without the runs whose rows were all repeated in one later run."""
-    later: dict[object, list[set[object]]] = defaultdict(list)
-    kept = []
+    """Return the records without those whose rows were all repeated in one later run."""
+    later_runs: dict[object, list[set[object]]] = defaultdict(list)
+    latest = []
     for record in reversed(records):
-        # One call may give a case to any of its devices, whereas calls on two devices are both wanted.
-        views = [_points(record, scope) for scope in (record.call, record.rows[0]["device"])]
-        is_repeated = any(points <= other for points in views for other in later[next(iter(points))])
+        # A run replaces an earlier one of the same call on any device, or of any call on the same device.
+        id_sets = [_row_ids(record, scope) for scope in (record.call, record.rows[0]["device"])]
+        is_repeated = any(ids <= later for ids in id_sets for later in later_runs[next(iter(ids))])
         # A tuning times the same tilings again on purpose, so none of its runs replaces another.
         if not is_repeated or "stage" in record.rows[0]:
-            kept.append(record)
-            for points in views:
-                for point in points:
-                    later[point].append(points)
-    return kept[::-1]
+            latest.append(record)
+            for ids in id_sets:
+                for row_id in ids:
+                    later_runs[row_id].append(ids)
+    return latest[::-1]
 
 
-def _points(record: Record, scope: str) -> set[object]:
+def _row_ids(record: Record, scope: str) -> set[object]:
     files = record.files or [{}] * len(record.keys)
-    return {(str(scope), key, *sorted(read.items())) for key, read in zip(record.keys, files, strict=True)}
+    return {
+        (str(scope), key, *sorted(digests.items())) for key, digests in zip(record.keys, files, strict=True)
+    }

@@ -21,17 +21,17 @@ class StoredRuns:
 
     @property
     def was_interrupted(self) -> bool:
-        """Whether the last such call ended before its last run."""
+        """Return whether the last such call ended before its last run."""
         return bool(self._interrupted)
 
     def latest(self, keys: Sequence[str], devices: Collection[str], only_interrupted: bool) -> Record | None:
-        """The last run that has all these rows, cut down to them. Rows of two runs would not be paired."""
+        """Return these rows from the last run that has them all. Rows of two runs cannot be paired."""
         for record in reversed(self._by_key.get(keys[0], ())):
-            places = {key: place for place, key in enumerate(record.keys)}
-            if places.keys() >= set(keys) and record.rows[0]["device"] in devices:
+            positions = {key: position for position, key in enumerate(record.keys)}
+            if positions.keys() >= set(keys) and record.rows[0]["device"] in devices:
                 if only_interrupted and id(record) not in self._interrupted:
                     return None
-                rows = [record.rows[places[key]] for key in keys]
-                files = [record.files[places[key]] if record.files else {} for key in keys]
+                rows = [record.rows[positions[key]] for key in keys]
+                files = [record.files[positions[key]] if record.files else {} for key in keys]
                 return replace(record, keys=keys, rows=rows, files=files)
         return None

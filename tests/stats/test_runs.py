@@ -15,9 +15,9 @@ from tests.brief import CASES, sweep
 def run(times_us, seed=0, count=20, **columns):
     rng = np.random.default_rng(seed)
     rows = [
-        {"case": f"c{number}", "variant": "v", "status": own if isinstance(own, str) else "ok"}
-        | {"samples_us": [] if isinstance(own, str) else list(own * rng.lognormal(0, 0.01, count))}
-        for number, own in enumerate(times_us)
+        {"case": f"c{number}", "variant": "v", "status": time_us if isinstance(time_us, str) else "ok"}
+        | {"samples_us": [] if isinstance(time_us, str) else list(time_us * rng.lognormal(0, 0.01, count))}
+        for number, time_us in enumerate(times_us)
     ]
     return pd.DataFrame(rows).assign(**columns)
 

@@ -193,10 +193,10 @@ def test_writers_at_once_lose_no_line(store):
     ("text", "words"),
     [
         (json.dumps({"format": "perfkit-results", "version": VERSION + 1}), "upgrade perfkit"),
-        ("case,time_us\na,1", "expected a perfkit store"),
-        ('{"cells": []}', "expected a perfkit store"),
-        ('{\n "cells": []\n}', "expected a perfkit store"),
-        ("\x80\x04cos\nsystem\n.", "expected a perfkit store"),
+        ("case,time_us\na,1", "run.jsonl is not a perfkit store"),
+        ('{"cells": []}', "run.jsonl is not a perfkit store"),
+        ('{\n "cells": []\n}', "run.jsonl is not a perfkit store"),
+        ("\x80\x04cos\nsystem\n.", "run.jsonl is not a perfkit store"),
     ],
 )
 def test_a_newer_or_foreign_file_is_refused_and_left_alone(sweep, store, text, words):
@@ -213,10 +213,11 @@ def test_a_bad_path_is_refused(sweep, tmp_path):
         lambda: sweep(store=tmp_path),
         lambda: sweep(store=3),
         lambda: sweep(store=os.devnull),
-        lambda: pk.load(tmp_path / "none"),
     ):
         with pytest.raises(pk.ContractError, match=r"expected (a|the path of a) file"):
             call()
+    with pytest.raises(pk.ContractError, match=r"cannot open the store .*none: No such file"):
+        pk.load(tmp_path / "none")
 
 
 def test_no_user_or_host_name_is_stored_and_the_table_keeps_them(sweep, store):
