@@ -1,7 +1,7 @@
 """Compile one launch with triton-ascend 3.2.0 and `bishengir-compile`, up to the stage that needs CANN.
 
-A script for the toolchain's own process: it reads `launch.json` in the working folder, and leaves its IR
-there. It does not import torch. The compiler's log and exit status are its own.
+This script runs in a separate process, without torch. It reads `launch.json` in the working folder and writes
+the IR there. It ends by becoming the compiler, so the log and the exit status are the compiler's.
 """
 
 import importlib
@@ -19,21 +19,28 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import make_backend
 
-# The last stage is not in the wheels. This takes its place, and proves that the earlier ones finished.
+# The last stage is not in the wheels. This script replaces it, and shows that the earlier ones finished.
 HIVMC = '#!/bin/sh\n[ "$1" = --version ] && echo "hivmc 0.2.0" && exit\ncp "$1" planned.mlir\n'
-# What later triton-ascend releases give a SIMT kernel.
+# The local memory that later triton-ascend releases give a SIMT kernel.
 SIMT_LOCAL_BYTES = 122880
 
 
 def lower(kernel: Any, launch: dict[str, Any]) -> tuple[str, Any]:
-    """Triton's own launch path picks the signature and the specialisations, and hands them over here."""
-    target, compiled = GPUTarget("npu", launch["soc"], 0), {}
+    """Return the kernel's IR and the parsed options."""
+    target = GPUTarget("npu", launch["soc"], 0)
     backend = make_backend(target)
     driver = SimpleNamespace(
         get_current_device=int, get_current_stream=int, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    triton.JITFunction.cache_hook = lambda compile, **_: compiled.update(compile) or True
+    compiled: dict[str, Any] = {}
+
+    def record(compile: dict[str, Any], **_: Any) -> bool:
+        """Keep the signature and specialisations that Triton chose. True stops the launch."""
+        compiled.update(compile)
+        return True
+
+    triton.JITFunction.cache_hook = record
     arguments = {name: _argument(value) for name, value in launch["arguments"].items()}
     # Later releases work these out from the device.
     is_950 = launch["is_950"]
@@ -44,12 +51,14 @@ def lower(kernel: Any, launch: dict[str, Any]) -> tuple[str, Any]:
     }
     kernel[(1,)](**arguments, **options)
 
-    parsed, context, stages = backend.parse_options(options), ir.context(), dict[str, Any]()
+    parsed = backend.parse_options(options)
+    context = ir.context()
     ir.load_dialects(context)
     source = triton.compiler.ASTSource(
         kernel, compiled["signature"], compiled["constants"], *compiled["configs"]
     )
     module = source.make_ir(parsed, backend.get_codegen_implementation(), {}, context)
+    stages: dict[str, Any] = {}
     backend.add_stages(stages, parsed)
     del stages["npubin"]
     metadata = {"hash": "0", "target": target, **vars(parsed)}
@@ -69,7 +78,7 @@ def flags(options: Any) -> list[str]:
         *("--enable-hfusion-compile=true", "--enable-triton-kernel-compile=true"),
         f"--enable-auto-multi-buffer={options.multibuffer}",
         f"--enable-auto-bind-sub-block={options.enable_auto_bind_sub_block}",
-        # Or the compiler would drop multi-buffering to make a tile fit, and pass a tiling nobody asked for.
+        # Without this, the compiler drops multi-buffering to make a tile fit, and so passes another tiling.
         "--enable-tuning-mode",
         *(("--disable-ffts", "--enable-print-memory-allocated-size") if options.compile_on_910_95 else ()),
     ]
@@ -83,7 +92,7 @@ def _argument(value: Any) -> Any:
 
 def main() -> None:
     launch = json.loads(Path("launch.json").read_text())
-    # Not through sys.path: perfkit's folder may be site-packages, which also holds torch and another Triton.
+    # sys.path is not used, because perfkit may be in site-packages, beside torch and another Triton.
     sys.modules["perfkit"] = ModuleType("perfkit")
     sys.modules["perfkit"].__path__ = [str(Path(__file__).parents[2])]
     module, _, name = launch["kernel"].rpartition(".")
@@ -96,9 +105,9 @@ def main() -> None:
             error = error.__cause__
         sys.exit(f"error: {getattr(error, 'error_message', error)}")
     Path("lowered.mlir").write_text(text)
-    for stand_in in map(Path, ("hivmc", "hivmc-a5")):
-        stand_in.write_text(HIVMC)
-        stand_in.chmod(0o700)
+    for script in map(Path, ("hivmc", "hivmc-a5")):
+        script.write_text(HIVMC)
+        script.chmod(0o700)
     programs = Path(ascendnpuir.__file__).parent / "bin"
     os.environ["PATH"] = os.pathsep.join([str(Path.cwd()), str(programs), os.defpath])
     command = [

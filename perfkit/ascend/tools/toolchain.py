@@ -18,6 +18,7 @@ WHEELS = ("triton-ascend==3.2.0", "ascendnpu-ir==1.2.0", "pybind11==3.1.0", "set
 
 
 def folder() -> Path:
+    """Return the toolchain's folder. Each Python version has its own, since the wheels differ."""
     release = "_".join(wheel.replace("==", "-") for wheel in WHEELS[:2])
     return (cache_folder() / "perfkit" / f"{release}_{sys.implementation.cache_tag}").absolute()
 
@@ -27,7 +28,7 @@ def is_installed() -> bool:
 
 
 def install() -> Path:
-    """Fetch the wheels, unless they are there. An interrupted install leaves nothing that looks finished."""
+    """Download the wheels if they are missing. An interrupted install does not count as installed."""
     if is_installed():
         return folder()
     try:
@@ -40,7 +41,7 @@ def install() -> Path:
         run = subprocess.run([*pip, "--target", staging, *WHEELS], capture_output=True, text=True)
         if run.returncode:
             raise ToolchainError(
-                "pip could not fetch the compiler, whose wheels need Linux and Python 3.11. It said:\n"
+                "pip could not fetch the compiler, which needs Linux and Python 3.10 or 3.11. It said:\n"
                 + "\n".join(run.stderr.splitlines()[-4:])
             )
         if not is_installed():
