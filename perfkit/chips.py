@@ -30,7 +30,7 @@ _NAMES = {
 
 
 def family_of(soc: str, op: str = "family_of") -> Family:
-    """The family of a SoC name such as `Ascend910B4`, or of a product name such as `A3`."""
+    """Return the family of a SoC name such as `Ascend910B4`, or of a product name such as `A3`."""
     for family, pattern in _NAMES.items():
         if isinstance(soc, str) and re.fullmatch(pattern, soc, re.IGNORECASE):
             return family
@@ -40,7 +40,20 @@ def family_of(soc: str, op: str = "family_of") -> Family:
 
 @dataclass(frozen=True)
 class Chip:
-    """One chip's figures. Buffer sizes are for one core, and `sources` says where each figure is from."""
+    """One chip's figures. `pk.chip` returns one.
+
+    Args:
+        name: The full SoC name.
+        family: The family, whose operator rules apply.
+        product: The product line, such as 910B.
+        cube_cores, vector_cores: The number of each kind of core.
+        clock_mhz: The clock of the cores.
+        ub_bytes, l1_bytes, l0a_bytes, l0b_bytes, l0c_bytes: The buffers of one core.
+        l2_bytes: The cache that the cores share.
+        hbm_bytes: The device's memory, or None if it is not known.
+        hbm_gb_per_s: The bandwidth of that memory.
+        sources: Where each figure is from.
+    """
 
     name: str
     family: Family
@@ -67,13 +80,14 @@ class Chip:
             value = getattr(self, figure)
             if value is None and figure == "hbm_bytes":
                 continue
-            whole = figure.endswith(("_cores", "_bytes"))
-            most = MAX_CORES if figure.endswith("_cores") else math.inf
-            if not ((is_integer if whole else is_real)(value) and 0 < value <= most and value < math.inf):
-                kind = "an integer" if whole else "a finite number"
-                limit = f" and at most {most}" if most < math.inf else ""
+            is_count = figure.endswith(("_cores", "_bytes"))
+            maximum = MAX_CORES if figure.endswith("_cores") else math.inf
+            is_number = is_integer(value) if is_count else is_real(value)
+            if not (is_number and 0 < value <= maximum and value < math.inf):
+                kind = "an integer" if is_count else "a finite number"
+                limit = f" and at most {maximum}" if maximum < math.inf else ""
                 raise ContractError("chip", figure, value, f"expected {kind} above 0{limit}, got {value!r}")
-            object.__setattr__(self, figure, int(value) if whole else float(value))
+            object.__setattr__(self, figure, int(value) if is_count else float(value))
 
     @property
     def cube_tflops(self) -> float:
@@ -92,13 +106,16 @@ FIGURES = tuple(figure.name for figure in dataclasses.fields(Chip))[3:-1]
 
 
 def chip(soc: str | Chip, op: str = "chip", **figures: Any) -> Chip:
-    """A chip by its full SoC name, such as `Ascend910B4`. Keywords override figures, and `name=` renames it.
+    """Return a chip. Every `soc=` of `plan`, `predict` and `calibrate` takes the result.
 
-    Every `soc=` of `plan`, `predict` and `calibrate` takes the result.
+    Args:
+        soc: A full SoC name such as `Ascend910B4`, or a chip.
+        op: The caller's name, for errors.
+        figures: Figures of `pk.Chip` to override, such as `cube_cores=20`. `name=` renames the chip.
     """
-    found = soc if isinstance(soc, Chip) else _find(soc, op)
+    base = soc if isinstance(soc, Chip) else _find(soc, op)
     if not figures:
-        return found
+        return base
     for name, value in figures.items():
         if name not in ("name", *FIGURES):
             raise ContractError(
@@ -106,11 +123,12 @@ def chip(soc: str | Chip, op: str = "chip", **figures: Any) -> Chip:
             )
     if is_integer(figures.get("cube_cores")):
         figures.setdefault("vector_cores", 2 * figures["cube_cores"])
-    sources = {**found.sources, **{name: USER for name in figures if name in FIGURES}}
-    return dataclasses.replace(found, **figures, sources=sources)
+    sources = {**base.sources, **{name: USER for name in figures if name in FIGURES}}
+    return dataclasses.replace(base, **figures, sources=sources)
 
 
 def known_chips() -> list[Chip]:
+    """Return the chips that `pk.chip` knows by name."""
     return list(_table().values())
 
 
@@ -119,9 +137,9 @@ def _find(soc: str, op: str) -> Chip:
     if key and key in _table():
         return _table()[key]
     product = {"a2": "910b", "a3": "910c", "a5": "950"}.get(key or "", key)
-    alike = [each.name for each in known_chips() if product and each.product.lower().startswith(product)]
-    if alike:
-        reason = f"its chips differ in cores and memory, so name one: {format_choices(alike)}"
+    names = [known.name for known in known_chips() if product and known.product.lower().startswith(product)]
+    if names:
+        reason = f"its chips differ in cores and memory, so name one: {format_choices(names)}"
     else:
         reason = (
             "expected a full SoC name such as 'Ascend910B4', 'Ascend910_9391' or 'Ascend950PR_9589'. "
@@ -153,5 +171,9 @@ def _in_bytes(figures: dict[str, int]) -> dict[str, Any]:
     for name, value in figures.items():
         stem, _, unit = name.rpartition("_")
         shift = {"kib": 10, "mib": 20, "gib": 30}.get(unit)
-        converted |= {f"{stem}_bytes": value << shift or None} if shift else {name: value}
+        if shift:
+            # 0 in the table means that the size is not known.
+            converted[f"{stem}_bytes"] = (value << shift) or None
+        else:
+            converted[name] = value
     return converted

@@ -1,4 +1,4 @@
-"""How perfkit's objects show themselves, as text and in a notebook. Whatever is passed in stays text."""
+"""Showing perfkit's objects as text and in a notebook. Text is escaped, so it never becomes HTML."""
 
 import html
 import textwrap
@@ -13,7 +13,7 @@ _LONGEST_TEXT = 300
 
 
 def text(value: Any) -> str:
-    """A value for a label: whole numbers in full, others to three digits."""
+    """Format a value for a label: whole numbers in full, and other numbers to three digits."""
     if not is_real(value):
         return str(value)
     if is_integer(value):
@@ -29,7 +29,7 @@ def as_text(heading: str, table: pd.Series, notes: Sequence[str]) -> str:
 
 
 def as_html(heading: str, table: pd.Series | pd.DataFrame, notes: Sequence[str], picture: str = "") -> str:
-    """A heading over a table, with notes beside or above it. Only `picture` is taken as HTML."""
+    """Return a heading over a table, with notes beside or above it. Only `picture` is taken as HTML."""
     remarks = "".join(f"<p>{html.escape(note)}</p>" for note in notes)
     return without_maths(
         f"<p><b>{html.escape(short(heading))}</b></p>"
@@ -39,12 +39,12 @@ def as_html(heading: str, table: pd.Series | pd.DataFrame, notes: Sequence[str],
 
 
 def without_maths(markup: str, style: str = "") -> str:
-    """Keep MathJax from reading a label's dollar signs."""
+    """Wrap HTML so that MathJax ignores the dollar signs in it."""
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{markup}</div>'
 
 
 def short(words: str) -> str:
-    """A ragged batch spells out every length, so long text loses its middle."""
+    """Remove the middle of long text, such as a case that lists the length of every request."""
     if len(words) <= _LONGEST_TEXT:
         return words
     return f"{textwrap.shorten(words, _LONGEST_TEXT // 2)} {words[-_LONGEST_TEXT // 2 :]}"

@@ -5,31 +5,38 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, Refused
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".tbz2", ".xz", ".txz", ".zst", ".7z", ".rar")
 
 
 def expanded(path: str | os.PathLike[str]) -> Path:
-    """`Path.expanduser` raises for an unknown user. This leaves such a name as it is, as a shell does."""
+    """Return the path with `~` expanded. An unknown `~user` stays, where `Path.expanduser` would raise."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def cache_folder() -> Path:
-    """The user's cache folder. It may not exist, and may be read-only."""
+    """Return the user's cache folder. It may not exist, and may be read-only."""
     return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
 
 
 def checked_path(path: object, op: str, argument: str) -> Path:
-    """Of a file, which need not exist yet."""
+    """Return the absolute path of a file, which need not exist yet. Raises for a folder or an archive."""
     if not isinstance(path, str | os.PathLike):
         raise ContractError(op, argument, path, "expected the path of a file")
-    whole = expanded(path).absolute()
-    if whole.exists() and not whole.is_file():
+    absolute = expanded(path).absolute()
+    if absolute.exists() and not absolute.is_file():
         raise ContractError(op, argument, str(path), "expected a file, and this is a folder or a device")
-    return whole
+    if absolute.suffix.lower() in ARCHIVE_SUFFIXES and absolute.exists():
+        with absolute.open("rb") as file:
+            # perfkit writes its JSON files under any name that it is given.
+            if file.read(1) != b"{":
+                raise Refused(op, f"{path} is an archive. Unpack it first, and pass what is inside")
+    return absolute
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """A file that is already there survives a failure, and keeps its permissions and the links to it."""
+    """Write a file. An existing one stays whole on failure, and keeps its permissions and links to it."""
     path = path.resolve()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)

@@ -1,4 +1,4 @@
-"""What is installed, found without importing it. A version is empty where there is none."""
+"""The versions of installed software, read without importing it. A missing one gives empty text."""
 
 import os
 import re
@@ -14,18 +14,20 @@ def version_of(distribution: str) -> str:
 
 
 def triton_version() -> str:
-    """With the distribution's name, since several install as the package `triton`."""
+    """Return the version with the distribution's name, since several install as the package `triton`."""
     names = "triton-ascend", "triton", "pytorch-triton"
     return " and ".join(f"{name} {version}" for name in names if (version := version_of(name)))
 
 
 def cann_version() -> str:
-    """That of the toolkit whose set_env.sh was sourced."""
+    """Return the version of the toolkit whose set_env.sh was sourced."""
     home = os.environ.get("ASCEND_HOME_PATH")
-    for pattern in ("ascend_*_install.info", "*/ascend_*_install.info") if home else ():
-        for record in sorted(Path(str(home)).glob(pattern), key=lambda path: "toolkit" not in path.name):
-            if found := re.search(r"^version=(.+)", record.read_text(errors="replace"), re.MULTILINE):
-                return found[1].strip()
+    if not home:
+        return ""
+    for pattern in ("ascend_*_install.info", "*/ascend_*_install.info"):
+        for record in sorted(Path(home).glob(pattern), key=lambda path: "toolkit" not in path.name):
+            if match := re.search(r"^version=(.+)", record.read_text(errors="replace"), re.MULTILINE):
+                return match[1].strip()
     return ""
 
 

@@ -21,6 +21,12 @@ def test_public_paths_expand_the_home_folder(tmp_path, monkeypatch):
     copy_suite(Path("~/suite"))
     shutil.copy(tmp_path / "suite/data/published/timings.csv", tmp_path)
     assert len(read_published("~/timings.csv"))
+    assert len(pk.read_profile("~/example").kernels)
+    with pk.profile("cpu", keep="~/kept"):
+        pass
+    assert list(tmp_path.glob("kept/*/trace.json"))
+    pk.Calibration.published().save("~/calibration.json")
+    assert pk.Calibration.load("~/calibration.json") == pk.Calibration.load(tmp_path / "calibration.json")
     assert not list(Path().iterdir())
 
 

@@ -1,6 +1,5 @@
 """Timings that others have published, and how well the model predicts those that it was not fitted to."""
 
-import csv
 import math
 import os
 from collections.abc import Sequence
@@ -13,72 +12,83 @@ from perfkit.ascend.model.costs import roofline_us
 from perfkit.ascend.model.fitting import Timing
 from perfkit.ascend.model.plan import plan
 from perfkit.ascend.model.predict import prediction_of, timed_row, untimed_row
+from perfkit.core.case_data import case_data_of
 from perfkit.core.results import ReasonCode, Status, require_columns, results_table
+from perfkit.core.table_files import ENCODINGS_NOTE, find_tables, only_table
 from perfkit.core.text import case_from_text
-from perfkit.errors import ContractError, require_among
-from perfkit.files import expanded
-from perfkit.headers import NOT_UTF8, find_header
+from perfkit.errors import Refused, require_among
 
 OP = "read_published"
 COLUMNS = ("case", "soc", "timer", "time_us", "code", "source", "left_out")
-# A source that names no timer is taken to have used events, the usual way to time from Python.
+# A source that names no timer is assumed to have used events, the usual way to time from Python.
 _TIMERS = {"kernel": "kernel", "event": "event", "unstated": "event"}
 
 
 def read_published(path: str | os.PathLike[str]) -> pd.DataFrame:
-    """A results table with `origin="published"`. A row that is left out of the fit is `skipped`."""
-    try:
-        lines = expanded(path).read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError as error:
-        raise ContractError(OP, "path", str(path), NOT_UTF8) from error
-    if not (header := find_header(lines, lambda names: all(names.count(name) == 1 for name in COLUMNS))):
-        raise ContractError(
-            OP, "path", str(path), f"expected a header with each of {', '.join(COLUMNS)} once"
-        )
+    """Return a results table with `origin="published"`. A row that is left out of the fit is `skipped`.
+
+    Args:
+        path: A CSV file in UTF-8, GBK or UTF-16, or an .xlsx file, with the columns in `COLUMNS`.
+    """
+    if not (tables := find_tables(path, OP, lambda names: all(names.count(name) == 1 for name in COLUMNS))):
+        reason = f"there is no header that has each of {', '.join(COLUMNS)} once"
+        raise Refused(OP, f"{path}: {reason}. {ENCODINGS_NOTE}")
+    table = only_table(tables)
     rows = []
-    for number, line in enumerate(lines[header.line :], header.line + 1):
+    for line, cells in table.rows():
         try:
-            cells = next(csv.reader([line], delimiter=header.separator, skipinitialspace=True, strict=True))
-            if any(cells := [cell.strip() for cell in cells]):
-                rows.append(_row(header.names, cells))
-        except (ValueError, csv.Error) as error:
-            raise ContractError(OP, "path", str(path), f"line {number}: {error}") from error
+            rows.append(_row(table.header.names, cells))
+        except ValueError as error:
+            raise Refused(OP, f"{path}: line {line}: {str(error).removeprefix(f'{OP}: ')}") from error
     if not rows:
-        raise ContractError(OP, "path", str(path), "expected at least one row under the header")
+        raise Refused(OP, f"{path}: there must be at least one row under the header")
     return results_table(rows)
 
 
 def fit_published(published: pd.DataFrame) -> Calibration:
+    """Return the model's constants, fitted to the rows that are not skipped.
+
+    Args:
+        published: A table from `read_published`.
+    """
     timings = _timings(_usable(published))
     return fitted(timings, f"{len(timings)} published timings")
 
 
 def left_out(published: pd.DataFrame, by: str = "case") -> pd.DataFrame:
-    """Each usable row beside what is predicted for it by a fit without its `case`, or without its `source`.
+    """Return each usable row with its predicted time and interval, from a fit that did not use the row.
 
-    The interval comes from that fit too. Reruns of one case leave together, or each would vouch for the rest.
+    Args:
+        published: A table from `read_published`.
+        by: What each fit leaves out. `"case"` is all timings of one case on one chip, since a repeated
+            timing would make the prediction look too good. `"source"` is all timings of one source.
     """
     require_among("left_out", "by", by, ("case", "source"))
     rows = _usable(published)
-    timings, folds = (
-        _timings(rows),
-        list(zip(rows[by], rows["chip"] if by == "case" else rows[by], strict=True)),
-    )
-    judged: dict[int, dict[str, Any]] = {}
-    for fold in dict.fromkeys(folds):
-        out = {place: timings[place] for place, own in enumerate(folds) if own == fold}
-        families = {timing.plan.chip.family for timing in out.values()}
-        kept = [own for own in timings if own.plan.chip.family in families and own not in out.values()]
-        calibration = fitted(kept, "the other timings")
-        judged |= {place: _judged(timing, calibration) for place, timing in out.items()}
-    return rows.join(pd.DataFrame.from_dict(judged, orient="index"))
+    timings = _timings(rows)
+    predictions = {}
+    for indices in rows.groupby(
+        ["case", "chip"] if by == "case" else "source", dropna=False
+    ).indices.values():
+        tested = [timings[index] for index in indices]
+        families = {timing.plan.chip.family for timing in tested}
+        others = [
+            timing for timing in timings if timing.plan.chip.family in families and timing not in tested
+        ]
+        calibration = fitted(others, "the other timings")
+        for index in indices:
+            predictions[index] = _prediction_columns(timings[index], calibration)
+    return rows.join(pd.DataFrame.from_dict(predictions, orient="index"))
 
 
 def accuracy(judged: pd.DataFrame) -> pd.DataFrame:
-    """The errors in `left_out`'s table for each operator and product, as shares of the published time.
+    """Return the model's errors for each operator and product, as shares of the published time.
 
-    `covered` is for the interval that `pk.predict` gives, and `covered_by_fit` for the same without the term
-    for another source's machine. `priors_median_error` is the model's with no constant fitted.
+    `covered` is the share of times inside the interval that `pk.predict` gives. `covered_by_fit` is the same
+    without the term for another source's machine. `priors_median_error` is the error with no constant fitted.
+
+    Args:
+        judged: A table from `left_out`.
     """
     require_columns("accuracy", judged, ("op", "product", "predicted_us", "roofline_us"))
     errors = judged.assign(
@@ -94,33 +104,36 @@ def accuracy(judged: pd.DataFrame) -> pd.DataFrame:
         modified=("modified", "sum"),
         sources=("source", "nunique"),
         median_error=("error", "median"),
-        p90_error=("error", lambda own: own.quantile(0.9)),
+        p90_error=("error", lambda values: values.quantile(0.9)),
         covered=("inside", "mean"),
         covered_by_fit=("inside_fit", "mean"),
         priors_median_error=("priors_error", "median"),
-        priors_p90_error=("priors_error", lambda own: own.quantile(0.9)),
+        priors_p90_error=("priors_error", lambda values: values.quantile(0.9)),
         roofline_median_error=("roofline_error", "median"),
-        roofline_p90_error=("roofline_error", lambda own: own.quantile(0.9)),
+        roofline_p90_error=("roofline_error", lambda values: values.quantile(0.9)),
     )
 
 
 def _row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
     if len(cells) <= max(map(names.index, COLUMNS)) or any(cells[len(names) :]):
         raise ValueError(f"expected {len(names)} cells, got {len(cells)}")
-    own = dict(zip(names, cells, strict=False))
-    timer, code, time_us = own["timer"].lower(), own["code"].lower(), float(own["time_us"])
+    record = dict(zip(names, cells, strict=False))
+    timer = record["timer"].lower()
+    code = record["code"].lower()
     require_among(OP, "timer", timer, _TIMERS)
     require_among(OP, "code", code, ("stock", "modified"))
+    time_us = float(record["time_us"])
     if not 0 < time_us < math.inf:
         raise ValueError(f"expected a time above 0, got {time_us}")
-    known = {"device": "npu", "origin": "published", "timer": _TIMERS[timer], "source": own["source"]}
-    known |= {"code": code, "cache": "", "run": own["source"]}
-    if own["left_out"]:
-        row = {"case": own["case"], "variant": "vendor", "status": Status.SKIPPED.value}
+    common = {"device": "npu", "origin": "published", "timer": _TIMERS[timer], "source": record["source"]}
+    common |= {"code": code, "cache": "", "run": record["source"]}
+    if record["left_out"]:
+        row = {"case": record["case"], "variant": "vendor", "status": Status.SKIPPED.value}
         row["reason_code"] = ReasonCode.NOT_TRIED.value
-        return row | known | {"reason": own["left_out"], "chip": own["soc"], "samples_us": []}
-    made = plan(case_from_text(own["case"], OP), soc=own["soc"])
-    return untimed_row(made.case, made.variant, made.chip) | timed_row(made, *[time_us] * 3) | known
+        return row | common | {"reason": record["left_out"], "chip": record["soc"], "samples_us": []}
+    case_plan = plan(case_from_text(record["case"], OP), soc=record["soc"])
+    row = untimed_row(case_plan.case, case_plan.variant, case_plan.chip)
+    return row | timed_row(case_plan, time_us, time_us, time_us) | common
 
 
 def _usable(published: pd.DataFrame) -> pd.DataFrame:
@@ -130,20 +143,20 @@ def _usable(published: pd.DataFrame) -> pd.DataFrame:
 
 def _timings(rows: pd.DataFrame) -> list[Timing]:
     return [
-        Timing(plan(case_from_text(row.case, OP), soc=row.chip), row.timer, row.time_us)
-        for row in rows.itertuples()
+        Timing(plan(case_data_of(row, OP).build(OP), soc=row["chip"]), row["timer"], row["time_us"])
+        for row in rows.to_dict("records")
     ]
 
 
-def _judged(timing: Timing, calibration: Calibration) -> dict[str, Any]:
-    found = prediction_of(timing.plan, timing.timer, calibration)
+def _prediction_columns(timing: Timing, calibration: Calibration) -> dict[str, Any]:
+    prediction = prediction_of(timing.plan, timing.timer, calibration)
     same_source = prediction_of(timing.plan, timing.timer, calibration, between_sources=0)
     return {
         "product": timing.plan.chip.product,
-        "predicted_us": found.time_us,
-        "predicted_lo_us": found.lo_us,
-        "predicted_hi_us": found.hi_us,
-        "calibrated": found.calibrated,
+        "predicted_us": prediction.time_us,
+        "predicted_lo_us": prediction.lo_us,
+        "predicted_hi_us": prediction.hi_us,
+        "calibrated": prediction.calibrated,
         "fit_lo_us": same_source.lo_us,
         "fit_hi_us": same_source.hi_us,
         "priors_us": prediction_of(

@@ -18,9 +18,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(setting_up.init, setting_up.notebooks),
-    *(measuring.read, measuring.sweep, measuring.tune, comparing.compare, measuring.report),
-    *(setting_up.doctor, setting_up.selftest),
+    setting_up.init,
+    setting_up.notebooks,
+    measuring.read,
+    measuring.sweep,
+    measuring.tune,
+    comparing.compare,
+    measuring.report,
+    setting_up.doctor,
+    setting_up.selftest,
 ):
     app.command()(command)
 toolchain = typer.Typer(help="Get Huawei's compiler, for pk.compile_check.", no_args_is_help=True)
@@ -29,8 +35,8 @@ app.add_typer(toolchain, name="toolchain")
 
 
 def main() -> None:
-    """Status 1 is a command's finding, such as a regression. Status 2 is an error."""
-    # Without CANN, torch_npu's autoload breaks `import torch`. perfkit imports it itself.
+    """Run the command. It exits with 1 for a finding, such as a regression, and with 2 for an error."""
+    # Without CANN, torch_npu's autoload breaks `import torch`. perfkit imports it when it is needed.
     os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(message)}\n"
     try:

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 
 import perfkit as pk
 from perfkit.cli.terminal import show
-from perfkit.errors import ContractError
+from perfkit.errors import Refused
 
 
 def compare(
@@ -23,10 +23,7 @@ def compare(
     comparison = pk.compare_runs(old, new, min_effect, drift)
     show(summary(comparison))
     if replayed := (comparison["verdict_code"] == VerdictCode.SAME_RUN).sum():
-        reason = (
-            f"expected new measurements, but {replayed} of its rows are the old run's own. "
-            "Measure again into an empty store"
-        )
-        raise ContractError("compare", "new", str(new), reason)
+        reason = f"{replayed} of its rows are the old run's own, and were not measured again"
+        raise Refused("compare", f"{new}: {reason}. Measure into an empty store")
     has_failed = comparison["regression"].any() or (comparison["new_status"] == ABSENT).any()
     raise Exit(1 if has_failed else 0)

@@ -1,26 +1,35 @@
 """Commands that read, measure and report."""
 
-import runpy
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import perfkit as pk
+from perfkit.cli.arguments import (
+    parse_cases,
+    parse_space,
+    parse_tags,
+    parse_variant,
+    run_script,
+    variant_advice,
+)
 from perfkit.cli.setting_up import Device
 from perfkit.cli.terminal import as_text, show
-from perfkit.errors import ContractError
-from perfkit.files import checked_path
+from perfkit.errors import Refused
 
-Cases = Annotated[str, Argument(help="A workload CSV, or one case such as 'Indexer(kv_len=8192)'.")]
+Cases = Annotated[
+    str, Argument(help="A workload file (CSV or .xlsx), or one case: 'Name(field=value, ...)'.")
+]
 Only = Annotated[str, Option(help="Keep the cases whose text, such as their name or class, contains this.")]
 Cache = Annotated[str, Option(help="cold or warm.")]
 Store = Annotated[Path | None, Option(help="A file for the results. The same command resumes from it.")]
 Baseline = Annotated[
-    str | None, Option(help="The label that speed-ups are over. Unset, vendor or reference.")
+    str | None, Option(help="The label of the variant to compare with. Unset, vendor or reference.")
 ]
-Kernels = Annotated[Path | None, Option(help="A script that calls pk.register.")]
+Kernels = Annotated[
+    Path | None, Option(help="A Python script with your operators and kernels. Its functions are variants.")
+]
 Tolerance = Annotated[float | None, Option(help="The largest scaled error that the result check allows.")]
 Tag = Annotated[list[str] | None, Option(help="A note for each row, such as commit=a1b2c3d. Repeat it.")]
 Reuse = Annotated[bool, Option("--reuse", help="Also take your own kernels' rows from a finished run.")]
@@ -30,7 +39,9 @@ def read(
     path: Annotated[Path, Argument(help="A profiler's file, or any folder above it.")],
     top: Annotated[int, Option(min=1, help="How many rows and findings to show.")] = 10,
     baseline: Annotated[Path | None, Option(help="Another profile, to show what changed since.")] = None,
-    cases: Annotated[Path | None, Option(help="A new workload CSV for the operators' launches.")] = None,
+    cases: Annotated[
+        Path | None, Option(help="A new workload file, for the launches of built-in operators.")
+    ] = None,
     kv_len: Annotated[int | None, Option(min=1, help="The real key length, which a profile lacks.")] = None,
     q_len: Annotated[int | None, Option(min=1, help="The real query length of each request.")] = None,
 ) -> None:
@@ -43,17 +54,24 @@ def read(
         columns = ["op", "input_shapes", "status", "baseline_total_us", "total_us", "change_us", "ratio"]
         show("\nAgainst the baseline:", as_text(changes, columns))
     if cases:
-        if not (found := profile.cases(kv_len, q_len)):
-            reason = "expected launches of polar, an indexer or sparse attention to make cases from"
-            raise ContractError("read", "path", str(path), reason)
-        pk.write_cases(found, cases)
-        show(f"\nWrote {len(found)} case(s). Next: perfkit sweep {cases} --store run.jsonl")
+        if not (launched := profile.cases(kv_len, q_len)):
+            raise Refused(
+                "read", f"{path} has no launch of a built-in operator, so there are no cases to write"
+            )
+        pk.write_cases(launched, cases)
+        show(f"\nWrote {len(launched)} case(s). Next: perfkit sweep {cases} --store run.jsonl")
 
 
 def sweep(
     cases: Cases,
     variant: Annotated[
-        list[str] | None, Option("--variant", "-v", help="Such as 'simd(tile=256)'. Repeat it; unset, all.")
+        list[str] | None,
+        Option(
+            "--variant",
+            "-v",
+            help="A registered name or a function of --kernels, with any fields: 'blocked(rows=16)'. "
+            "Repeat it. Unset, all registered variants.",
+        ),
     ] = None,
     device: Device = None,
     store: Store = None,
@@ -70,15 +88,21 @@ def sweep(
     """Check and time variants on a workload. Exits with 1 if one is wrong or fails, or none is timed."""
     from perfkit.stats.codes import why_withheld
 
-    chosen = [_variant(text, "sweep") for text in variant] if variant else None
-    listed, effort = _cases(cases, only, kernels, "sweep"), pk.Effort(budget_s=budget_s)
-    how: dict[str, Any] = {
-        "effort": effort,
-        "tolerance": tolerance,
-        "tags": _tags(tag, "sweep"),
-        "reuse": reuse,
-    }
-    results = pk.sweep(listed, chosen, device, cache, counters or None, store, **how)
+    script = run_script(kernels, "sweep")
+    case_list = parse_cases(cases, only, "sweep")
+    variants = [parse_variant(text, case_list, script, "sweep") for text in variant or ()]
+    results = pk.sweep(
+        case_list,
+        variants or None,
+        device,
+        cache,
+        counters or None,
+        store,
+        effort=pk.Effort(budget_s=budget_s),
+        tolerance=tolerance,
+        tags=parse_tags(tag, "sweep"),
+        reuse=reuse,
+    )
     compared = pk.compare(results, baseline)
     verdicts = compared["verdict"].mask(compared["variant"] == compared["baseline"], "baseline")
     compared = compared.assign(verdict=verdicts.where(compared["status"] == "ok"))
@@ -87,14 +111,21 @@ def sweep(
         show(f"{case}\n{as_text(rows, columns)}\n")
     show(pk.findings.status(results), *why_withheld(compared))
     if (results["reason_code"] == "too_slow").any():
-        show("For the calls that are too slow here, raise --budget-s, or shorten q_len in the workload.")
+        show("For the calls that are too slow here, raise --budget-s, or use smaller cases.")
+    if not variants and set(results["variant"]) == {"reference"}:
+        show(variant_advice(case_list, script))
     states = set(results["status"])
     raise Exit(0 if "ok" in states and not states & {"wrong", "failed"} else 1)
 
 
 def tune(
     cases: Cases,
-    variant: Annotated[str, Argument(help="Such as simd. Fields that it sets stay: 'simd(cores=1)'.")],
+    variant: Annotated[
+        str,
+        Argument(
+            help="A registered name or a function of --kernels. Fields that it sets stay: 'name(rows=8)'."
+        ),
+    ],
     device: Device = None,
     store: Store = None,
     only: Only = "",
@@ -106,14 +137,30 @@ def tune(
     tolerance: Tolerance = None,
     tag: Tag = None,
     reuse: Reuse = False,
+    space: Annotated[
+        list[str] | None, Option(help="A field's values to try, such as rows=16,64,256. Repeat it.")
+    ] = None,
 ) -> None:
     """Find the tiling that is best across the cases."""
     from perfkit.tuner.tuning import path_to_save
 
-    listed, path = _cases(cases, only, kernels, "tune"), save and path_to_save(save)
-    how: dict[str, Any] = {"budget_s": budget_s, "call_limit_s": call_limit_s, "cache": cache}
-    how |= {"tolerance": tolerance, "tags": _tags(tag, "tune"), "reuse": reuse}
-    show(tuning := pk.tune(listed, _variant(variant, "tune"), device, store, **how))
+    script = run_script(kernels, "tune")
+    case_list = parse_cases(cases, only, "tune")
+    path = path_to_save(save) if save else None
+    tuning = pk.tune(
+        case_list,
+        parse_variant(variant, case_list, script, "tune"),
+        device,
+        store,
+        space=parse_space(space),
+        budget_s=budget_s,
+        call_limit_s=call_limit_s,
+        cache=cache,
+        tolerance=tolerance,
+        tags=parse_tags(tag, "tune"),
+        reuse=reuse,
+    )
+    show(tuning)
     if path:
         tuning.save(path)
 
@@ -127,40 +174,3 @@ def report(
     """Write one report for a review."""
     pk.report(sources, output, title=title, baseline=baseline)
     show(f"Wrote {output}")
-
-
-def _cases(text: str, only: str, kernels: Path | None, op: str) -> list[Any]:
-    from perfkit.core.text import case_from_text
-
-    if kernels:
-        kernels = checked_path(kernels, op, "kernels")
-        # As `python script.py` does, so that it can import its neighbours.
-        sys.path.insert(0, str(kernels.resolve().parent))
-        try:
-            runpy.run_path(str(kernels))
-        except Exception as error:
-            reason = f"expected a script that runs, got {type(error).__name__}: {error}"
-            raise ContractError(op, "kernels", str(kernels), reason) from error
-    listed = [case_from_text(text, op)] if text.rstrip().endswith(")") else pk.read_cases(text)
-    if not (kept := [case for case in listed if only.lower() in repr(case).lower()]):
-        raise ContractError(op, "only", only, f"expected part of a case's text, such as {listed[0]!r}")
-    return kept
-
-
-def _tags(texts: list[str] | None, op: str) -> dict[str, str]:
-    tags = {}
-    for text in texts or ():
-        name, equals, value = text.partition("=")
-        if not (name and equals):
-            raise ContractError(op, "tag", text, "expected NAME=VALUE, such as commit=a1b2c3d")
-        tags[name] = value
-    return tags
-
-
-def _variant(text: str, op: str) -> Any:
-    from perfkit.core.text import parse_call
-
-    name, fields = parse_call(text, op, "variant", "simd(tile=256)")
-    if "name" in fields:
-        raise ContractError(op, "variant", text, "expected the name before the brackets")
-    return pk.Variant(name, **fields)

@@ -6,25 +6,26 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from perfkit.cli.terminal import show
-from perfkit.errors import ContractError, require_among
+from perfkit.errors import Refused, require_among
 
 Device = Annotated[
-    str | None, Option(help="npu, cuda or cpu, or one such as npu:1. Unset, the best there is.")
+    str | None,
+    Option(help="npu, cuda or cpu, with an optional index as in npu:1. Unset, the first that is there."),
 ]
 
 
-def init(folder: Annotated[Path, Argument(help="Created if need be.")] = Path()) -> None:
+def init(folder: Annotated[Path, Argument(help="It is created if it does not exist.")] = Path()) -> None:
     """Copy the notebooks and their data. Nothing is overwritten."""
     from perfkit.suite.copying import copy_suite
 
     copied, kept = copy_suite(folder)
-    show(f"Copied {len(copied)} files to {folder}, and left {len(kept)} that were there as they are.")
+    show(f"Copied {len(copied)} files to {folder}, and kept {len(kept)} that were already there.")
     show(f"Next: jupyter lab {folder / 'notebooks'}, or perfkit notebooks {folder}")
 
 
 def notebooks(
     folder: Annotated[Path, Argument(help="Where `perfkit init` put them.")] = Path(),
-    device: Annotated[str | None, Option(help="Unset, each notebook keeps its own.")] = None,
+    device: Annotated[str | None, Option(help="Unset, the device that each notebook names.")] = None,
     preset: Annotated[str, Option(help="quick or full.")] = "quick",
     output: Annotated[Path | None, Option("--output", "-o", help="Unset, reports/ in the folder.")] = None,
 ) -> None:
@@ -33,17 +34,19 @@ def notebooks(
     try:
         from perfkit.suite.executing import execute_suite
     except ModuleNotFoundError as error:
-        reason = "it is not installed: pip install jupyterlab ipywidgets papermill nbconvert"
-        raise ContractError("notebooks", "environment", error.name, reason) from error
+        command = "pip install jupyterlab ipywidgets papermill nbconvert"
+        raise Refused("notebooks", f"{error.name} is not installed. Run: {command}") from error
     parameters = {"preset": preset}
     if device is not None:
         from perfkit.devices import find_device
 
         parameters["device"] = find_device(device, "notebooks").name
-    output, failures = output or folder / "reports", 0
+    output = output or folder / "reports"
+    failures = 0
     for page in execute_suite(folder, output, parameters):
         show(f"{page.name}: {page.failure or 'done'}")
-        failures += bool(page.failure)
+        if page.failure:
+            failures += 1
     show(f"Open {output / 'index.html'}")
     raise Exit(1 if failures else 0)
 
@@ -64,13 +67,13 @@ def selftest(device: Device = None) -> None:
     for check in self_test(device):
         show(check)
         states.append(check.state)
-    advice = " Please put all of this in a bug report." * (FAILED in states)
+    advice = " Please put all of this in a bug report." if FAILED in states else ""
     show(f"\n{states.count(FAILED)} failed and {states.count(SKIPPED)} skipped, of {len(states)}.{advice}")
     raise Exit(1 if FAILED in states else 0)
 
 
 def install() -> None:
-    """Put the compiler (700 MB) in your cache folder. Your environment is left alone."""
+    """Put the compiler (700 MB) in your cache folder. Your Python environment is not changed."""
     from perfkit.ascend.tools import toolchain
 
     show(f"Huawei's compiler is in {toolchain.install()}")

@@ -6,7 +6,7 @@ WIDEST_CELL = 44
 
 
 def printable(value: object) -> str:
-    """A name from someone else's file must not steer the terminal."""
+    """Return text without control characters, since a name from a file could hold terminal commands."""
     return "".join(char if char.isprintable() or char == "\n" else "?" for char in str(value))
 
 
@@ -15,7 +15,7 @@ def show(*values: object) -> None:
 
 
 def as_text(table: Any, columns: list[str]) -> str:
-    """Those of the columns that hold anything."""
+    """Return these columns of a table as text, leaving out those that are empty."""
     shown = table.reindex(columns=columns).dropna(axis="columns", how="all")
     shown = shown.astype(object).where(shown.notna(), "")
     text = shown.to_string(index=False, float_format="{:,.2f}".format, max_colwidth=WIDEST_CELL)

@@ -19,13 +19,14 @@ _DEVICE_NODES = Path("/dev")
 
 
 def find_device(device: str | torch.device | None = None, op: str = "sweep") -> Device:
-    """Unnamed, the order of preference is NPU, CUDA, CPU. An NPU that will not load is never passed over."""
+    """Return the named device, or else the first of NPU, CUDA and CPU. An NPU that fails to load raises."""
     name = _best_kind() if device is None else str(device)
     match = re.fullmatch(r"(cpu|cuda|npu)(?::(\d+))?", name.lower())
     if not match:
         reason = f"expected 'cpu', 'cuda' or 'npu', with an optional index as in 'npu:0', got {name!r}"
         raise ContractError(op, "device", device, reason)
-    kind, index = match[1], int(match[2] or 0)
+    kind = match[1]
+    index = int(match[2] or 0)
     if kind == "npu":
         try:
             importlib.import_module("torch_npu")
@@ -44,7 +45,7 @@ def find_device(device: str | torch.device | None = None, op: str = "sweep") -> 
 
 
 def has_npu() -> bool:
-    """Whether the driver shows one, usable or not."""
+    """Return whether the driver shows an NPU, even one that cannot be used."""
     return any(_DEVICE_NODES.glob("davinci[0-9]*"))
 
 
@@ -56,4 +57,6 @@ def _best_kind() -> str:
 
 @cache
 def _device(kind: str, index: int) -> Device:
-    return Cpu() if kind == "cpu" else (Npu if kind == "npu" else Accelerator)(kind, index)
+    if kind == "cpu":
+        return Cpu()
+    return Npu(kind, index) if kind == "npu" else Accelerator(kind, index)

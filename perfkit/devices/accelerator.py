@@ -14,8 +14,10 @@ class Accelerator(Device):
     timers = ("event", "kernel")
 
     def __init__(self, kind: str, index: int) -> None:
-        self.kind, self.name = kind, f"{kind}:{index}"
-        self._index, self._backend = index, getattr(torch, kind)
+        self.kind = kind
+        self.name = f"{kind}:{index}"
+        self._index = index
+        self._backend = getattr(torch, kind)
 
     @property
     def chip(self) -> str:

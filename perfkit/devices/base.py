@@ -1,4 +1,4 @@
-"""What measuring needs from a device."""
+"""The interface that each kind of device has."""
 
 import os
 import threading
@@ -17,7 +17,7 @@ from perfkit.devices.folders import capture_folder
 from perfkit.errors import CaptureError
 from perfkit.profiles.traces import read_trace
 
-_ONE_CAPTURE = threading.Lock()
+_CAPTURE_LOCK = threading.Lock()
 
 
 class Device(ABC):
@@ -44,7 +44,7 @@ class Device(ABC):
         """The size of the last-level cache."""
 
     def software(self) -> dict[str, str]:
-        """What this process's times depend on besides the chip, as columns of a results table."""
+        """Return the software versions that times depend on, as columns of a results table."""
         return {"torch_version": str(torch.__version__)}
 
     @abstractmethod
@@ -55,46 +55,46 @@ class Device(ABC):
 
     @abstractmethod
     def time_us(self, call: Callable[[], Any]) -> float:
-        """The time of one call, which includes allocating its result but not freeing it."""
+        """Return the time of one call, which includes allocating its result but not freeing it."""
 
     def flush_cache(self) -> None:
-        # Reading leaves clean lines. Writing would leave the timed call to pay for their write-back.
+        # Read, do not write: dirty cache lines would be written back during the timed call.
         self._flush_buffer.sum()
 
     def passes(self, groups: Sequence[str]) -> Sequence[str | None]:
-        """The counter group of each capture that it takes to record these groups."""
+        """Return the counter group of each capture that is needed to record these groups."""
         return groups if groups and self.has_counters else [None]
 
     def capture(
         self, run: Callable[[], Any], group: str | None, keep: str | os.PathLike[str] | None = None
     ) -> pd.DataFrame:
-        """The kernels that `run` launches."""
+        """Return the kernels that `run` launches."""
         with capture_folder(keep) as folder:
             with self.profiling(folder, group):
                 run()
             return self.read_recording(folder)
 
     def current(self) -> AbstractContextManager[object]:
-        """Make this the device of allocations and launches that name none."""
+        """Return a context in which this is the default device for allocations and launches."""
         return nullcontext()
 
     @contextmanager
     def profiling(self, folder: Path, group: str | None) -> Iterator[None]:
         # Nesting crashes torch's profiler, and an NPU takes one collection at a time.
-        if torch.autograd._profiler_enabled() or not _ONE_CAPTURE.acquire(blocking=False):
+        if torch.autograd._profiler_enabled() or not _CAPTURE_LOCK.acquire(blocking=False):
             raise CaptureError("a capture is already running, and captures cannot be nested")
         try:
-            # Work that is still queued would land in the capture.
+            # Work that is still queued would appear in the capture.
             self.synchronise()
             with self.current(), self.recording(folder, group):
                 yield
         finally:
-            _ONE_CAPTURE.release()
+            _CAPTURE_LOCK.release()
 
     @contextmanager
     def recording(self, folder: Path, group: str | None) -> Iterator[None]:
         """Profile a block, and leave the profiler's output in `folder`."""
-        # Or torch prints a line at every start and stop.
+        # Without this, torch prints a line at every start and stop.
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")
         kinds = torch.profiler.ProfilerActivity
         activities = [kinds.CPU, kinds.CUDA] if self.kind == "cuda" else [kinds.CPU]

@@ -17,12 +17,13 @@ from perfkit.profiles.profile import Profile
 
 
 class Capture:
-    """Use it in a `with` block, or call `run`. Afterwards it answers as its `profile` does."""
+    """Use it in a `with` block, or call `run`. Afterwards it has the tables and methods of a `Profile`."""
 
     def __init__(
         self, device: str | torch.device | None, counters: Counters, keep: str | os.PathLike[str] | None
     ) -> None:
-        self._device, self._keep = find_device(device, "profile"), keep
+        self._device = find_device(device, "profile")
+        self._keep = keep
         self._groups = counter_groups(counters, "profile")
         self._profile: Profile | None = None
 
@@ -39,7 +40,11 @@ class Capture:
         return self._profile
 
     def run(self, function: Callable[[], Any]) -> Profile:
-        """Profile `function`, calling it once for each group of counters."""
+        """Profile a function, calling it once for each group of counters.
+
+        Args:
+            function: It takes no arguments, and must launch the same kernels in each call.
+        """
         groups = self._device.passes(self._groups)
         return self._finish(
             merge_passes([self._device.capture(function, group, self._keep) for group in groups])
@@ -86,8 +91,11 @@ def profile(
     counters: Counters = "pipe",
     keep: str | os.PathLike[str] | None = None,
 ) -> Capture:
-    """`with pk.profile(device) as capture:` records a block's kernels. Only an NPU has counters.
+    """Record the kernels of a block: `with pk.profile(device) as capture:`.
 
-    `keep` is a folder in which to keep the raw output, for MindStudio Insight or Perfetto.
+    Args:
+        device: Unset, the first of NPU, CUDA and CPU.
+        counters: A group of an NPU's counters, or None. `.run(function)` also takes several groups.
+        keep: A folder in which to keep the raw output, for MindStudio Insight or Perfetto.
     """
     return Capture(device, counters, keep)

@@ -40,12 +40,12 @@ class Cpu(Device):
         return super().software() | {"numba_version": version_of("numba")}
 
     def free_bytes(self) -> int:
-        free = int(psutil.virtual_memory().available)
-        # In a container the host's figure is not what this process may use.
+        free_bytes = int(psutil.virtual_memory().available)
+        # A container may allow less than the machine has.
         for limit_file in ("memory.max", "memory/memory.limit_in_bytes"):
             if (limit := _text(_CGROUP / limit_file)).isdigit():
-                free = min(free, int(limit) - psutil.Process().memory_info().rss)
-        return free
+                free_bytes = min(free_bytes, int(limit) - psutil.Process().memory_info().rss)
+        return free_bytes
 
     def synchronise(self) -> None:
         """Calls on the CPU have finished when they return."""

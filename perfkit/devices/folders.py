@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from perfkit.errors import ContractError
+from perfkit.errors import Refused
 from perfkit.files import cache_folder, expanded
 
 _PLAIN_PATH = r"[\w./~-]{1,150}"
@@ -17,15 +17,13 @@ _PLAIN_PATH = r"[\w./~-]{1,150}"
 
 @contextmanager
 def capture_folder(keep: str | os.PathLike[str] | None = None) -> Iterator[Path]:
-    """A new private folder. Afterwards, even on failure, its contents move to a new folder inside `keep`."""
+    """Yield a new private folder. Afterwards, even on failure, move it into `keep` or delete it."""
     destination = None if keep is None else expanded(keep)
     if destination:
         try:
             destination.mkdir(0o750, parents=True, exist_ok=True)
         except OSError as error:
-            raise ContractError(
-                "profile", "keep", str(keep), f"expected a folder to write in: {error}"
-            ) from error
+            raise Refused("profile", f"the folder keep={str(keep)!r} cannot be created: {error}") from error
     folder = Path(tempfile.mkdtemp(prefix="perfkit_", dir=_parent()))
     try:
         yield folder
@@ -37,7 +35,10 @@ def capture_folder(keep: str | os.PathLike[str] | None = None) -> Iterator[Path]
 
 
 def is_accepted(folder: Path) -> bool:
-    """msprof wants plain characters, no link, and no parent that others may write. That rules out /tmp."""
+    """Return whether msprof accepts a folder.
+
+    It needs plain characters, no link, and no parent that others may write to. So /tmp is not accepted.
+    """
     return (
         bool(re.fullmatch(_PLAIN_PATH, str(folder), re.ASCII))
         and os.access(folder, os.W_OK)
@@ -46,7 +47,7 @@ def is_accepted(folder: Path) -> bool:
 
 
 def _parent() -> Path:
-    places = cache_folder(), expanded("~"), Path.cwd(), os.environ.get("XDG_RUNTIME_DIR")
-    candidates = [Path(place).resolve() for place in places if place and os.access(f"{place}/.", os.W_OK)]
-    # Recent releases only need to write, so where no folder is ideal it is worth trying.
+    folders = cache_folder(), expanded("~"), Path.cwd(), os.environ.get("XDG_RUNTIME_DIR")
+    candidates = [Path(path).resolve() for path in folders if path and os.access(f"{path}/.", os.W_OK)]
+    # Recent releases of msprof need only write access, so the temporary folder may still work.
     return next(filter(is_accepted, candidates), Path(tempfile.gettempdir()).resolve())

@@ -1,7 +1,7 @@
-"""Which kernels belong to which call, when many calls share one capture.
+"""Finding which kernels belong to which call, when many calls share one capture.
 
 A marker kernel runs just before and just after each call. A marker is known by its input, an int32 vector
-of a reserved length, so no name or row position is trusted. Cache flushes fall outside the markers.
+of a reserved length, and not by its name or row. Cache flushes run outside the markers.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from perfkit.errors import CaptureError
 from perfkit.profiles.columns import counter_names
 from perfkit.profiles.summary import launches
 
-# Primes, so that no reshaping or broadcasting of another tensor arrives at them.
+# Primes, so that reshaping or broadcasting another tensor cannot give these lengths.
 OPENING, CLOSING = 7907, 7919
 
 
@@ -40,24 +40,23 @@ class Markers:
             self._mark(CLOSING)
 
     def _mark(self, size: int) -> None:
-        # Waiting on both sides orders the marker against kernels on every stream.
+        # Wait before and after, so that no kernel of any stream overlaps the marker.
         self._device.synchronise()
         self._tensors[size].neg_()
         self._device.synchronise()
 
 
 def split_by_call(kernels: pd.DataFrame, calls: int) -> list[pd.DataFrame]:
+    """Return the kernels of each call. Raises if a marker is missing."""
     kernels = launches(kernels).sort_values("start_ns", kind="stable", ignore_index=True)
     marker_of = {f"{size} int32": size for size in (OPENING, CLOSING)}
     marks = (kernels["input_shapes"] + " " + kernels["input_dtypes"]).map(marker_of).dropna()
-    # One marker may be several kernels, such as the operator and a copy. Those next to the call bound it.
+    # One marker may be several kernels, such as the operator and a copy. Keep the one next to the call.
     marks = marks[marks != marks.shift(-1).where(marks == OPENING, marks.shift())]
     if marks.tolist() != [OPENING, CLOSING] * calls:
-        found = ", ".join(
-            f"{(marks == size).sum()} {what}" for size, what in ((OPENING, "opening"), (CLOSING, "closing"))
-        )
+        counts = f"{(marks == OPENING).sum()} opening, {(marks == CLOSING).sum()} closing"
         raise CaptureError(
-            f"expected marker kernels around each of {calls} calls, found {found}: the capture is incomplete"
+            f"expected marker kernels around each of {calls} calls, found {counts}: the capture is incomplete"
         )
     return [
         kernels.iloc[start + 1 : stop]
@@ -66,7 +65,7 @@ def split_by_call(kernels: pd.DataFrame, calls: int) -> list[pd.DataFrame]:
 
 
 def kernel_columns(calls: Sequence[pd.DataFrame], main_name: str | None = None) -> dict[str, Any]:
-    """What a results row says of its calls' kernels: their names, and the main one's time and counters."""
+    """Return a results row's kernel columns: all names, and the main kernel's time and counters."""
     kernels = pd.concat(calls, keys=range(len(calls)), names=["call", "row"])
     if kernels.empty:
         return {"kernels": ()}

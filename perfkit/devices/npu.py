@@ -26,9 +26,9 @@ class Npu(Accelerator):
 
     @property
     def cache_bytes(self) -> int:
-        # torch_npu may report 0. For a chip that the table lacks too, the largest L2 flushes any.
-        listed = {known.name: known.l2_bytes for known in known_chips()}
-        return super().cache_bytes or listed.get(self.chip, max(listed.values()))
+        # torch_npu may report 0. If the chip is also not in the table, the largest known L2 is enough.
+        l2_bytes = {known.name: known.l2_bytes for known in known_chips()}
+        return super().cache_bytes or l2_bytes.get(self.chip, max(l2_bytes.values()))
 
     def software(self) -> dict[str, str]:
         return super().software() | {
@@ -62,7 +62,7 @@ class Npu(Accelerator):
         try:
             return read_profile(folder).kernels.assign(capture="live")
         except ContractError as error:
-            # The profiler swallows its own exceptions, so missing files are the only sign.
+            # The profiler hides its exceptions, so missing files are the only sign.
             raise CaptureError(
                 "torch_npu's profiler left no kernel table. Either no kernel ran, another capture held the "
                 f"device, or the export failed; keep= saves its logs. Reading said: {error.reason}"

@@ -43,7 +43,7 @@ def _nothing() -> None:
 
 
 def copy_call(moved_bytes: int, device: Device) -> Callable[[], torch.Tensor]:
-    """A preallocated copy that reads half of `moved_bytes` and writes the other half."""
+    """Return a copy between preallocated tensors, which reads half of `moved_bytes` and writes half."""
     source = torch.ones(moved_bytes // 8, dtype=torch.float32, device=device.name)
     target = torch.zeros_like(source)
     return lambda: target.copy_(source)
@@ -60,7 +60,7 @@ def prepare_cache(device: Device, call: Callable[[], Any], cache: str, reset: Re
     if cache == "cold":
         device.flush_cache()
     else:
-        # Warm means warm from this call, not from whichever variant happened to run before it.
+        # The cache must be filled by this call, and not by the variant that ran before it.
         call()
         reset()
 
@@ -86,11 +86,13 @@ def take_sample(
     `spent_s` counts all attempts, without `before` and `after`.
     """
     attempts: list[Sample] = []
-    spent_s, rests, is_threaded = 0.0, False, False
+    spent_s = 0.0
+    waits_for_idle = False
+    is_threaded = False
     while len(attempts) < MAX_ATTEMPTS and spent_s < MAX_REPEATING_S:
         if before:
             before()
-        attempt, result, have_others_run = _attempt(device, call, cache, rests, reset)
+        attempt, result, have_others_run = _attempt(device, call, cache, waits_for_idle, reset)
         if after:
             after(result)
         # Free it now, so that the next attempt can use the same memory.
@@ -101,14 +103,14 @@ def take_sample(
             break
         # Threads that still spin after earlier work, such as the flush, wait for cores without delaying the
         # call. So a repeat lets them stop first. That is of no use once the call is seen to have threads.
-        is_threaded = is_threaded or (rests and have_others_run)
-        rests = not is_threaded
+        is_threaded = is_threaded or (waits_for_idle and have_others_run)
+        waits_for_idle = not is_threaded
     # Choosing the shortest time would favour the variant that was repeated most.
     return min(attempts, key=lambda attempt: attempt.wait_us)._replace(spent_s=spent_s)
 
 
 def _attempt(
-    device: Device, call: Callable[[], Any], cache: str, rests: bool, reset: Reset
+    device: Device, call: Callable[[], Any], cache: str, waits_for_idle: bool, reset: Reset
 ) -> tuple[Sample, Any, bool]:
     """Prepare the cache and time one call. Returns the sample, the result, and whether other threads ran."""
     result = None
@@ -118,11 +120,11 @@ def _attempt(
         result = call()
 
     start_s = time.perf_counter()
-    # A warm call's own threads stay awake, as they do in an attempt with no rest.
-    if rests and cache == "warm":
+    # A warm call's threads stay awake, as they do in an attempt that does not wait.
+    if waits_for_idle and cache == "warm":
         let_threads_rest()
     prepare_cache(device, call, cache, reset)
-    if rests and cache == "cold":
+    if waits_for_idle and cache == "cold":
         let_threads_rest()
     first_reading = read_threads()
     call_start_s = time.perf_counter()

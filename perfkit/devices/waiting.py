@@ -81,7 +81,7 @@ def wait_between(start: Reading, end: Reading, elapsed_us: float) -> float:
     active = active_threads(start, end)
     # The waits are added, because at a barrier any one thread delays all the others.
     wait_us = sum(times.wait_us for times in active.values() if times.wait_us > WAKE_UP_US * times.turns)
-    # A thread that ends takes its statistics with it, so it may have waited for the whole call.
+    # The statistics of a thread that has ended are lost, so it may have waited for the whole call.
     ended_us = end.cpu_before_us - start.cpu_after_us - sum(times.run_us for times in active.values())
     has_ended_threads = ended_us > max(2 * WAKE_UP_US, elapsed_us / 10)
     if has_ended_threads:

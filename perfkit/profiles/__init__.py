@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from perfkit.errors import ContractError
+from perfkit.errors import Refused
 
 
-def unreadable(path: Path, reason: str) -> ContractError:
-    return ContractError("read_profile", "path", str(path), reason)
+def unreadable(path: Path, reason: str) -> Refused:
+    """Return the error for a file or folder that cannot be read."""
+    return Refused("read_profile", f"{path}: {reason}")

@@ -10,7 +10,8 @@ import pandas as pd
 Change = Callable[..., str | None]
 
 TEXT = "string[pyarrow]"
-COMMUNICATION, PLACEHOLDER = "COMMUNICATION", "PLACE_HOLDER_SQE"
+COMMUNICATION = "COMMUNICATION"
+PLACEHOLDER = "PLACE_HOLDER_SQE"
 MISSING = ("", "N/A", "NA", "n/a", "na", "N/a", "Na", "#N/A", "NaN", "nan")
 
 KERNEL_TYPES = {
@@ -18,7 +19,9 @@ KERNEL_TYPES = {
     "start_ns": "Int64",
     **dict.fromkeys(("duration_us", "wait_us"), "float64"),
     **dict.fromkeys(("block_dim", "mix_block_dim", "step", "stream", "task"), "Int64"),
-    **{f"{side}_{what}": TEXT for side in ("input", "output") for what in ("shapes", "dtypes", "formats")},
+    **{
+        f"{side}_{detail}": TEXT for side in ("input", "output") for detail in ("shapes", "dtypes", "formats")
+    },
     "origin": TEXT,
 }
 TEXT_COLUMNS = {name for name, kind in KERNEL_TYPES.items() if kind == TEXT} - {"device"} | {
@@ -57,7 +60,7 @@ _DTYPES = {"float": "float32", "bf16": "bfloat16", "double": "float64", "undefin
 
 
 def canonical(name: str) -> str:
-    """The project's name for a column, given its `plain_name`."""
+    """Return perfkit's name for a column, given its `plain_name`."""
     for pattern, replacement in _REWRITES:
         name = re.sub(pattern, replacement, name)
     return _RENAMED.get(name, name)
@@ -68,14 +71,14 @@ def counter_names(table: pd.DataFrame) -> list[str]:
 
 
 def holds_numbers(name: str) -> bool:
-    """Whether text in this column is an error, as it is not in a column that a user has added."""
+    """Return whether this column must hold numbers. A column that a user has added may hold any text."""
     return bool(
         name in KERNEL_TYPES or name in ("block_id", "call_count", "cycles") or re.fullmatch(_COUNTER, name)
     )
 
 
 def kernel_table(table: pd.DataFrame) -> pd.DataFrame:
-    """The fixed columns first, with their fixed types, and then whatever else the capture has."""
+    """Return a table with the columns and types of `KERNEL_TYPES` first, and then the other columns."""
     fixed = {
         name: table[name].astype(kind) if name in table else _filled(None, kind, table.index)
         for name, kind in KERNEL_TYPES.items()
@@ -86,42 +89,40 @@ def kernel_table(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def labelled(table: pd.DataFrame, **labels: str) -> pd.DataFrame:
-    """`assign` for text that is the same in every row."""
+    """Add columns that have the same text in every row."""
     return table.assign(**{name: _filled(label, TEXT, table.index) for name, label in labels.items()})
 
 
 def from_ascend(table: pd.DataFrame) -> pd.DataFrame:
-    """A kernel table from columns that have the project's names but the vendor's values."""
+    """Return a kernel table, from a table that has perfkit's column names and the vendor's values."""
     table = kernel_table(
         labelled(remapped(table, REWRITTEN), origin="profile").assign(device=npu_names(table))
     )
     # At the lowest collection level the profiler writes 0 for what it did not record.
     for name in ("block_dim", "mix_block_dim"):
         table[name] = table[name].mask(table["core"].isna() & (table[name] == 0).fillna(False))
-    counted = _any_above_zero(table, "total_cycles")
-    untimed = counted & ~_any_above_zero(table, "time_us")
-    if untimed.any():
-        table.loc[untimed, [name for name in counter_names(table) if name.endswith("_time_us")]] = float(
-            "nan"
-        )
+    lacks_times = _any_above_zero(table, "total_cycles") & ~_any_above_zero(table, "time_us")
+    if lacks_times.any():
+        times = [name for name in counter_names(table) if name.endswith("_time_us")]
+        table.loc[lacks_times, times] = np.nan
     return table
 
 
 def npu_names(table: pd.DataFrame) -> pd.Series:
-    """`npu:3`, or `npu` where the capture does not say which."""
+    """Return each row's device, such as `npu:3`, or `npu` if the capture has no index."""
     indices = table.get("device", pd.Series(float("nan"), table.index))
     return mapped(indices, lambda index: f"npu:{int(index)}").fillna("npu")
 
 
 def operators(kernels: pd.DataFrame) -> pd.Series:
-    """What to group by: the type, or else the name, less the serial number that a collective's ends in."""
+    """Return each row's operator: its type, or else its name without a collective's serial number."""
     return kernels["type"].fillna(
         mapped(kernels["name"], lambda name: re.sub(r"^(hcom_\D+_)_\d.*", r"\1", name))
     )
 
 
 def mapped(values: pd.Series, change: Change) -> pd.Series:
-    """`change` for each distinct value, since a million rows hold only a few."""
+    """Apply `change` once for each distinct value, since a million rows have only a few."""
     if isinstance(values.dtype, pd.CategoricalDtype):
         changed = pd.array([change(value) for value in values.cat.categories], dtype=TEXT)
         return pd.Series(changed.take(values.cat.codes.to_numpy(), allow_fill=True), values.index)
@@ -133,7 +134,7 @@ def mapped(values: pd.Series, change: Change) -> pd.Series:
 
 
 def remapped(table: pd.DataFrame, changes: Mapping[str, Change]) -> pd.DataFrame:
-    """`mapped` on those of the columns that are there. Arrow frees the interpreter, so threads help."""
+    """Apply `mapped` to each of these columns that the table has. Arrow releases the GIL, so threads help."""
     names = [name for name in changes if name in table]
     with ThreadPoolExecutor() as pool:
         columns = pool.map(mapped, [table[name] for name in names], [changes[name] for name in names])
@@ -152,8 +153,8 @@ def _filled(value: str | None, kind: str, index: pd.Index) -> pd.Series:
     return pd.Series(pd.array([value], kind).take(np.zeros(len(index), int)), index)
 
 
-def _each(change: Callable[[str], str]) -> Change:
-    """`change` on each slot of a list such as `"32,1024;1024"`, whose quotes survive CSV parsing."""
+def _for_each_item(change: Callable[[str], str]) -> Change:
+    """Return a function that changes each item of a cell such as `"32,1024;1024"`, and drops the quotes."""
     return lambda cell: tidied(cell) and ";".join(map(change, cell.strip().strip('"').split(";")))
 
 
@@ -168,10 +169,10 @@ def _format(name: str) -> str:
 
 
 REWRITTEN: dict[str, Change] = {
-    "core": _each(lambda core: core.upper().replace("HCCL", COMMUNICATION)),
+    "core": _for_each_item(lambda core: core.upper().replace("HCCL", COMMUNICATION)),
     **{
-        f"{side}_{what}": _each(change)
+        f"{side}_{detail}": _for_each_item(change)
         for side in ("input", "output")
-        for what, change in (("shapes", str.strip), ("dtypes", _dtype), ("formats", _format))
+        for detail, change in (("shapes", str.strip), ("dtypes", _dtype), ("formats", _format))
     },
 }

@@ -18,13 +18,12 @@ _COLLECTIVES = "SELECT opName, opType, startNs, endNs FROM COMMUNICATION_OP"
 
 
 def read_database(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The kernels, and the collectives, which a database keeps outside its kernel table."""
-    # Even a read-only connection leaves files beside a database in WAL mode, unless it is called immutable.
+    """Return the kernels and the collectives. A database keeps them in separate tables."""
+    # Even a read-only connection leaves files beside a database in WAL mode, unless `immutable` is set.
     has_log = path.with_name(f"{path.name}-wal").exists()
+    uri = f"{path.resolve().as_uri()}?mode=ro&immutable={int(not has_log)}"
     try:
-        with closing(
-            sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro&immutable={int(not has_log)}", uri=True)
-        ) as db:
+        with closing(sqlite3.connect(uri, uri=True)) as db:
             return _read(db, path)
     except (sqlite3.DatabaseError, pd.errors.DatabaseError) as error:
         reason = f"the database is truncated or damaged ({error.__cause__ or error}). Copy or export it again"
@@ -34,7 +33,7 @@ def read_database(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
 def _read(db: sqlite3.Connection, path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
     tables = {name for (name,) in db.execute("SELECT name FROM sqlite_master")}
     if "STRING_IDS" not in tables:
-        reason = "expected msprof_*.db or ascend_pytorch_profiler*.db, got an empty or other database"
+        reason = "the database is empty, or is not a profiler's msprof_*.db or ascend_pytorch_profiler*.db"
         raise unreadable(path, reason)
     strings = {
         key: text for key, text in db.execute("SELECT id, value FROM STRING_IDS") if text not in MISSING

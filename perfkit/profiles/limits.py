@@ -1,4 +1,4 @@
-"""Naming what limits one kernel, from its counters."""
+"""Finding what limits one kernel, from its counters."""
 
 import math
 from collections.abc import Mapping
@@ -10,11 +10,11 @@ from perfkit.profiles.columns import COMMUNICATION, PIPES
 
 # The lowest ratio at which one of msprof-analyze's rules calls a pipe the bound.
 BUSY = 0.7
-# Where it, and the roofline of msprof op, call a kernel compute bound.
+# The ratio at which msprof-analyze, and the roofline of msprof op, call a kernel compute bound.
 SATURATED = 0.8
 # Below this share of the kernel's time, the average core is mostly waiting for something else.
 BALANCED = 0.75
-# Under this, launch and drain explain idle cores, with no imbalance.
+# In a shorter kernel, cores are idle because of its start and end, and not because of imbalance.
 SHORT_US = 50
 # Chips with separate cube and vector cores have at least 20 and 40, so this many blocks leave half idle.
 FEW_BLOCKS = 10
@@ -49,34 +49,41 @@ class Limit(NamedTuple):
     advice: str
 
 
+class _Balance(NamedTuple):
+    """How much of the kernel's time the average core is busy."""
+
+    busy_share: float
+    evidence: str
+
+
 def limit_of(kernel: Mapping[str, Any], cores: pd.DataFrame | None = None) -> Limit:
-    """`kernel` is a row of a summary, and `cores` its per-core rows, if the capture has them."""
+    """Return a kernel's limit, from its row of a summary and its per-core rows, if there are any."""
     known = {name: value for name, value in kernel.items() if not pd.isna(value)}
     core = known.get("core")
     if core in ("AI_CPU", COMMUNICATION):
-        return _named("AI CPU fallback" if core == "AI_CPU" else "communication", f"core {core}")
+        return _with_advice("AI CPU fallback" if core == "AI_CPU" else "communication", f"core {core}")
     ratios = working_ratios(known)
     if not ratios:
         return _unknown(known)
     busiest = sorted(ratios, key=ratios.__getitem__, reverse=True)
     waiting = {name: " (mostly waiting)" for name in busiest if _only_waits(name, known)}
     evidence = ", ".join(f"{name} {ratios[name]:.2f}{waiting.get(name, '')}" for name in busiest[:3])
-    spread = _spread(cores) if cores is not None else _idle_share(known)
-    if spread and spread[0] < BALANCED:
+    balance = _balance_of_cores(cores) if cores is not None else _balance_from_averages(known)
+    if balance and balance.busy_share < BALANCED:
         limit = "latency" if cores is None and known["median_us"] < SHORT_US else "core imbalance"
-        # A short kernel's fixed cost is always a large share, and the limit only if it is over half.
-        if limit != "latency" or spread[0] < 0.5:
-            return _named(limit, f"{spread[1]}; {evidence}")
-    # A saturated arithmetic pipe comes first, since the copies hide behind it. The scalar pipe also counts
-    # its waiting for the others, so it comes last.
+        # A short kernel's fixed cost is always a large share. It is the limit only if it is over half.
+        if limit != "latency" or balance.busy_share < 0.5:
+            return _with_advice(limit, f"{balance.evidence}; {evidence}")
+    # A saturated arithmetic pipe comes first, since the copies overlap with it. The scalar pipe comes last,
+    # since its time includes waiting for the others.
     saturated = [name for name in ("aic_mac_ratio", "aiv_vec_ratio") if ratios.get(name, 0) >= SATURATED]
     for name in sorted(busiest, key=lambda name: (name not in saturated, "scalar" in name)):
         if ratios[name] >= BUSY and name not in waiting:
-            return _named(PIPE_LIMITS[name.split("_")[1]], evidence + _remarks(known))
-    return _named("latency", f"no pipe works {BUSY:.0%} of the time: {evidence}{_remarks(known)}")
+            return _with_advice(PIPE_LIMITS[name.split("_")[1]], evidence + _clock_note(known))
+    return _with_advice("latency", f"no pipe works {BUSY:.0%} of the time: {evidence}{_clock_note(known)}")
 
 
-def _named(limit: str, evidence: str) -> Limit:
+def _with_advice(limit: str, evidence: str) -> Limit:
     return Limit(limit, evidence, ADVICE[limit])
 
 
@@ -91,51 +98,49 @@ def _unknown(known: Mapping[str, Any]) -> Limit:
 
 
 def working_ratios(known: Mapping[str, Any]) -> dict[str, float]:
-    """Pipe ratios, without those of a kind of core that finished early, whose scalar pipe looks saturated."""
+    """Return the pipe ratios. A kind of core that ended early is left out: its scalar pipe looks busy."""
     measure = "time_us" if any(known.get(f"{side}_time_us") for side in PIPES) else "total_cycles"
     spent = {side: known.get(f"{side}_{measure}", math.nan) for side in PIPES}
-    most = max((value for value in spent.values() if value > 0), default=0)
+    longest = max((value for value in spent.values() if value > 0), default=0)
     names = [
         f"{side}_{pipe}_ratio"
         for side, pipes in PIPES.items()
-        if not spent[side] < most / 3
+        if not spent[side] < longest / 3
         for pipe in pipes
     ]
     ratios = {name: known[name] for name in names if name in known}
     return ratios if any(ratios.values()) else {}
 
 
-def _spread(cores: pd.DataFrame) -> tuple[float, str] | None:
+def _balance_of_cores(cores: pd.DataFrame) -> _Balance | None:
     slowest = cores.loc[cores["time_us"].fillna(0).idxmax()]
     times_us = cores.loc[cores["unit"] == slowest["unit"], "time_us"]
+    if not times_us.max() > 0:
+        return None
     span = f"{times_us.min():.3g} to {times_us.max():.3g} µs, mean {times_us.mean():.3g}"
-    return (
-        (times_us.mean() / times_us.max(), f"{slowest['unit']} cores take {span}")
-        if times_us.max() > 0
-        else None
-    )
+    return _Balance(times_us.mean() / times_us.max(), f"{slowest['unit']} cores take {span}")
 
 
-def _idle_share(known: Mapping[str, Any]) -> tuple[float, str] | None:
-    """With no per-core rows, the average core's time against the kernel's shows that some cores idle."""
-    core_us, duration_us = max(known.get(f"{side}_time_us", 0) for side in PIPES), known.get("median_us", 0)
+def _balance_from_averages(known: Mapping[str, Any]) -> _Balance | None:
+    """Compare the average core's time with the kernel's, for a capture that has no per-core rows."""
+    core_us = max(known.get(f"{side}_time_us", 0) for side in PIPES)
+    duration_us = known.get("median_us", 0)
     if not (core_us and duration_us):
         return None
     if duration_us >= SHORT_US and "aiv_time_us" in known and 0 < known.get("block_dim", 0) < FEW_BLOCKS:
-        return 0, f"{known['block_dim']:.0f} block(s) do all {duration_us:,.1f} µs"
-    return (
-        core_us / duration_us,
-        f"the average core runs {core_us:,.1f} of the kernel's {duration_us:,.1f} µs",
-    )
+        return _Balance(0, f"{known['block_dim']:.0f} block(s) do all {duration_us:,.1f} µs")
+    evidence = f"the average core runs {core_us:,.1f} of the kernel's {duration_us:,.1f} µs"
+    return _Balance(core_us / duration_us, evidence)
 
 
 def _only_waits(name: str, known: Mapping[str, Any]) -> bool:
+    """Return whether a pipe issues instructions for less than half of its time."""
     issuing = [name.replace("ratio", f"{issue}_time_us") for issue in ("single", "dual")]
     if not all(column in known for column in issuing):
         return False
     return bool(sum(known[column] for column in issuing) < known[name.replace("ratio", "time_us")] / 2)
 
 
-def _remarks(known: Mapping[str, Any]) -> str:
-    clock, rated = known.get("clock_mhz", math.inf), known.get("rated_clock_mhz", 0)
-    return f"; the clock was {clock:.0f} of {rated:.0f} MHz" if clock < rated else ""
+def _clock_note(known: Mapping[str, Any]) -> str:
+    clock_mhz, rated_mhz = known.get("clock_mhz", math.inf), known.get("rated_clock_mhz", 0)
+    return f"; the clock was {clock_mhz:.0f} of {rated_mhz:.0f} MHz" if clock_mhz < rated_mhz else ""

@@ -16,22 +16,23 @@ _CORE_KEYS = ["block_id", "sub_block_id"]
 
 
 def read_launch(files: Sequence[Path]) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The launch as a kernel row, if its OpBasicInfo is there, and one row for each core."""
+    """Return a kernel table with the launch, if its OpBasicInfo is there, and a row for each core."""
     basic = [path for path in files if kind_of(path) == "launch"]
     launch = read_csv(basic[0], "launch") if basic else pd.DataFrame()
     if len(launch) > 1:
-        raise unreadable(basic[0], f"expected one kernel launch in a folder, got {len(launch)}")
+        raise unreadable(basic[0], f"a folder must hold one kernel launch, and this file has {len(launch)}")
     cores = _cores([path for path in files if path not in basic])
     if launch.empty:
         # With several kernels the folders are <kernel name>/<launch index>.
         folder = files[0].resolve().parent
         name = folder.parent.name if folder.name.isdigit() else None
-        return from_ascend(launch), _on_own_time(cores, None).assign(name=name, device="npu")
+        return from_ascend(launch), _ratios_of_core_time(cores, None).assign(name=name, device="npu")
 
     # What this file calls the type is the kind of core.
-    name, kind = launch["name"].iloc[0], str(launch.pop("type").iloc[0]).lower()
+    kind = str(launch.pop("type").iloc[0]).lower()
+    name = launch["name"].iloc[0]
     core = "MIX_AIV" if str(name).endswith("_mix_aiv") else _CORES.get(kind)
-    cores = _on_own_time(cores, launch["duration_us"].iloc[0] if kind == "mix" else None)
+    cores = _ratios_of_core_time(cores, launch["duration_us"].iloc[0] if kind == "mix" else None)
     kernels = from_ascend(
         launch.drop(columns="pid", errors="ignore").assign(core=core, **slowest_cores(cores))
     )
@@ -39,14 +40,14 @@ def read_launch(files: Sequence[Path]) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 
 def slowest_cores(cores: pd.DataFrame) -> dict[str, float]:
-    """The counters of the slowest cube core and the slowest vector core. A mean would hide the limit."""
+    """Return the counters of the slowest cube core and the slowest vector core. A mean hides the limit."""
     counters: dict[str, float] = {}
     for side in PIPES:
         if (times_us := cores.get(f"{side}_time_us")) is not None and times_us.notna().any():
-            own = [
+            names = [
                 name for name in counter_names(cores) if name.startswith(side) or cores["unit"].nunique() == 1
             ]
-            counters |= cores.loc[times_us.idxmax(), own].dropna().to_dict()
+            counters |= cores.loc[times_us.idxmax(), names].dropna().to_dict()
     return counters
 
 
@@ -59,20 +60,22 @@ def read_simulated(files: Sequence[Path], kind: str) -> pd.DataFrame:
 
 
 def _cores(files: Sequence[Path]) -> pd.DataFrame:
-    tables, sizes = [], {}
-    # Each file comes from its own replay. Pipe times must stay with the core times of theirs.
+    tables = []
+    sizes = {}
+    # Each file is from a separate replay. PipeUtilization is first, so core times and pipe times match.
     for path in sorted(files, key=lambda path: not path.name.lower().startswith("pipe")):
         table = read_csv(path, "cores")
         if "block_id" not in table:
             table = table.assign(block_id=range(len(table)), sub_block_id="core0")
         table["sub_block_id"] = table["sub_block_id"].str.lower()
         if table.duplicated(_CORE_KEYS).any() or table[_CORE_KEYS].isna().any(axis=None):
-            raise unreadable(path, "expected one row for each core, named by block_id and sub_block_id")
+            raise unreadable(path, "there must be one row for each core, with its block_id and sub_block_id")
         tables.append(table.astype({"block_id": "Int64"}).set_index(_CORE_KEYS))
         sizes[path] = len(table)
     if not tables:
         return pd.DataFrame()
-    if sizes[shortest := min(sizes, key=sizes.__getitem__)] < max(sizes.values()):
+    shortest = min(sizes, key=sizes.__getitem__)
+    if sizes[shortest] < max(sizes.values()):
         reason = f"it has {sizes[shortest]} cores, and the tables beside it {max(sizes.values())}"
         raise unreadable(shortest, f"the file is truncated: {reason}")
     cores = pd.concat(tables, axis=1)
@@ -83,12 +86,13 @@ def _cores(files: Sequence[Path]) -> pd.DataFrame:
     return cores.assign(origin="profile")
 
 
-def _on_own_time(cores: pd.DataFrame, mix_duration_us: float | None) -> pd.DataFrame:
-    """Ratios over each core's own time. For a mix kernel the files divide by its duration in whole µs."""
+def _ratios_of_core_time(cores: pd.DataFrame, mix_duration_us: float | None) -> pd.DataFrame:
+    """Make each ratio a share of its core's time. A mix kernel's files use its duration in whole µs."""
     for name in cores.filter(regex=r"^ai[cv]_.*_ratio$"):
-        own_us, pipe_time = cores["time_us"].where(cores["time_us"] > 0), name.replace("_ratio", "_time_us")
+        core_us = cores["time_us"].where(cores["time_us"] > 0)
+        pipe_time = name.replace("_ratio", "_time_us")
         if name in PIPE_RATIOS and pipe_time in cores:
-            cores[name] = cores[pipe_time] / own_us
+            cores[name] = cores[pipe_time] / core_us
         elif mix_duration_us and mix_duration_us >= 1:
-            cores[name] *= math.floor(mix_duration_us) / own_us
+            cores[name] *= math.floor(mix_duration_us) / core_us
     return cores

@@ -23,24 +23,27 @@ Counters = str | Sequence[str] | None
 
 
 def counter_groups(counters: Counters, op: str) -> list[str]:
-    """The vendor's names of the groups asked for, by its names or the short ones."""
+    """Return the vendor's names of these groups. `counters` may use those names or the short ones."""
     if counters is None:
         return []
-    listed: list[Any] = list(counters) if isinstance(counters, list | tuple) else [counters]
-    for group in listed:
+    groups: list[Any] = list(counters) if isinstance(counters, list | tuple) else [counters]
+    for group in groups:
         if group not in GROUPS.values():
             require_among(op, "counters", group, GROUPS)
-    if not listed:
+    if not groups:
         raise ContractError(op, "counters", counters, "expected at least one group, or None")
-    return list(dict.fromkeys(GROUPS.get(group, group) for group in listed))
+    return list(dict.fromkeys(GROUPS.get(group, group) for group in groups))
 
 
 def merge_passes(passes: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """The first pass's kernels and times, with every pass's counters. The nth launches of a kernel match."""
+    """Return the first pass's kernels and times, with the counters of all passes.
+
+    The nth launch of a kernel in one pass is matched with its nth launch in the others.
+    """
     merged, *others = (_by_launch(kernels) for kernels in passes)
     for other in others:
-        if len(odd := merged.index.symmetric_difference(other.index)):
-            reason = f"they differ in {odd[0][1]}. Warm the code up first, and make each run do the same work"
+        if len(unmatched := merged.index.symmetric_difference(other.index)):
+            reason = f"they differ in {unmatched[0][1]}. Warm the code up, and make each run do the same work"
             raise CaptureError(
                 f"the passes launched different kernels, so their counters cannot be merged: {reason}"
             )

@@ -1,4 +1,4 @@
-"""A profile: the tables of one or more captures, and the questions to ask of them."""
+"""A profile: the tables of one or more captures, and the methods that explain them."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -25,8 +25,14 @@ def _no_kernels() -> pd.DataFrame:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Profile:
-    """`kernels` has a row for each launch, `cores` for each core of an `msprof op` launch, and `instructions`
-    and `source_lines` for each address and line of a simulation.
+    """The tables that `pk.read_profile`, `pk.profile` and `pk.profile_kernel` give.
+
+    Args:
+        kernels: One row for each launch.
+        database_collectives: One row for each collective of a database, which does not list them as kernels.
+        cores: One row for each core of an `msprof op` launch.
+        instructions: One row for each instruction address of a simulation.
+        source_lines: One row for each source line of a simulation.
     """
 
     kernels: pd.DataFrame = field(default_factory=_no_kernels)
@@ -37,33 +43,44 @@ class Profile:
 
     @property
     def tasks(self) -> pd.DataFrame:
-        """The kernels, and the collectives that a database keeps apart from them."""
+        """The kernels, and the collectives that a database lists separately."""
         if self.database_collectives.empty:
             return self.kernels
         return pd.concat([self.kernels, self.database_collectives], ignore_index=True).copy()
 
     @property
     def collectives(self) -> pd.DataFrame:
+        """The communication tasks."""
         return self.tasks.loc[lambda tasks: tasks["core"].isin([COMMUNICATION])]
 
     def summary(self) -> pd.DataFrame:
-        """Calls, times and counters by capture, operator and shape, the costliest first."""
+        """Return calls, times and counters by capture, operator and shape, with the most time first."""
         return summarise(self.kernels)
 
     def diagnose(self) -> pd.DataFrame:
-        """What limits each kernel and what else wastes time, with the evidence and what to try."""
+        """Return what limits each kernel and what else wastes time, with the evidence and advice."""
         return diagnose(self.tasks, self.cores, self.instructions)
 
     def compare(self, baseline: "Profile", min_effect: float = 0.05) -> pd.DataFrame:
-        """Each operator and shape as `changed`, `same`, `new` or `gone`, by how much time it moved."""
+        """Mark each operator and shape as `changed`, `same`, `new` or `gone`, with the largest change first.
+
+        Args:
+            baseline: The earlier profile, from the same kind of device.
+            min_effect: The smallest change that counts, as a share of the median or the total time.
+        """
         if not isinstance(baseline, Profile):
             reason = "expected a Profile, such as pk.read_profile returns or a capture's .profile"
             raise ContractError("Profile.compare", "baseline", type(baseline), reason)
         return compare_summaries(self.tasks, baseline.tasks, min_effect)
 
     def cases(self, kv_len: "GivenLengths" = None, q_len: "GivenLengths" = None) -> "list[Case]":
-        """The launches of perfkit's operators as cases. Lengths not given are assumed, and marked."""
-        from perfkit.profiles.cases import cases_of  # Only this question needs torch.
+        """Return the launches of built-in operators as cases. A length not given is assumed, and marked.
+
+        Args:
+            kv_len: The real key length, which a profile does not record.
+            q_len: The real query length of each request.
+        """
+        from perfkit.profiles.cases import cases_of  # Only this method needs torch.
 
         return cases_of(self.kernels, kv_len, q_len)
 
@@ -76,7 +93,8 @@ class Profile:
 
     def _repr_html_(self) -> str:
         summary = self.summary()
-        shown = summary.head(_SHOWN_ROWS)[["capture"] * (summary["capture"].nunique() > 1) + _SHOWN_COLUMNS]
+        columns = ["capture", *_SHOWN_COLUMNS] if summary["capture"].nunique() > 1 else _SHOWN_COLUMNS
+        shown = summary.head(_SHOWN_ROWS)[columns]
         shown = shown.assign(share=shown["share"].map("{:.0%}".format, na_action="ignore"))
         note = f"{len(shown)} of {len(summary):,} rows of .summary(), costliest first. See also .diagnose()."
         return as_html(repr(self), shown, [note if len(summary) else "It has no kernel launches."])

@@ -1,4 +1,4 @@
-"""From a path to a `Profile`."""
+"""Reading the files under a path into a `Profile`."""
 
 import os
 import re
@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from perfkit.core.table_files import WORKBOOK_SUFFIX
+from perfkit.errors import ContractError
 from perfkit.files import expanded
 from perfkit.profiles.columns import from_ascend, labelled
 from perfkit.profiles.csv_files import read_csv
@@ -20,80 +22,115 @@ from perfkit.profiles.profile import Profile
 
 
 def read_profile(path: str | os.PathLike[str]) -> Profile:
-    """Read an Ascend profile from a file, or from any folder above it. Each run is counted once."""
+    """Read an Ascend profile. Each run is counted once, even if several files hold it.
+
+    Args:
+        path: A profiler's table or database, or any folder above it. A table may be a CSV file in UTF-8, GBK
+            or UTF-16, or an .xlsx file.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ContractError("read_profile", "path", path, "expected the path of a file or folder")
     path = expanded(path).absolute()
     sources = discover(path)
+    parts = _without_copies([_Part(source, _read(source)) for source in sources])
+    runs_by_root = Counter(part.source.root for part in parts if part.source.is_run)
     tables: dict[str, list[pd.DataFrame]] = defaultdict(list)
-    kept = _without_copies([_Read(source, _read(source)) for source in sources])
-    runs_in = Counter(read.source.root for read in kept if read.source.is_run)
-    for source, found in kept:
-        place = source.files[0] if runs_in[source.root] > 1 and source.is_run else source.root
-        labels = {"capture": _name(place, path)}
+    for source, source_tables in parts:
+        location = source.files[0] if runs_by_root[source.root] > 1 and source.is_run else source.root
+        labels = {"capture": _relative_name(location, path)}
         if source.kind == "launch":
-            tree = _op_tree(place)
-            labels = {"capture": _name(tree, path), "launch": _name(place, tree)}
+            run_folder = _run_folder(location)
+            labels = {
+                "capture": _relative_name(run_folder, path),
+                "launch": _relative_name(location, run_folder),
+            }
         if any((folder / SYNTHETIC_MARK).exists() for folder in source.files[0].parents[:3]):
             labels["origin"] = "synthetic"
-        for kind, table in found.items():
+        for kind, table in source_tables.items():
             tables[kind].append(labelled(table, **labels))
     for folder in unexported(path, sources):
         message = f"{folder.name} is left out: it has no kernel table. Run msprof --export=on on it"
         warnings.warn(message, stacklevel=2)
-    return Profile(**{kind: _stacked(own) for kind, own in tables.items()})
+    return Profile(**{kind: _stacked(same_kind) for kind, same_kind in tables.items()})
 
 
-class _Read(NamedTuple):
+class _Part(NamedTuple):
+    """A source, and the tables that were read from it."""
+
     source: Source
     tables: dict[str, pd.DataFrame]
 
     @property
+    def kernels(self) -> pd.DataFrame:
+        return self.tables["kernels"]
+
+    @property
     def starts_ns(self) -> pd.Series:
-        return self.tables["kernels"]["start_ns"].dropna()
+        return self.kernels["start_ns"].dropna()
+
+    @property
+    def may_be_rounded(self) -> bool:
+        """Whether a spreadsheet may have rounded the start times. Excel rounds them to 10 µs."""
+        is_workbook = self.source.files[0].suffix.lower() == WORKBOOK_SUFFIX
+        return is_workbook or not (self.starts_ns[:1000] % 10_000).any()
 
 
-def _without_copies(reads: list[_Read]) -> list[_Read]:
-    """Of the files that hold one run, the fullest; in a tie, one in the profiler's own folders."""
-    kept: list[_Read] = []
-    runs = [read for read in reads if read.source.is_run]
-    for read in sorted(runs, key=lambda read: (-len(read.tables["kernels"]), read.source.loose)):
-        if not any(_is_copy(read, fuller) for fuller in kept):
-            kept.append(read)
-    return [read for read in reads if not read.source.is_run or any(read is own for own in kept)]
+def _without_copies(parts: list[_Part]) -> list[_Part]:
+    """Keep one copy of each run: the longest, then one with exact times, then one in a profiler's folder."""
+    kept: list[_Part] = []
+    runs = [part for part in parts if part.source.is_run]
+    for part in sorted(runs, key=lambda part: (-len(part.kernels), part.may_be_rounded, part.source.loose)):
+        if not any(_is_copy(part, longer) for longer in kept):
+            kept.append(part)
+    kept_sources = [part.source for part in kept]
+    return [part for part in parts if not part.source.is_run or part.source in kept_sources]
 
 
-def _is_copy(read: _Read, fuller: _Read) -> bool:
-    """Two runs never share most start times. Folders side by side, such as ranks, always stay apart."""
-    one, other = read.source, fuller.source
-    side_by_side = one.loose == other.loose and (one.form == other.form or not one.loose)
-    if side_by_side and one.root != other.root:
+def _is_copy(part: _Part, longer: _Part) -> bool:
+    """Return whether most start times of `part` are in `longer`. Two ranks' folders are never copies."""
+    source, other = part.source, longer.source
+    have_same_layout = source.loose == other.loose and (source.form == other.form or not source.loose)
+    if have_same_layout and source.root != other.root:
         return False
-    devices = [set(own.tables["kernels"]["device"].unique()) - {"npu"} for own in (read, fuller)]
-    if all(devices) and devices[0].isdisjoint(devices[1]):
+    devices = set(part.kernels["device"].unique()) - {"npu"}
+    other_devices = set(longer.kernels["device"].unique()) - {"npu"}
+    if devices and other_devices and devices.isdisjoint(other_devices):
         return False
-    return bool(2 * read.starts_ns.isin(fuller.starts_ns).sum() > len(read.starts_ns))
+    shared = part.starts_ns.isin(longer.starts_ns).sum()
+    if part.may_be_rounded or longer.may_be_rounded:
+        shared = max(shared, _rough_times(part).isin(_rough_times(longer)).sum())
+    return bool(2 * shared > len(part.starts_ns))
 
 
-def _op_tree(launch: Path) -> Path:
-    """With several kernels, a launch lies at `[device<N>/]<kernel name>/<launch index>` in its run."""
-    tree = launch.parents[1] if launch.name.isdigit() and len(launch.parents) > 1 else launch
-    return tree.parent if re.fullmatch(r"device\d+", tree.name) else tree
+def _rough_times(part: _Part) -> pd.MultiIndex:
+    """Return each kernel's start in whole milliseconds, with its duration. Rounding rarely changes these."""
+    kernels = part.kernels[["start_ns", "duration_us"]].dropna()
+    return pd.MultiIndex.from_arrays([kernels["start_ns"] // 10**6, kernels["duration_us"]])
 
 
-def _name(place: Path, within: Path) -> str:
-    return place.relative_to(within).as_posix() if within in place.parents else place.name
+def _run_folder(launch: Path) -> Path:
+    """Return a launch's run. With several kernels, a launch is at `[device<N>/]<kernel>/<index>` in it."""
+    folder = launch.parents[1] if launch.name.isdigit() and len(launch.parents) > 1 else launch
+    return folder.parent if re.fullmatch(r"device\d+", folder.name) else folder
+
+
+def _relative_name(path: Path, folder: Path) -> str:
+    return path.relative_to(folder).as_posix() if folder in path.parents else path.name
 
 
 def _read(source: Source) -> dict[str, pd.DataFrame]:
     if source.kind == "kernels":
         return {"kernels": from_ascend(_stacked([read_csv(file, "kernels") for file in source.files]))}
     if source.kind == "database":
-        return dict(zip(("kernels", "database_collectives"), read_database(source.files[0]), strict=True))
+        kernels, collectives = read_database(source.files[0])
+        return {"kernels": kernels, "database_collectives": collectives}
     if source.kind == "launch":
-        return dict(zip(("kernels", "cores"), read_launch(source.files), strict=True))
+        kernels, cores = read_launch(source.files)
+        return {"kernels": kernels, "cores": cores}
     return {source.kind: read_simulated(source.files, source.kind)}
 
 
 def _stacked(tables: list[pd.DataFrame]) -> pd.DataFrame:
     filled = [table for table in tables if len(table)] or tables[:1]
-    # The copy joins the columns that concat leaves scattered when captures have different counters.
+    # When captures have different counters, concat gives a fragmented table. The copy repairs that.
     return (filled[0] if len(filled) == 1 else pd.concat(filled).copy()).reset_index(drop=True)

@@ -4,20 +4,21 @@ import numpy as np
 import pandas as pd
 
 from perfkit.errors import ContractError, require_real
-from perfkit.profiles.columns import COMMUNICATION, PLACEHOLDER, counter_names, operators
+from perfkit.profiles.columns import COMMUNICATION, PLACEHOLDER, TEXT, counter_names, operators
 
 SHAPE_KEYS = ["op", "input_shapes", "input_dtypes"]
 KEYS = ["capture", "device", *SHAPE_KEYS, "core", "origin"]
 
 
 def launches(kernels: pd.DataFrame) -> pd.DataFrame:
-    """The rows that are work, with the column `op` to group them by."""
+    """Return the rows that are not placeholders, with a column `op` to group them by."""
     return kernels.assign(op=operators(kernels))[~kernels["core"].isin([PLACEHOLDER])]
 
 
 def summarise(kernels: pd.DataFrame) -> pd.DataFrame:
-    """Counters are medians over the calls. `share` is of the compute time on that device, so a collective,
-    which overlaps compute, has none.
+    """Return one row for each operator and shape. Counters are medians over the calls.
+
+    `share` is of the compute time on that device. A collective has no share, since it overlaps compute.
     """
     groups = launches(kernels).groupby(KEYS, dropna=False, sort=False)
     durations = groups["duration_us"]
@@ -36,31 +37,33 @@ def summarise(kernels: pd.DataFrame) -> pd.DataFrame:
 
 def compare_summaries(kernels: pd.DataFrame, baseline: pd.DataFrame, min_effect: float) -> pd.DataFrame:
     margin = 1 + require_real("Profile.compare", "min_effect", min_effect, 0)
-    own, other = (
-        {device.partition(":")[0] for device in table["device"].unique()} for table in (kernels, baseline)
-    )
-    if own and other and own != other:
-        reason = f"expected a profile of {', '.join(own)}, since times of different devices do not compare"
-        raise ContractError("Profile.compare", "baseline", ", ".join(other), reason)
+    kinds, baseline_kinds = _device_kinds(kernels), _device_kinds(baseline)
+    if kinds and baseline_kinds and kinds != baseline_kinds:
+        reason = f"expected a profile of {kinds}, since times of different devices cannot be compared"
+        raise ContractError("Profile.compare", "baseline", baseline_kinds, reason)
     # A capture at the lowest level has no types or shapes, and then only names can be matched.
     if kernels["type"].isna().all() != baseline["type"].isna().all():
-        kernels, baseline = (
-            table.assign(
-                **{name: table[name].where(table[name].isna()) for name in ("type", *SHAPE_KEYS[1:])}
-            )
-            for table in (kernels, baseline)
-        )
+        kernels, baseline = _without_types_and_shapes(kernels), _without_types_and_shapes(baseline)
     table = _totals(baseline, "baseline_").merge(_totals(kernels, ""), "outer", on=SHAPE_KEYS)
     is_new, is_gone = table["baseline_calls"].isna(), table["calls"].isna()
     table["ratio"] = table["median_us"] / table["baseline_median_us"]
     table["change_us"] = table["total_us"].mask(is_gone, 0) - table["baseline_total_us"].mask(is_new, 0)
     ratios = pd.concat([table["ratio"], table["total_us"] / table["baseline_total_us"]], axis=1)
-    moved = ((ratios > margin) | (ratios < 1 / margin)).any(axis=1)
-    states = {"new": is_new, "gone": is_gone, "unknown": table["change_us"].isna(), "changed": moved}
+    has_changed = ((ratios > margin) | (ratios < 1 / margin)).any(axis=1)
+    states = {"new": is_new, "gone": is_gone, "unknown": table["change_us"].isna(), "changed": has_changed}
     table.insert(len(SHAPE_KEYS), "status", np.select(list(states.values()), list(states), "same"))
     table[["calls", "baseline_calls"]] = table[["calls", "baseline_calls"]].fillna(0).astype(int)
     table["origin"] = ", ".join(sorted({*kernels["origin"].unique(), *baseline["origin"].unique()}))
     return table.sort_values("change_us", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def _device_kinds(kernels: pd.DataFrame) -> str:
+    return ", ".join(sorted({device.partition(":")[0] for device in kernels["device"].unique()}))
+
+
+def _without_types_and_shapes(kernels: pd.DataFrame) -> pd.DataFrame:
+    missing = pd.Series(pd.NA, kernels.index, TEXT)
+    return kernels.assign(type=missing, input_shapes=missing, input_dtypes=missing)
 
 
 def _totals(kernels: pd.DataFrame, prefix: str) -> pd.DataFrame:

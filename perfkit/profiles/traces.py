@@ -1,4 +1,4 @@
-"""torch.profiler's trace of the CPU or of a CUDA device, as a kernel table."""
+"""Reading torch.profiler's trace of the CPU or of a CUDA device, as a kernel table."""
 
 import json
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _DTYPES = {
 
 
 def read_trace(path: Path, device: str) -> pd.DataFrame:
-    """On the CPU a kernel is an outermost torch operator, or one of perfkit's Numba kernels."""
+    """Return a trace's kernels. On the CPU, these are the outermost torch operators and Numba kernels."""
     trace = json.loads(path.read_bytes(), parse_float=Decimal)
     events = sorted(
         (event for event in trace["traceEvents"] if event.get("ph") == "X"),
@@ -67,5 +67,6 @@ def _row(event: Event, operator: Event) -> dict[str, Any]:
     arguments = operator.get("args", {})
     inputs = zip(arguments.get("Input Dims", ()), arguments.get("Input type", ()), strict=False)
     if tensors := [(",".join(map(str, shape)), _DTYPES[kind]) for shape, kind in inputs if kind in _DTYPES]:
-        row["input_shapes"], row["input_dtypes"] = map(";".join, zip(*tensors, strict=True))
+        row["input_shapes"] = ";".join(shape for shape, _ in tensors)
+        row["input_dtypes"] = ";".join(dtype for _, dtype in tensors)
     return row

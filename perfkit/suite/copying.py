@@ -1,4 +1,4 @@
-"""A working copy of the suite."""
+"""Copying the notebooks and their data out of the package."""
 
 from pathlib import Path
 
@@ -23,7 +23,7 @@ def copy_suite(folder: Path) -> tuple[list[Path], list[Path]]:
             with file:
                 file.write(source.read_bytes())
         except BaseException:
-            # Half a file would be kept as the user's own by the next run.
+            # The next run would not overwrite a half-written file.
             target.unlink()
             raise
         copied.append(target)

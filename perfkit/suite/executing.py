@@ -13,7 +13,7 @@ import papermill
 from nbconvert import HTMLExporter
 from traitlets.config import Config
 
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, Refused
 from perfkit.files import expanded
 from perfkit.privacy import fully_masked
 
@@ -29,14 +29,14 @@ class Page(NamedTuple):
 
 
 def execute_suite(folder: Path, output: Path, parameters: dict[str, str]) -> Iterator[Page]:
-    """Run each notebook of `folder` or its `notebooks/`. One that fails is written, and the rest go on."""
+    """Run each notebook of `folder` or its `notebooks/`. After a failure, write it and run the rest."""
     folder, output = expanded(folder), expanded(output)
     paths = sorted(folder.glob("notebooks/*.ipynb")) or sorted(folder.glob("*.ipynb"))
     if not paths:
-        reason = "expected a folder with notebooks; `perfkit init` copies perfkit's own"
+        reason = "expected a folder with notebooks; `perfkit init` copies perfkit's notebooks"
         raise ContractError("notebooks", "folder", str(folder), reason)
     if output.resolve() == paths[0].parent.resolve():
-        reason = "expected another folder than the notebooks' own, which it would overwrite"
+        reason = "expected a folder other than the notebooks' folder, where it would overwrite them"
         raise ContractError("notebooks", "output", str(output), reason)
     output.mkdir(parents=True, exist_ok=True)
     # The notebooks must run in this environment, even if the user has a kernel called python3 elsewhere.
@@ -52,15 +52,16 @@ def _execute(path: Path, executed: Path, parameters: dict[str, str]) -> Page:
     try:
         declared = papermill.inspect_notebook(str(path))
     except (ValueError, KeyError, AttributeError, nbformat.ValidationError) as error:
-        raise ContractError("notebooks", "folder", path.name, f"expected a notebook: {error}") from error
-    own, failure = {name: value for name, value in parameters.items() if name in declared}, ""
+        raise Refused("notebooks", f"{path} is not a valid notebook: {error}") from error
+    used = {name: value for name, value in parameters.items() if name in declared}
+    failure = ""
     with tempfile.TemporaryDirectory(dir="/tmp") as private:
-        # Private sockets in place of ports, which others on a shared server could read. Their path is short.
+        # Use sockets, since others on a shared server could read a port. A socket's path must be short.
         config = Config(KernelManager={"transport": "ipc", "ip": f"{private}/kernel"})
         draft = Path(private, path.name)
         try:
             papermill.execute_notebook(
-                path, draft, own, cwd=path.parent, progress_bar=False, config=config, kernel_name="python3"
+                path, draft, used, cwd=path.parent, progress_bar=False, config=config, kernel_name="python3"
             )
         except papermill.PapermillExecutionError as error:
             failure = f"{error.ename}: {error.evalue}"
@@ -71,7 +72,8 @@ def _execute(path: Path, executed: Path, parameters: dict[str, str]) -> Page:
     page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": path.stem}})
     executed.with_suffix(".html").write_text(re.sub(r'(href="[\w-]+)\.ipynb"', r'\1.html"', page), "utf-8")
     prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    return Page(path.stem, next(iter(re.findall(r"^# (.+)", prose, re.MULTILINE)), path.stem), failure)
+    heading = re.search(r"^# (.+)", prose, re.MULTILINE)
+    return Page(path.stem, heading[1] if heading else path.stem, failure)
 
 
 def _masked_json(value: Any) -> Any:

@@ -10,6 +10,33 @@ import perfkit as pk
 from perfkit import cli
 
 CASE = "Polar(abs=(64, 8), angle=(8,))"
+SCRIPT = """
+import torch
+import perfkit as pk
+
+SCALE = 2
+
+def eager(x):
+    return x * 2
+
+@pk.operator(reference=eager)
+def Double(tokens: int):
+    return {"x": torch.randn(tokens, 8)}
+
+def fused(x):
+    return x * SCALE
+
+def blocked(x, rows=4):
+    return torch.cat([block * 2 for block in x.split(rows)])
+
+def reference(x):
+    return -x
+
+added = lambda x: x + x
+
+if __name__ == "__main__":
+    raise SystemExit("not for --kernels")
+"""
 
 
 @pytest.fixture
@@ -21,13 +48,16 @@ def run(monkeypatch, capsys, tmp_path):
     for name in ("TQDM_DISABLE", "JUPYTER_PREFER_ENV_PATH"):
         monkeypatch.setenv(name, "1")
 
+    monkeypatch.setenv("HOME", str(tmp_path))
+
     def command(*arguments):
         monkeypatch.setattr(sys, "argv", ["perfkit", *map(str, arguments)])
         with pytest.raises(SystemExit) as ended:
             cli.main()
         return ended.value.code, *capsys.readouterr()
 
-    return command
+    yield command
+    sys.modules.pop("mine", None)
 
 
 def test_help_loads_nothing_heavy():
@@ -94,6 +124,46 @@ def test_a_kernel_that_turns_wrong_is_a_regression(run, tmp_path):
     assert (status, out.split()[0]) == (1, "REGRESSION")
 
 
+def test_a_scripts_operator_and_plain_functions(run, tmp_path):
+    (tmp_path / "mine.py").write_text(SCRIPT)
+    (tmp_path / "cases.csv").write_text("op,tokens\nDouble,64\n")
+    options = ["--kernels=~/mine.py", "--device", "cpu", "--cache", "warm", "--budget-s", 0.1]
+    status, out, _ = run("sweep", "Double(tokens=64)", *options)
+    assert status == 0
+    assert "-v reference -v added -v blocked -v fused" in out
+    assert (
+        "'reference', 'added', 'blocked' or 'fused'" in run("sweep", "cases.csv", "-v", "fusd", *options)[2]
+    )
+
+    labels = ["reference", "fused", "blocked(rows=16)", "added"]
+    sweep = [
+        "sweep",
+        "~/cases.csv",
+        *(f"--variant={label}" for label in labels),
+        "--store=~/run.jsonl",
+        "--reuse",
+    ]
+    assert run(*sweep, *options)[0] == 0
+    assert pk.load("run.jsonl")["variant"].tolist() == labels
+    stored = (tmp_path / "run.jsonl").read_bytes()
+    assert run(*sweep, *options)[0] == 0
+    assert (tmp_path / "run.jsonl").read_bytes() == stored
+    (tmp_path / "mine.py").write_text(SCRIPT.replace("SCALE = 2", "SCALE = 3"))
+    assert run(*sweep, *options)[0] == 1
+    assert pk.load("run.jsonl")["status"].tolist()[4:] == ["ok", "wrong", "ok", "ok"]
+
+    tune = ["tune", "cases.csv", "blocked", "--space", "rows=16,64", "--save=~/best.json"]
+    assert run(*tune, *options, "--budget-s", 1)[0] == 0
+    assert set(pk.Tuning.load("best.json").trials["variant"]) == {
+        "blocked",
+        "blocked(rows=16)",
+        "blocked(rows=64)",
+    }
+    assert run("report", "~/run.jsonl", "~/best.json", "--output=~/out/report.md")[0] == 0
+    assert (tmp_path / "out/report.md").exists()
+    assert not (tmp_path / "~").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -102,10 +172,13 @@ def test_a_kernel_that_turns_wrong_is_a_regression(run, tmp_path):
         (["sweep", "Polar(8, 8)"], "named, literal values"),
         (["sweep", "Indexer(kv=8)"], "'kv'"),
         (["sweep", "Indexer(kv_len=__import__('os').getpid())"], "literal"),
-        (["sweep", CASE, "-v", "simd(tile=)"], "such as simd(tile=256)"),
+        (["sweep", CASE, "-v", "simd(tile=)"], "such as blocked(rows=16)"),
         (["sweep", CASE, "-v", "fast", "--device", "cpu"], "'simd'"),
         (["sweep", CASE, "--only", "GLM"], "invalid only ('GLM')"),
         (["tune", CASE, "vendor", "--device", "cpu"], "tiling fields"),
+        (["tune", CASE, "simd", "--space", "tile"], "such as rows=16,64,256"),
+        (["tune", CASE, "simd", "--space", "tile=big"], "such as rows=16,64,256"),
+        (["tune", CASE, "simd", "--space", "tile=64", "--space", "tile=128"], "each field once"),
         (["tune", CASE, "simd", "--save", "."], "is a folder"),
         (["sweep", CASE, "-v", "simd(tile=([1],))"], "expected one value"),
         (["sweep", CASE, "-v", "simd(self=1)", "--device", "cpu"], "no tiling field 'self'"),

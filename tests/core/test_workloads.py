@@ -2,6 +2,7 @@ import csv
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -79,7 +80,22 @@ def test_what_cannot_be_read_says_why(tmp_path, text, words):
 
 def test_another_encoding_says_how_to_save(tmp_path):
     with pytest.raises(pk.ContractError, match="UTF-8"):
-        read(tmp_path, CLEAN, "utf-16")
+        read(tmp_path, CLEAN, "utf-32")
+
+
+@pytest.mark.parametrize("name", ["written.csv", "written.xlsx"])
+def test_a_users_operator(tmp_path, name):
+    @pk.operator(reference=lambda x: x)
+    def Mm(M: int, N: int, K: int = 8, dtype=torch.float32, eps: float = 1e-6, source: str = "none"):
+        return {"x": torch.ones(M, N, dtype=dtype)}
+
+    cases = read(tmp_path, "op,M,N,K,dtype,eps,source\nMm,1,2,3,bfloat16,1E-05,GLM 5\nMm,4,5,,,,007\n")
+    assert cases == [Mm(1, 2, 3, torch.bfloat16, 1e-5, "GLM 5"), Mm(4, 5, source="007")]
+    cases += [Mm(6, 7, source="=A1"), pk.Polar(4, 4)]
+    pk.write_cases(cases, tmp_path / name)
+    assert pk.read_cases(tmp_path / name) == cases
+    with pytest.raises(pk.ContractError, match="line 2 has 3 cells"):
+        read(tmp_path, "op,M,N,source\nMm,1,2")
 
 
 @pytest.mark.parametrize(("name", "index_heads", "heads"), [("deepseek_v32", 64, 128), ("glm5", 32, 64)])
