@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -36,4 +37,6 @@ def find_header(lines: Iterable[str], is_header: Callable[[list[str]], bool]) ->
 
 def plain_name(cell: str) -> str:
     """Return a column's name in one spelling: `Task Duration(us)` becomes `task_duration_us`."""
+    # A Chinese input method may type full-width letters.
+    cell = unicodedata.normalize("NFKC", cell)
     return re.sub(r"[\W_]+", "_", cell.lower().replace("%", "percent")).strip("_")

@@ -2,7 +2,9 @@
 
 import math
 import os
+import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -17,6 +19,7 @@ from perfkit.core.results import ReasonCode, Status, require_columns, results_ta
 from perfkit.core.table_files import ENCODINGS_NOTE, find_tables, only_table
 from perfkit.core.text import case_from_text
 from perfkit.errors import Refused, require_among
+from perfkit.headers import plain_name
 
 OP = "read_published"
 COLUMNS = ("case", "soc", "timer", "time_us", "code", "source", "left_out")
@@ -118,22 +121,27 @@ def _row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
     if len(cells) <= max(map(names.index, COLUMNS)) or any(cells[len(names) :]):
         raise ValueError(f"expected {len(names)} cells, got {len(cells)}")
     record = dict(zip(names, cells, strict=False))
-    timer = record["timer"].lower()
-    code = record["code"].lower()
+    timer = plain_name(record["timer"])
+    code = plain_name(record["code"])
     require_among(OP, "timer", timer, _TIMERS)
     require_among(OP, "code", code, ("stock", "modified"))
-    time_us = float(record["time_us"])
-    if not 0 < time_us < math.inf:
-        raise ValueError(f"expected a time above 0, got {time_us}")
+    time_us = _time_us(record["time_us"])
     common = {"device": "npu", "origin": "published", "timer": _TIMERS[timer], "source": record["source"]}
     common |= {"code": code, "cache": "", "run": record["source"]}
     if record["left_out"]:
         row = {"case": record["case"], "variant": "vendor", "status": Status.SKIPPED.value}
         row["reason_code"] = ReasonCode.NOT_TRIED.value
         return row | common | {"reason": record["left_out"], "chip": record["soc"], "samples_us": []}
-    case_plan = plan(case_from_text(record["case"], OP), soc=record["soc"])
+    case_plan = plan(case_from_text(record["case"].replace("\N{NO-BREAK SPACE}", " "), OP), soc=record["soc"])
     row = untimed_row(case_plan.case, case_plan.variant, case_plan.chip)
     return row | timed_row(case_plan, time_us, time_us, time_us) | common
+
+
+def _time_us(cell: str) -> float:
+    with suppress(ValueError):
+        if 0 < (time_us := float(unicodedata.normalize("NFKC", cell))) < math.inf:
+            return time_us
+    raise ValueError(f"expected a time_us above 0, like 1234.5, with no comma or unit, got {cell!r}")
 
 
 def _usable(published: pd.DataFrame) -> pd.DataFrame:

@@ -63,8 +63,8 @@ def parse_variant(text: str, cases: "list[pk.Case]", script: ModuleType | None, 
         raise ContractError(op, "variant", name, reason)
     variant = pk.Variant(function, **fields)
     # A lambda, a partial or a decorated function has another name than the one that the user typed.
-    label = name + variant.definition.removeprefix(variant.name)
-    return pk.Variant(function, **{"label": label} | fields)
+    fields.setdefault("label", name + variant.definition.removeprefix(variant.name))
+    return pk.Variant(function, **fields)
 
 
 def variant_advice(cases: "list[pk.Case]", script: ModuleType | None) -> str:

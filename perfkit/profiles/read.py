@@ -20,6 +20,9 @@ from perfkit.profiles.example import SYNTHETIC_MARK
 from perfkit.profiles.op_tables import read_launch, read_simulated
 from perfkit.profiles.profile import Profile
 
+# Excel keeps 15 digits of a number, and a start time in µs has 16.
+_ROUNDING_NS = 10_000
+
 
 def read_profile(path: str | os.PathLike[str]) -> Profile:
     """Read an Ascend profile. Each run is counted once, even if several files hold it.
@@ -70,9 +73,9 @@ class _Part(NamedTuple):
 
     @property
     def may_be_rounded(self) -> bool:
-        """Whether a spreadsheet may have rounded the start times. Excel rounds them to 10 µs."""
+        """Whether a spreadsheet may have rounded the start times."""
         is_workbook = self.source.files[0].suffix.lower() == WORKBOOK_SUFFIX
-        return is_workbook or not (self.starts_ns[:1000] % 10_000).any()
+        return is_workbook or not (self.starts_ns[:1000] % _ROUNDING_NS).any()
 
 
 def _without_copies(parts: list[_Part]) -> list[_Part]:
@@ -98,14 +101,18 @@ def _is_copy(part: _Part, longer: _Part) -> bool:
         return False
     shared = part.starts_ns.isin(longer.starts_ns).sum()
     if part.may_be_rounded or longer.may_be_rounded:
-        shared = max(shared, _rough_times(part).isin(_rough_times(longer)).sum())
+        # A spreadsheet may round down, or to the nearest.
+        for offset_ns in (0, _ROUNDING_NS // 2):
+            is_shared = _rounded_times(part, offset_ns).isin(_rounded_times(longer, offset_ns))
+            shared = max(shared, is_shared.sum())
     return bool(2 * shared > len(part.starts_ns))
 
 
-def _rough_times(part: _Part) -> pd.MultiIndex:
-    """Return each kernel's start in whole milliseconds, with its duration. Rounding rarely changes these."""
+def _rounded_times(part: _Part, offset_ns: int) -> pd.MultiIndex:
+    """Return each kernel's rounded start with its duration, since the start alone may match by chance."""
     kernels = part.kernels[["start_ns", "duration_us"]].dropna()
-    return pd.MultiIndex.from_arrays([kernels["start_ns"] // 10**6, kernels["duration_us"]])
+    starts = (kernels["start_ns"] + offset_ns) // _ROUNDING_NS
+    return pd.MultiIndex.from_arrays([starts, kernels["duration_us"]])
 
 
 def _run_folder(launch: Path) -> Path:

@@ -169,6 +169,23 @@ def test_a_saved_copy_with_rounded_starts_is_not_counted_twice(tmp_path, name):
         assert len(pk.read_profile(copy).kernels) == 20
 
 
+def test_a_workbook_of_another_run_is_kept(tmp_path):
+    save_text(tmp_path / "before.csv", [KERNELS[0][:4], ["a", "A", "1780295077845342.431", 6.7]])
+    save_workbook(tmp_path / "after.xlsx", all=[KERNELS[0][:4], ["a", "A", 1780295077845440, 6.7]])
+    assert pk.read_profile(tmp_path).kernels["capture"].sort_values().tolist() == ["after.xlsx", "before.csv"]
+
+
+def test_full_width_letters_and_no_break_spaces(tmp_path):
+    path = save_text(tmp_path / "cases.csv", [["ｏｐ", "kv_len"], ["Ｉｎｄｅｘｅｒ", 8]])
+    assert pk.read_cases(path) == [pk.Indexer(kv_len=8)]
+    header, row, *_ = timings()
+    typed = [row[0].replace(" ", "\xa0"), row[1], "ｋｅｒｎｅｌ", "１６．２", *row[4:]]
+    published = read_published(save_text(path, [header, row, typed]))
+    assert published[["case", "timer", "time_us"]].drop_duplicates().to_numpy().tolist() == [
+        [row[0], "kernel", 16.2]
+    ]
+
+
 def test_two_sheets_with_the_header_are_ambiguous(tmp_path):
     path = save_workbook(tmp_path / "book.xlsx", before=WORKLOAD + KERNELS, after=WORKLOAD + KERNELS)
     for read, given in ((pk.read_cases, path), (pk.read_profile, path), (pk.read_profile, tmp_path)):
