@@ -6,7 +6,7 @@ from pathlib import Path
 
 import perfkit as pk
 from perfkit.ascend.published import read_published
-from perfkit.ascend.tools import toolchain
+from perfkit.ascend.tools import msprof, toolchain
 from perfkit.devices.folders import capture_folder
 from perfkit.suite.copying import copy_suite
 
@@ -37,3 +37,12 @@ def test_a_user_without_a_home_can_capture(monkeypatch):
     assert not toolchain.is_installed()
     with capture_folder() as folder:
         assert folder.is_dir()
+
+
+def test_a_variants_env_and_a_command_expand_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert pk.Variant("mine", env={"PATHS": "~/a:/b:~/c", "WORD": "~x"}).env == {
+        "PATHS": f"{tmp_path}/a:/b:{tmp_path}/c",
+        "WORD": "~x",
+    }
+    assert msprof._argv(["~/run", "~/data"], None) == [f"{tmp_path}/run", f"{tmp_path}/data"]

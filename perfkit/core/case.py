@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -249,7 +250,7 @@ class Case:
         # A user may edit a default, so only a built-in case leaves its defaults out.
         defaults = {spec.name: spec.default for spec in dataclasses.fields(self if self.operators else Case)}
         shown = [
-            f"{name}={value!r}"
+            f"{name}={field_text(value)}"
             for name, value in self.fields().items()
             if name not in defaults or value != defaults[name]
         ]
@@ -323,6 +324,15 @@ def _as_field(op: str, name: str, value: Any) -> Any:
         reason = "expected a number, text, a dtype or a tuple of them; make tensors inside the operator"
         raise ContractError(op, name, type(value), reason)
     return value.item() if isinstance(value, np.generic) else value
+
+
+def field_text(value: Any) -> str:
+    """Return a field's repr, or a function's name, because its repr differs in each run."""
+    name = getattr(value, "__name__", "")
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    if callable(value) and getattr(module, name, None) is value:
+        return f"{value.__module__}.{name}".removeprefix("__main__.")
+    return repr(value)
 
 
 def _outline_of(inputs: Arguments) -> dict[Any, Any]:

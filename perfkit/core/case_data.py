@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from perfkit.core.case import Case
+from perfkit.core.case import Case, field_text
 from perfkit.core.text import build_case, dtype_named, parse_call
 from perfkit.errors import ContractError, Refused
 from perfkit.plain import json_object, plain
@@ -50,7 +50,7 @@ def case_columns(case: Case) -> dict[str, Any]:
         "has_given_inputs": case.given is not None,
     }
     fields = {
-        name: str(value) if isinstance(value, torch.dtype) else value
+        name: field_text(value) if isinstance(value, torch.dtype) or callable(value) else value
         for name, value in case.columns().items()
     }
     return {"case": repr(case), "op": case.op, **fields, "case_json": json.dumps(data, ensure_ascii=False)}

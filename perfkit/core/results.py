@@ -43,12 +43,13 @@ LEADING_COLUMNS = ("case", "op", "variant", "status", "time_us", "time_lo_us", "
 TRAILING_COLUMNS = (
     *("tiling", "tflops", "gb_per_s", "max_error", "tolerance", "flops", "bytes", "reason", "reason_code"),
     *("samples_us", "waits_us", "device", "chip", "origin", "timer", "cache", "run", "measured_at", "tags"),
-    "case_json",
+    *("case_json", "function"),
 )
 RESERVED_COLUMNS = (
     *LEADING_COLUMNS,
     *TRAILING_COLUMNS,
-    *("definition", "stage", "torch_threads", "baseline", "speedup", "verdict", "kernels"),
+    *("definition", "stage", "torch_threads", "kernels", "at", "contender", "compared_by", "regression"),
+    *("baseline", "speedup", "speedup_lo", "speedup_hi", "pairs", "q_value", "verdict", "verdict_code"),
 )
 """Names that a case's field must not have."""
 NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."

@@ -44,6 +44,8 @@ class Table:
 
     def rows(self) -> list[tuple[int, list[str]]]:
         """Return the line number and the cells of each row. Empty rows and repeated headers are left out."""
+        if self.sheet is not None:
+            self._require_calculated(self.sheet)
         lines = io.StringIO(self.text()).readlines()[self.header.line :]
         # Without `strict`, an unclosed quote would put all later rows into one cell.
         reader = csv.reader(lines, delimiter=self.header.separator, skipinitialspace=True, strict=True)
@@ -54,6 +56,23 @@ class Table:
             reason = f"there is a stray or unclosed quote at or before line {line} ({error})"
             raise Refused(self.op, f"{self.path}: {reason}") from error
         return [(line, cells) for line, cells in rows if any(cells) and not self.header.is_repeated_in(cells)]
+
+    def _require_calculated(self, sheet: str) -> None:
+        """A formula that a program wrote has no value until Excel saves it, and would read as empty."""
+        with (
+            _open_workbook(self.path, self.op) as values,
+            _open_workbook(self.path, self.op, values_only=False) as formulas,
+        ):
+            rows = zip(values[sheet].iter_rows(), formulas[sheet].iter_rows(), strict=True)
+            empty = [
+                formula.coordinate
+                for value_row, formula_row in rows
+                for value, formula in zip(value_row, formula_row, strict=True)
+                if formula.data_type == "f" and value.value is None and value.data_type == "n"
+            ]
+        if empty:
+            reason = f"the formula in {empty[0]} has no value. Open the file in Excel and save it"
+            raise Refused(self.op, f"{self.path}: {reason}")
 
 
 def find_tables(
@@ -114,17 +133,19 @@ def workbook_bytes(rows: Iterable[list[str]]) -> bytes:
 def _encoding_of(path: Path, op: str) -> str:
     # Each encoding must decode all of the bytes. Among those that do, only the start of the file is scored,
     # since rows of numbers score badly in the right encoding too. The default threshold rejects short files.
-    # A few Chinese characters can be valid in two encodings, and then the choice may be wrong.
-    match = charset_normalizer.from_bytes(
+    matches = charset_normalizer.from_bytes(
         _without_ascii_blocks(path),
         cp_isolation=_ENCODINGS,
         steps=1,
         threshold=10,
         preemptive_behaviour=False,
-    ).best()
-    if match is None:
+    )
+    if (best := matches.best()) is None:
         raise Refused(op, f"{path}: the file is not text, or is damaged. {ENCODINGS_NOTE}")
-    return "utf_8" if match.encoding == "ascii" else match.encoding
+    # Short UTF-8 text can score better in another encoding, but other text is very seldom valid UTF-8.
+    # UTF-16 is the exception, and shows by its zero bytes.
+    is_utf_8 = any(match.encoding == "utf_8" and "\0" not in str(match) for match in matches)
+    return "utf_8" if is_utf_8 or best.encoding == "ascii" else best.encoding
 
 
 def _without_ascii_blocks(path: Path) -> bytes:
@@ -141,14 +162,14 @@ def _without_ascii_blocks(path: Path) -> bytes:
 
 
 @contextmanager
-def _open_workbook(path: Path, op: str) -> Iterator[Any]:
+def _open_workbook(path: Path, op: str, values_only: bool = True) -> Iterator[Any]:
     import openpyxl  # It is slow to import, and most files are text.
 
     with path.open("rb") as file, warnings.catch_warnings():
         # Its warnings are about styles and other features that do not affect the values.
         warnings.filterwarnings("ignore", module="openpyxl")
         try:
-            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as workbook:
+            with closing(openpyxl.load_workbook(file, read_only=True, data_only=values_only)) as workbook:
                 yield workbook
         except Exception as error:  # openpyxl has no error class for a damaged file.
             reason = f"the workbook is damaged, has a password, or is not an .xlsx file ({error})"

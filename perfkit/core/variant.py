@@ -1,7 +1,9 @@
 """A variant says how a case is computed: an implementation's name and its tiling overrides."""
 
 import dataclasses
+import inspect
 import os
+import sys
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from perfkit.errors import ContractError, is_integer, require_among
 from perfkit.files import expanded
 
 BUILDS = ("simd", "simt")
+UNNAMED = "<unnamed>"
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -146,6 +149,21 @@ def _checked_env(env: Any) -> tuple[tuple[str, str], ...]:
             reason = f"expected a variable's name with text or a path, got it with {type(value).__name__}"
             raise ContractError("Variant", "env", str(name).partition("=")[0], reason)
     return tuple(sorted((name, _with_home(os.fspath(value))) for name, value in (env or {}).items()))
+
+
+def function_path(variant: Variant) -> str:
+    """Return `module.name` of a variant's function, only `name` of a local one, or "" if it has none.
+
+    The result is `UNNAMED` if the name would mean other code, as for a `partial` or a compiled function.
+    """
+    if variant.function is None:
+        return ""
+    module = str(getattr(variant.function, "__module__", None))
+    in_module = getattr(sys.modules.get(module), variant.name, None)
+    if in_module is variant.function:
+        return f"{module}.{variant.name}"
+    is_plain = inspect.isfunction(variant.function) and not hasattr(variant.function, "__wrapped__")
+    return variant.name if is_plain and in_module is None else UNNAMED
 
 
 def _with_home(value: str) -> str:

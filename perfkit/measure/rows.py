@@ -3,7 +3,7 @@
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns
 from perfkit.core.results import Row
-from perfkit.core.variant import Variant
+from perfkit.core.variant import Variant, function_path
 from perfkit.measure.rounds import Series
 from perfkit.stats.intervals import estimate
 from perfkit.workers.outcome import Outcome
@@ -14,7 +14,7 @@ _SHORTEST_SECRET = 4
 
 def job_columns(case: Case, variant: Variant) -> Row:
     """Return the columns that say what was measured."""
-    return case_columns(case) | {"variant": variant.label}
+    return case_columns(case) | {"variant": variant.label, "function": function_path(variant)}
 
 
 def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Row:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from perfkit.workers.handle import Cancelled, DeviceLost
 
-Task = TypeVar("Piece")
+Task = TypeVar("Task")
 Device = TypeVar("Device")
 
 ATTEMPTS = 3

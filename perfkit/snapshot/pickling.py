@@ -47,7 +47,10 @@ def is_copied(value: Any) -> bool:
     """Return whether a function or class is pickled by value."""
     if type(value) is FunctionType and value.__globals__.get("__name__") in sys.modules:
         return not (is_installed(value.__globals__["__name__"]) and is_importable(value))
-    return not (is_importable(value) or (isinstance(value, type) and value.__module__ == "builtins"))
+    if isinstance(value, type) and value.__module__ == "builtins":
+        # Python's own types have this module, and so has a class that `exec` defined.
+        return any(type(member) is FunctionType for member in vars(value).values())
+    return not is_importable(value)
 
 
 def recipe(value: Any, with_caches: bool) -> Recipe | None:

@@ -22,7 +22,10 @@ ABSENT = "absent"
 
 _BROKEN = (Status.WRONG, Status.REJECTED, Status.FAILED)
 _LEADING = ("case", "op", "variant", "old_status", "new_status", "old_time_us", "new_time_us")
-_TRAILING = ("differences", "origin", "device", "chip", "timer", "cache", "definition", "regression")
+_TRAILING = (
+    *("differences", "origin", "device", "chip", "timer", "cache"),
+    *("definition", "function", "case_json", "regression"),
+)
 
 
 def compare_runs(

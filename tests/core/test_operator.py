@@ -333,3 +333,12 @@ def test_a_row_gives_its_case_back(value):
 def test_a_field_that_json_cannot_hold_is_never_rebuilt_as_text():
     with pytest.raises(pk.ContractError, match="only the text"):
         case_data_of(case_columns(Norm(3, dtype=torch.sin)), "test").build("test")
+
+
+def test_a_function_as_a_field_prints_the_same_in_every_run():
+    assert (
+        repr(Norm(1, dtype=torch.nn.functional.silu))
+        == "Norm(tokens=1, dim=32, dtype=torch.nn.functional.silu)"
+    )
+    lambdas = [Norm(1, dtype=lambda: 1), Norm(1, dtype=lambda: 2)]
+    assert repr(lambdas[0]) != repr(lambdas[1])

@@ -1,6 +1,7 @@
 import csv
 from pathlib import Path
 
+import openpyxl
 import pytest
 import torch
 from hypothesis import given
@@ -123,3 +124,21 @@ def test_written_cases_read_back_and_hold_no_formula(tmp_path_factory, name, siz
         assert not [cell for row in csv.reader(file) for cell in row if cell.startswith(tuple("=+-@"))]
     with pytest.raises(pk.ContractError, match="new file"):
         pk.write_cases(cases[0], path)
+
+
+def test_a_formula_with_no_value_is_not_read_as_the_default(tmp_path):
+    workbook = openpyxl.Workbook()
+    for row in (["op", "kv_len", "batch"], ["Indexer", 128, "=2*4"]):
+        workbook.active.append(row)
+    workbook.save(tmp_path / "cases.xlsx")
+    with pytest.raises(pk.ContractError, match="formula in C2 has no value"):
+        pk.read_cases(tmp_path / "cases.xlsx")
+
+
+@given(
+    st.text(st.sampled_from("абвгдеёжПР解码长序列éüñαβ한글 a1"), min_size=1, max_size=12).filter(str.strip)
+)
+def test_utf_8_is_never_taken_for_gbk(tmp_path_factory, name):
+    path = tmp_path_factory.mktemp("text") / "cases.csv"
+    path.write_text(f"op,kv_len,name\nIndexer,128,{name}\n", encoding="utf-8")
+    assert pk.read_cases(path)[0].name == name.strip()

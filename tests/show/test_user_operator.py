@@ -22,7 +22,7 @@ from perfkit import findings, plot, review
 from perfkit.core.case_data import CaseData
 from perfkit.core.registry import CASE_TYPES
 from perfkit.show.explorer import sections
-from perfkit.show.report import recorded, render, reproduce
+from perfkit.show.report import render, reproduce
 from perfkit.show.report.privacy import Mask
 from perfkit.show.report.sources import parts_of
 
@@ -147,9 +147,8 @@ def test_a_script_stops_until_the_users_code_is_defined_and_then_measures_the_sa
     mine = pk.register(user.NormRope, "mine", user.fused)
     variants = [pk.Variant("reference"), pk.Variant(user.fused), pk.Variant(user.blocked, rows=16), mine]
     results = sweep(user.NormRope(4, dtype=torch.bfloat16, name="a\n'b"), variants)
-    results = results.drop(columns="function", errors="ignore")
-    if has_function_column:
-        results["function"] = list(map(recorded.function_path, variants))
+    if not has_function_column:
+        results = results.drop(columns="function")
     (script,) = scripts(results)
     assert "Variant(blocked, rows=16)" in script
     with pytest.raises(NameError, match="Define NormRope, fused, blocked under YOUR CODE"):
@@ -162,7 +161,6 @@ def test_a_script_imports_from_a_real_module(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("show_kernels")
     results = sweep(module.NormRope(4), module.fused)
-    results["function"] = recorded.function_path(pk.Variant(module.fused))
     del sys.modules["show_kernels"], CASE_TYPES["NormRope"]
     (script,) = scripts(results)
     assert measured(run(script)["results"]) == measured(results)
@@ -176,7 +174,7 @@ def test_a_function_that_its_name_does_not_identify_gets_a_new_name(user):
         pk.Variant(functools.partial(user.fused), label="wrapped"),
         pk.Variant(functools.partial(user.blocked, rows=2)),
     ]
-    results = sweep(user.NormRope(4), variants).assign(function=list(map(recorded.function_path, variants)))
+    results = sweep(user.NormRope(4), variants)
     (script,) = scripts(results)
     with pytest.raises(NameError, match="function_1"):
         run(script, **vars(user))

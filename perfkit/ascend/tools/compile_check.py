@@ -17,8 +17,6 @@ from perfkit.errors import ContractError, require_real
 from perfkit.kernels.triton.target import TRITON_DEVICES, Step, Target, aiming_at
 
 OP = "compile_check"
-# For callers that have only a name. `triton_kernels` gives the kernels themselves.
-TRITON_KERNELS = ("simd", "simt", "tiled")
 NO_SIZE_VERDICT = "The compiler gives no size verdict for a SIMT kernel."
 CAVEAT = "This is evidence, not a guarantee: your CANN has another compiler release, and nothing has run."
 

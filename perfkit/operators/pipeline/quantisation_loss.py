@@ -8,10 +8,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from perfkit import ops
 from perfkit.core.case import Case
 from perfkit.devices import find_device
 from perfkit.errors import ContractError, as_list
+from perfkit.kernels.call import call_operator
 from perfkit.operators.pipeline.case import Pipeline, first_output
 
 
@@ -75,7 +75,9 @@ def recall(indices: Tensor, exact: Tensor) -> float:
 
 
 def _run(case: Case, **arguments: Any) -> Tensor:
-    return first_output(getattr(ops, case.op)(**arguments))
+    return first_output(
+        call_operator(type(case), case.operator, variant=None, soc=None, check_contents=True, **arguments)
+    )
 
 
 def _relative_error(actual: Tensor, exact: Tensor) -> float:

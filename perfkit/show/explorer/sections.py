@@ -9,7 +9,7 @@ import ipywidgets as widgets
 import pandas as pd
 
 from perfkit.ascend.model.predict import Prediction, predict
-from perfkit.ascend.tools.compile_check import TRITON_KERNELS, compile_check
+from perfkit.ascend.tools.compile_check import compile_check, triton_kernels
 from perfkit.chips import Chip
 from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
@@ -245,11 +245,7 @@ class Compiled(Section):
         # The last verdict was for other values, so remove it.
         self.answer.value = self.notice.value = ""
         if self.case:
-            kernels = [
-                kernel
-                for kernel in kernels_of(type(self.case), "npu")
-                if kernel.built_in and kernel.name in TRITON_KERNELS
-            ]
+            kernels = triton_kernels(self.case)
             if not kernels:
                 self.say(f"{self.case.op} has no built-in Triton kernel, so it has no compile check.")
             for kernel in kernels:

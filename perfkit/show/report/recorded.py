@@ -1,11 +1,9 @@
 """Read back the cases and variants that a table records. No text from the table is run."""
 
 import dataclasses
-import inspect
 import keyword
 import math
 import re
-import sys
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -19,7 +17,6 @@ from perfkit.core.variant import Variant
 from perfkit.errors import ContractError
 
 ENV_MARK = re.compile(r"(, )?env=<[0-9a-f]{8}>")
-UNNAMED = "<unnamed>"
 
 
 class Recorded(NamedTuple):
@@ -27,21 +24,6 @@ class Recorded(NamedTuple):
 
     variant: Variant
     function_path: str
-
-
-def function_path(variant: Variant) -> str:
-    """Return `module.name` of a variant's function, only `name` of a local one, or "" if it has none.
-
-    The result is `UNNAMED` if the name would mean other code, as for a `partial` or a compiled function.
-    """
-    if variant.function is None:
-        return ""
-    module = str(getattr(variant.function, "__module__", None))
-    in_module = getattr(sys.modules.get(module), variant.name, None)
-    if in_module is variant.function:
-        return f"{module}.{variant.name}"
-    is_plain = inspect.isfunction(variant.function) and not hasattr(variant.function, "__wrapped__")
-    return variant.name if is_plain and in_module is None else UNNAMED
 
 
 def cases_in(rows: pd.DataFrame) -> list[CaseData | None]:

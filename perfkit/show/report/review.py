@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from perfkit.ascend.model.predict import predictions
-from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, TRITON_KERNELS, compile_check
+from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, compile_check, triton_kernels
 from perfkit.chips import chip
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns, case_data_of
 from perfkit.core.registry import kernels_of
-from perfkit.core.variant import BUILDS, Variant, VariantLike, as_variant
+from perfkit.core.variant import BUILDS, Variant, VariantLike, as_variant, function_path
 from perfkit.errors import ContractError, Refused, ToolchainError
 from perfkit.show.cases import is_users
 from perfkit.show.findings import Finding, together
@@ -115,9 +115,10 @@ def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Fi
     if cases and all(is_users(type(case)) for case in cases):
         return Finding("Nothing was compiled: only built-in operators have a compile check.")
     cases = [case for case in cases if not is_users(type(case))]
+    compiled_names = {kernel.name for case in cases for kernel in triton_kernels(case)}
     lines = []
     for variant in variants:
-        if variant.function or variant.name not in TRITON_KERNELS:
+        if variant.function or variant.name not in compiled_names:
             lines.append(f"{variant.label} is not one of perfkit's Triton kernels, so it was not compiled.")
             continue
         try:
@@ -241,9 +242,7 @@ def settling_run(cases: Sequence[Case], variants: Sequence[Variant], of_a_change
     for variant in variants or [Variant("vendor")]:
         # `stored_runs` gives a function's variant by name.
         is_lost = bool(variants) and variant.function is None and variant.name not in registered
-        sources.append(
-            recorded.Recorded(variant, variant.name if is_lost else recorded.function_path(variant))
-        )
+        sources.append(recorded.Recorded(variant, variant.name if is_lost else function_path(variant)))
     lines = []
     if any(variant.env for variant in variants):
         lines.append("# perfkit never prints an env's values. Write each one above, in place of its `...`.")

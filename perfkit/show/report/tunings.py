@@ -6,14 +6,14 @@ from functools import partial
 import pandas as pd
 
 from perfkit.core.results import NOT_AN_NPU
-from perfkit.core.variant import Variant
+from perfkit.core.variant import Variant, function_path
 from perfkit.plain import plain
 from perfkit.privacy import masked
 from perfkit.show import plot
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.parts import Figure, Part, Table, count
 from perfkit.show.report.privacy import Mask
-from perfkit.show.report.recorded import ENV_MARK, function_path, variants_in
+from perfkit.show.report.recorded import ENV_MARK, variants_in
 from perfkit.tuner.tuning import Tuning
 
 
