@@ -1,5 +1,6 @@
 """The package, the docs and the committed notebooks."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -23,6 +24,15 @@ def test_importing_perfkit_does_not_import_torch():
 def test_every_public_name_loads():
     assert all(getattr(pk, name) for name in pk.__all__)
     assert not hasattr(pk, "no_such_name")
+
+
+def test_editors_see_the_same_public_names():
+    tree = ast.parse((ROOT / "perfkit/__init__.py").read_text())
+    (block,) = (node for node in tree.body if isinstance(node, ast.If))
+    imported = {}
+    exec(ast.unparse(block.body), imported)
+    del imported["__builtins__"]
+    assert imported == {name: getattr(pk, name) for name in pk.__all__}
 
 
 def test_the_api_page_lists_every_public_name():

@@ -54,6 +54,10 @@ class Case:
 
     A subclass is a frozen dataclass that defines `make_inputs` and `reference`. It may also set `rtol` and
     `atol`, and override `flops`, `bytes`, `check_inputs`, `hard_values` and `checker`.
+
+    Args:
+        name: The case's name in tables.
+        given: The tensors of a case from `from_inputs`. None makes seeded inputs.
     """
 
     rtol: ClassVar[Tolerance] = None
@@ -80,11 +84,19 @@ class Case:
             registry.add_case_type(cls)
 
     def make_inputs(self, generator: torch.Generator) -> dict[str, Any]:
-        """Return the kernel's keyword arguments, with CPU tensors drawn from `generator`."""
+        """Return the kernel's keyword arguments, with tensors on the CPU.
+
+        Args:
+            generator: The seeded source of random values.
+        """
         raise Refused(self.op, "the case class must define make_inputs(self, generator)")
 
     def reference(self, *arguments: Any, **inputs: Any) -> Any:
-        """Compute the right result in plain PyTorch. It must run on the CPU."""
+        """Compute the right result in plain PyTorch. It must run on the CPU.
+
+        Args:
+            arguments, inputs: A subclass names the inputs of `make_inputs` as its parameters.
+        """
         raise Refused(self.op, "the case class must define reference(self, ...) or checker(self, inputs)")
 
     def check_inputs(
@@ -100,11 +112,20 @@ class Case:
         return self.operator.check(inputs, soc, contents) if self.operators else dict(inputs)
 
     def checker(self, inputs: Arguments) -> Checker:
-        """Return what judges results for these inputs, which are on the CPU."""
+        """Return the object that judges results.
+
+        Args:
+            inputs: The keyword arguments of one call, on the CPU. The checker must not change them.
+        """
         return ReferenceChecker(self.op, self.reference, inputs, self.rtol, self.atol)
 
     def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
-        """Return other values for the tensors in `inputs`, by name. The default is another random draw."""
+        """Return other values for the tensors, by name. The default is another random draw.
+
+        Args:
+            inputs: The first set of inputs. The new values must have the same shapes.
+            generator: The seeded source of random values.
+        """
         values = self._drawn(generator)
         if _outline_of(values) == _outline_of(inputs) and _checksums(values) != _checksums(inputs):
             return values

@@ -21,7 +21,12 @@ class Mismatch(AssertionError):
 
 
 class Output(NamedTuple):
-    """The name, shape and dtype of one tensor that a kernel must return."""
+    """One tensor that a kernel must return.
+
+    Args:
+        name: Its name in messages. If an input has this name, the kernel must write the result there too.
+        shape, dtype: What the tensor must have.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -81,7 +86,10 @@ class Checker(ABC):
     def compare(self, tensors: Sequence[Tensor]) -> float:
         """Return the largest error in the outputs, whose shapes and dtypes are right.
 
-        Raises `Mismatch` if the values are wrong. The tensors are on the device that was measured.
+        Raises `Mismatch` if the values are wrong.
+
+        Args:
+            tensors: The outputs and then the updated inputs, on the device that was measured.
         """
 
     def judge(

@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any, ClassVar
 
 import torch
@@ -66,7 +67,7 @@ def operator(
         for argument, count in (("flops", flops), ("bytes", bytes)):
             _require_count(argument, count, [name for name, _, _ in fields])
             if count is not None:
-                namespace[argument] = getattr(FunctionCase, f"_counted_{argument}")
+                namespace[argument] = property(methodcaller("_count", argument))
         case_type = dataclasses.make_dataclass(
             make_inputs.__name__, fields, bases=(FunctionCase,), namespace=namespace, frozen=True
         )
@@ -100,14 +101,6 @@ class FunctionCase(Case):
     def make_inputs(self, generator: torch.Generator) -> dict[str, Any]:
         fields = {name: value for name, value in self.fields().items() if name != "name"}
         return type(self)._function(**fields)
-
-    @property
-    def _counted_flops(self) -> int:
-        return self._count("flops")
-
-    @property
-    def _counted_bytes(self) -> int:
-        return self._count("bytes")
 
     def _count(self, argument: str) -> int:
         count = self._counts[argument]

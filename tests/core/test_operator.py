@@ -182,20 +182,6 @@ def test_a_timed_call_that_skips_its_update_is_caught():
     assert statuses(results) == {"returning": "ok", "tiring": "wrong"}
 
 
-def test_keyword_arguments_are_tuned_and_a_saved_tuning_takes_its_function_back(tmp_path):
-    def needs_rows(x, weight, rows):
-        return blocked(x, weight, rows)
-
-    quick = {"device": "cpu", "cache": "warm", "budget_s": 1, "isolate": False, "progress": False}
-    tuning = pk.tune(Norm(256), needs_rows, space={"rows": [1, 256]}, **quick)
-    assert tuning.code == "pk.Variant(needs_rows, rows=256)"
-    tuning.save(tmp_path / "best.json")
-    assert pk.Tuning.load(tmp_path / "best.json", function=needs_rows).best == tuning.best
-    with pytest.raises(pk.ContractError, match="the function needs_rows"):
-        pk.Tuning.load(tmp_path / "best.json", function=fused)
-    assert pk.tune(Norm(8), blocked, **quick).fields == ["rows"]
-
-
 def test_a_subclass_adds_a_contract_and_a_check():
     class AnyOrder(pk.Checker):
         def __init__(self, x, k):

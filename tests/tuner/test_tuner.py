@@ -23,7 +23,7 @@ from perfkit.measure import recorder
 from perfkit.show.tuning_plots import field_importance, tiling_map
 from perfkit.stats.samples import samples_of
 from perfkit.tuner import race, runner
-from perfkit.tuner.space import Space, own_space
+from perfkit.tuner.space import Space, default_space
 from perfkit.tuner.tuning import VERSION
 from tests.brief import CASE
 
@@ -376,7 +376,9 @@ def test_a_built_in_kernel_in_a_worker():
 )
 def test_the_space_of_a_tiling_class(field, used, values):
     tiling_type = dataclasses.make_dataclass("Tiling", [("size", int, field), ("note", str, "not searched")])
-    assert own_space(tiling_type, pk.Variant("mine"), [{"size": used}]).axes == {"size": values}
+    assert default_space(dataclasses.fields(tiling_type), pk.Variant("mine"), [{"size": used}]).axes == {
+        "size": values
+    }
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.randoms(use_true_random=True))
@@ -419,3 +421,26 @@ def test_a_slow_kernel_keeps_to_the_budget_and_gets_a_verdict(clocked, call_s):
     assert tuning.speedup == pytest.approx(1.25, rel=0.02)
     # The default's checks, warm-up and first sample come before the budget starts.
     assert clock.now_s < 30 * 1.1 + 11 * call_s
+
+
+def test_keyword_arguments_are_tuned_and_a_saved_tuning_takes_its_function_back(clocked, tmp_path):
+    clock = clocked()
+
+    @pk.operator(reference=lambda x, axis: x.sum(axis))
+    def Sum(size):
+        return {"x": torch.randn(size, 4), "axis": 1}
+
+    def blocked(x, axis=1, rows=32, columns=32, eps=1e-6):
+        clock.spend(None, bowl(Tiles(rows, columns), len(x)))
+        return x.sum(axis)
+
+    def without_default(x, axis, rows):
+        return blocked(x, axis, rows)
+
+    tuning = tune(Sum(64), blocked)
+    assert (tuning.code, tuning.fields) == ("pk.Variant(blocked, columns=4, rows=256)", ["rows", "columns"])
+    assert tune(Sum(64), without_default, space={"rows": [8, 256, 4096]}).best.tiling == {"rows": 256}
+    tuning.save(tmp_path / "best.json")
+    assert pk.Tuning.load(tmp_path / "best.json", function=blocked).best == tuning.best
+    with pytest.raises(pk.ContractError, match="the function blocked"):
+        pk.Tuning.load(tmp_path / "best.json", function=without_default)
