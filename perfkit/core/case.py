@@ -5,6 +5,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -15,15 +16,15 @@ from typing_extensions import Self
 
 from perfkit.core import registry
 from perfkit.core.checker import Checker, checked_tolerance
-from perfkit.core.reference_checker import ReferenceChecker, Tolerance
+from perfkit.core.default_limits import Tolerance
+from perfkit.core.drawing import JunkInEmptyTensors, UnevenNoise, is_unwritten, seeded
+from perfkit.core.reference_checker import ReferenceChecker
 from perfkit.core.results import RESERVED_COLUMNS
 from perfkit.core.rules import Arguments, Operator
-from perfkit.core.seeding import seeded
 from perfkit.core.tensors import (
     checksum,
     copied,
     map_tensors,
-    moved_bytes,
     path_name,
     replaced,
     stored_bytes,
@@ -120,13 +121,14 @@ class Case:
         return ReferenceChecker(self.op, self.reference, inputs, self.rtol, self.atol)
 
     def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
-        """Return other values for the tensors, by name. The default is another random draw.
+        """Return other values for the tensors, by name. The default is another, less even draw.
 
         Args:
             inputs: The first set of inputs. The new values must have the same shapes.
             generator: The seeded source of random values.
         """
-        values = self._drawn(generator)
+        with UnevenNoise(generator):
+            values = self._drawn(generator)
         if _outline_of(values) == _outline_of(inputs) and _checksums(values) != _checksums(inputs):
             return values
         # The inputs are fixed, or their sizes are random. Scaling keeps signs, zeros and order as they are.
@@ -150,7 +152,7 @@ class Case:
 
     def bytes_for(self, inputs: Arguments, checker: Checker) -> int:
         """Return `bytes`, from inputs and a checker that have been made already."""
-        return moved_bytes(inputs) + checker.written_bytes if math.isnan(self.stated_bytes) else self.bytes
+        return checker.moved_bytes(inputs) if math.isnan(self.stated_bytes) else self.bytes
 
     @property
     def memory_bytes(self) -> int:
@@ -182,7 +184,7 @@ class Case:
         }
         require_among("Case.from_inputs", "op", op, known)
         case_type, operator = known[op]
-        on_host = copied(operator.check(arguments), "cpu")
+        on_host = copied(map_tensors(torch.Tensor.detach, operator.check(arguments)), "cpu")
         return dataclasses.replace(
             case_type.describing(on_host), name=name, given=Given(checksum(on_host), on_host)
         )
@@ -244,7 +246,11 @@ class Case:
             seed: Chooses the rows to compare, where there are too many to compare all.
         """
         tolerance, seed = checked_tolerance(self.op, tolerance), require_integer(self.op, "seed", seed, 0)
-        checker = self.checker(copied(self.check_inputs(inputs), "cpu")).using(seed, tolerance)
+        inputs = self.check_inputs(inputs)
+        if self.operators:
+            # The built-in operators are for inference.
+            inputs = map_tensors(torch.Tensor.detach, inputs)
+        checker = self.checker(copied(inputs, "cpu")).using(seed, tolerance)
         if checker.updated and updated is None:
             names = ", ".join(map(path_name, checker.updated))
             reason = f"expected the arguments after the call, since the operator updates {names} in place"
@@ -288,12 +294,17 @@ class Case:
 
     def _drawn(self, generator: torch.Generator) -> dict[str, Any]:
         """Call `make_inputs`, also seed the global generators that it may use, and check what it returns."""
-        with seeded(generator.initial_seed() + 1):
+        with seeded(generator.initial_seed() + 1), nullcontext() if self.operators else JunkInEmptyTensors():
             inputs = self.make_inputs(generator)
         if not (isinstance(inputs, Mapping) and all(isinstance(name, str) for name in inputs)):
             reason = "the inputs must be a dict of keyword arguments, such as {'x': x}"
             raise Refused(self.op, f"{reason}, and are a {type(inputs).__name__}")
         for path, value in walk(inputs):
+            if isinstance(value, torch.nn.Module):
+                reason = (
+                    f"the input {path_name(path)} is a module; pass its weights, as dict(module.state_dict())"
+                )
+                raise Refused(self.op, reason)
             if isinstance(value, np.ndarray):
                 raise Refused(self.op, f"the input {path_name(path)} is a NumPy array; use torch.from_numpy")
             if isinstance(value, torch.Tensor) and not (value.is_cpu and value.layout == torch.strided):
@@ -367,6 +378,8 @@ def _checksums(inputs: Arguments) -> list[int]:
 
 
 def _scaled(tensor: torch.Tensor) -> torch.Tensor:
+    if is_unwritten(tensor):
+        return tensor
     if tensor.is_complex():
         return tensor * 0.75
     return (tensor.double() * 0.75).to(tensor.dtype) if tensor.is_floating_point() else tensor

@@ -10,6 +10,7 @@ import torch
 from perfkit.core.case import Case
 from perfkit.core.registry import case_types, is_built_in, simple_name
 from perfkit.core.text import dtype_named
+from perfkit.core.tiling import has_default
 from perfkit.errors import ContractError, format_choices
 from perfkit.headers import plain_name
 
@@ -20,6 +21,7 @@ NOTE_COLUMNS = ("", "note", "notes", "comment", "comments", "remarks", "descript
 # A spreadsheet may add ".0" or ",00". Three digits after the mark could be a thousands group.
 _INTEGER = r"\s*([+-]?\d+)(?:[.,]0{1,2})?\s*"
 _DECIMAL = r"[+-]?(\d+\.?\d*|\.\d+|\d+,(\d{1,2}|\d{4,})|0,\d+)(e[+-]?\d+)?|[+-]?inf"
+_FRACTION = r"[+-]?(?![1-9]\d{0,2}\.\d{3}$)(\d+\.\d+(e-\d+)?|\d+e-\d+)"
 _FORMULA = r"['\s]*[=+@-]"
 
 
@@ -40,7 +42,7 @@ def case_from_cells(cells: Mapping[str, str]) -> Case:
             names = ", ".join(field.name for field in fields.values())
             raise ContractError("read_cases", column, cell, f"{op} has no such field: it has {names}")
     for column, field in fields.items():
-        if field.default is field.default_factory is dataclasses.MISSING and column not in cells:
+        if not has_default(field) and column not in cells:
             reason = f"expected a value, since {op} has no default for it"
             raise ContractError("read_cases", field.name, None, reason)
     return case_type(
@@ -131,6 +133,9 @@ def _number(field: dataclasses.Field[Any], cell: str) -> Any:
         return float(whole[1]) if _is_of(field, float) else int(whole[1])
     if _is_of(field, float) and re.fullmatch(_DECIMAL, word):
         return float(word.replace(",", "."))
+    # With no annotation, a user's field may hold a fraction. But 1.000 may have a thousands mark.
+    if field.type is Any and type(field.default) is not int and re.fullmatch(_FRACTION, word):
+        return float(word)
     # A spreadsheet shows 131072 as 1.31E+05, so an exponent is accepted only if it hides no digit.
     if (short := re.fullmatch(r"(\d)[.,]?(\d*)e\+?(\d+)", word)) and len(short[2]) == int(short[3]):
         return int(short[1] + short[2])

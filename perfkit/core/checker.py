@@ -10,7 +10,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from perfkit.core.rules import Arguments
-from perfkit.core.tensors import Path, tensors_in
+from perfkit.core.tensors import Path, moved_bytes, tensors_in
 from perfkit.errors import ContractError, is_real
 
 Limit = float | Tensor
@@ -42,14 +42,22 @@ class Checker(ABC):
     outputs: Sequence[Output]
     updated: Sequence[Path] = ()
     """The inputs that a call must update in place, such as `("cache",)`. `compare` gets them last."""
+    scratch: Sequence[Path] = ()
+    """The inputs that a call may use as working memory. Their values are not checked."""
     seed = 0
     tolerance: float | None = None
     revision = 0
     """Rises when the checker has become stricter, so that a result that passed before may now fail."""
 
-    @property
-    def written_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs)
+    def moved_bytes(self, inputs: Arguments) -> int:
+        """Return the bytes of the inputs and the outputs."""
+        return moved_bytes(inputs) + sum(
+            math.prod(shape) * dtype.itemsize for _, shape, dtype in self.outputs
+        )
+
+    def require_new_memory(self, tensors: Sequence[Tensor], inputs: Arguments) -> None:
+        """Raise `Mismatch` if an output is only a view, where the operator has to write it."""
+        return
 
     def using(self, seed: int, tolerance: float | None) -> Self:
         """Set the seed of any sampling, and a limit that replaces the default ones. Call it first."""
@@ -61,7 +69,9 @@ class Checker(ABC):
 
         Raises `Mismatch` if the result is wrong.
         """
-        return self.compare([*self.tensors_of(result), *self.updated_in(inputs)])
+        tensors = self.tensors_of(result)
+        self.require_new_memory(tensors, inputs or {})
+        return self.compare([*tensors, *self.updated_in(inputs)])
 
     def updated_in(self, inputs: Arguments | None) -> list[Tensor]:
         tensors = tensors_in(inputs) if self.updated else {}

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from perfkit.core.case import Case
-from perfkit.core.reference_checker import Tolerance
+from perfkit.core.default_limits import Tolerance
 from perfkit.errors import ContractError, as_list, is_integer, is_real
 
 Count = Callable[..., float] | float | None
@@ -54,7 +54,7 @@ def operator(
         fields = _fields_of(make_inputs)
         # A function that `exec` defined has no module.
         module = make_inputs.__module__ or "__main__"
-        namespace = {
+        namespace: dict[str, Any] = {
             "__module__": module,
             "__qualname__": make_inputs.__qualname__,
             "__doc__": make_inputs.__doc__,

@@ -46,12 +46,18 @@ def keyword_fields(
     return fields
 
 
+def has_default(field: dataclasses.Field[Any]) -> bool:
+    return not (field.default is field.default_factory is dataclasses.MISSING)
+
+
 def require_fields(fields: Collection[dataclasses.Field[Any]], variant: Variant, op: str) -> None:
     """Raise unless each of the variant's overrides is one of `fields`."""
     known = dict.fromkeys(field.name for field in fields)
     for name, value in variant.tiling.items():
         if name not in known:
-            choices = f"its fields are {', '.join(known)}" if known else "it has none"
+            # The parameters of a function that have no default are usually the case's inputs.
+            optional = dict.fromkeys(field.name for field in fields if has_default(field)) or known
+            choices = f"its fields are {', '.join(optional)}" if known else "it has none"
             raise ContractError(op, name, value, f"{variant.name!r} has no tiling field {name!r}: {choices}")
 
 

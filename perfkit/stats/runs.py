@@ -155,7 +155,8 @@ def _judge(old: Row, new: Row, margin: float, allowance: float) -> Judgement:
 def _differences(old: Row, new: Row) -> str:
     names = conditions_among(old | new)
     if old["status"] == new["status"] == Status.OK:
-        names.append("tiling")
+        # The work of one case differs if its operator was edited.
+        names += ["tiling", "flops", "bytes"]
     pairs = {name: (_shown(old.get(name)), _shown(new.get(name))) for name in names}
     return "; ".join(
         f"{name}: {before} -> {after}" for name, (before, after) in pairs.items() if before != after
@@ -166,4 +167,4 @@ def _shown(value: Any) -> str:
     if value is None or value != value or value == "":
         return "none"
     # A column of integers turns to floats when some rows lack it.
-    return f"{value:g}" if isinstance(value, float) else str(plain(value, masked))
+    return f"{value:.15g}" if isinstance(value, float) else str(plain(value, masked))

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from perfkit.core.kernel import Kernel
-from perfkit.core.tiling import require_fields
+from perfkit.core.tiling import has_default, require_fields
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, is_among, is_integer, is_real
 
@@ -127,7 +127,7 @@ def with_required_fields(default: Variant, kernel: Kernel, space: Space) -> Vari
     required = {
         field.name: space.axes[field.name][0]
         for field in kernel.fields()
-        if field.name in space.axes and field.default is field.default_factory is dataclasses.MISSING
+        if field.name in space.axes and not has_default(field)
     }
     return default.with_tiling(**required | default.tiling)
 

@@ -45,7 +45,8 @@ class LoadedCase:
         self.moved_bytes = case.bytes_for(timed, checker)
         self._outputs = checker.outputs
         self._passed_in = [output.name for output in self._outputs if output.name in timed]
-        self._memory = InputMemory(self.inputs, self._passed_in, {*checker.updated, *hard_checker.updated})
+        writable = {*checker.updated, *hard_checker.updated, *checker.scratch}
+        self._memory = InputMemory(self.inputs, self._passed_in, writable)
         self._timed = InputSet("timed", self._memory.values_in(timed), PassedResults(checker))
         self._hard = InputSet("hard", self._memory.values_in(hard), PassedResults(hard_checker))
         self._compares_every_call = self._memory.nbytes <= ALWAYS_COMPARED_BYTES
@@ -134,6 +135,7 @@ class LoadedCase:
     def _error_of(self, result: Any, input_set: InputSet, keep_copy: bool = False) -> float:
         checker = input_set.results.checker
         returned, updated = checker.tensors_of(result), checker.updated_in(self.inputs)
+        checker.require_new_memory(returned, self.inputs)
         error = input_set.results.error_of([*returned, *updated], keep_copy)
         # An output that is passed in must hold the result too, whatever the variant returned.
         passed_in = [

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit.core.case_data import case_columns, case_data_of
+from perfkit.core.tensors import copied
 from perfkit.core.text import case_from_text
 from tests import brief
 
@@ -274,11 +275,12 @@ def test_a_function_cannot_pass_for_a_built_in_variant():
         (lambda: pk.operator(eager)(lambda: {"x": torch.ones(1, device="meta")})().inputs(), "CPU tensor"),
         (lambda: pk.operator(lambda x: None)(lambda: {"x": torch.ones(1)})().bytes, "nothing can be checked"),
         (lambda: pk.operator(lambda x: 1.0)(lambda: {"x": torch.ones(1)})().bytes, "must return tensors"),
+        (lambda: pk.operator(eager)(lambda: {"m": torch.nn.Linear(1, 1)})().inputs(), "pass its weights"),
         (lambda: Norm("64"), "tokens.*integer"),
         (lambda: Norm(2, dtype=torch.ones(1)), "make tensors inside"),
         (lambda: sweep(Norm), "this is its class"),
         (lambda: sweep(Norm(2), "fused"), "the function itself"),
-        (lambda: sweep(Norm(2), pk.Variant(blocked, row=2)), "no tiling field 'row'"),
+        (lambda: sweep(Norm(2), pk.Variant(blocked, row=2)), "no tiling field 'row': its fields are rows$"),
         (lambda: sweep(Norm(2), [blocked, partial(blocked, rows=1)]), "label="),
     ],
 )
@@ -328,3 +330,157 @@ def test_a_function_as_a_field_prints_the_same_in_every_run():
     )
     lambdas = [Norm(1, dtype=lambda: 1), Norm(1, dtype=lambda: 2)]
     assert repr(lambdas[0]) != repr(lambdas[1])
+
+
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_the_second_inputs_are_not_normalised_already(tokens):
+    def no_norm(x, weight):
+        return x * weight
+
+    def layer_norm(x, weight):
+        return torch.nn.functional.layer_norm(x, x.shape[-1:], weight)
+
+    def without_the_tail(x, weight):
+        return x * torch.rsqrt(x[:, :-512].pow(2).mean(-1, keepdim=True)) * weight
+
+    results = sweep(Norm(tokens, 4096, torch.bfloat16), [fused, no_norm, layer_norm, without_the_tail])
+    assert results["status"].tolist() == ["ok", "wrong", "wrong", "wrong"]
+
+
+def test_the_second_inputs_keep_what_the_users_function_ensures():
+    @pk.operator(reference=lambda matrix, shares: torch.linalg.cholesky(matrix) * shares)
+    def Factor():
+        noise = torch.randn(8, 20)
+        return {"matrix": noise @ noise.T, "shares": torch.randn(8).softmax(0)}
+
+    hard = Factor().hard_inputs(Factor().inputs())
+    assert torch.equal(hard["matrix"], hard["matrix"].T)
+    assert float(hard["shares"].sum()) == pytest.approx(1)
+
+
+def test_a_view_is_right_only_where_the_reference_gives_one():
+    def matrix():
+        return {"x": torch.randn(4, 6)}
+
+    def view(x):
+        return x.t()
+
+    def expanded(x):
+        return (x[:1] * 2).expand(4, 6)
+
+    for reference, kernel, status in (
+        (lambda x: x.t().contiguous(), view, "wrong"),
+        (lambda x: x[:1].repeat(4, 1) * 2, expanded, "wrong"),
+        (view, view, "ok"),
+        (expanded, expanded, "ok"),
+    ):
+        assert sweep(pk.operator(reference)(matrix)(), kernel)["status"][0] == status
+
+
+def test_an_empty_tensor_is_an_output_or_working_memory_and_is_never_zero():
+    @pk.operator(reference=lambda x, out, workspace: torch.sum(x, 0, out=out))
+    def Sum(size):
+        return {"x": torch.randn(2, size), "out": torch.empty(size), "workspace": torch.empty(size)}
+
+    def staged(x, out, workspace):
+        out.copy_(torch.add(x[0], x[1], out=workspace))
+
+    def not_zeroing(x, out, workspace):
+        out.add_(x[0]).add_(x[1])
+
+    results = sweep(Sum(2**18), [staged, not_zeroing])
+    assert statuses(results) == {"staged": "ok", "not_zeroing": "wrong"}
+    assert set(results["bytes"]) == {3 * 4 * 2**18}
+
+
+def test_the_rest_of_a_cache_does_not_hide_an_error_in_the_rows_written():
+    def write(cache, key, factor=1.0):
+        cache[:4] = key * factor
+
+    @pk.operator(reference=write)
+    def Write():
+        return {"cache": torch.randn(1024, 64).bfloat16(), "key": torch.randn(4, 64).bfloat16()}
+
+    assert sweep(Write(), [write, pk.Variant(write, factor=1.1)])["status"].tolist() == ["ok", "wrong"]
+
+
+def test_inputs_that_share_memory_still_share_it():
+    def append_then_read(cache, keys, row):
+        cache[0] = row
+        return keys.sum(0)
+
+    @pk.operator(reference=append_then_read)
+    def Append():
+        cache = torch.randn(4, 8)
+        return {"cache": cache, "keys": cache[:, 2:6], "row": torch.randn(8)}
+
+    def read_then_append(cache, keys, row):
+        total = keys.sum(0)
+        cache[0] = row
+        return total
+
+    assert statuses(sweep(Append(), [append_then_read, read_then_append])) == {
+        "append_then_read": "ok",
+        "read_then_append": "wrong",
+    }
+
+    @pk.operator(reference=lambda q, k: q * k)
+    def Packed():
+        return dict(zip("qk", torch.randn(3, 8).chunk(2, -1), strict=True))
+
+    def from_the_base(q, k):
+        return q.as_strided((3, 2, 4), (8, 4, 1)).prod(1)
+
+    results = sweep(Packed(), from_the_base)
+    assert (results["status"][0], results["bytes"][0]) == ("ok", 4 * 36)
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([torch.uint8, torch.int16, torch.int64]),
+            st.integers(0, 9),
+            st.integers(0, 9),
+            st.integers(1, 3),
+        ),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_a_write_to_a_copy_shows_where_it_would_in_the_original(slices):
+    memory = torch.arange(256, dtype=torch.uint8)
+    views = [memory.view(dtype)[start : start + size : step] for dtype, start, size, step in slices]
+    copies = copied({"views": views}, "cpu")["views"]
+    for tensors in (copies, views):
+        assert torch.equal(memory, torch.arange(256, dtype=torch.uint8))
+        tensors[0].add_(1)
+    assert all(map(torch.equal, copies, views))
+
+
+def test_a_backward_pass_is_an_operator():
+    @pk.operator(reference=lambda x: torch.autograd.grad(x.sin().sum(), x))
+    def Backward():
+        return {"x": torch.randn(16, requires_grad=True)}
+
+    assert set(sweep(Backward(), ["reference", lambda x: x.cos()])["status"]) == {"ok"}
+
+
+def test_a_field_with_no_annotation_takes_a_fraction_in_a_file(tmp_path):
+    @pk.operator(reference=eager)
+    def Window(share=None):
+        return {}
+
+    cases = [Window(value) for value in (0.5, 0.125, 1e-6, 3)]
+    pk.write_cases(cases, tmp_path / "cases.csv")
+    assert pk.read_cases(tmp_path / "cases.csv") == cases
+
+
+def test_a_subclass_of_an_operator_chooses_its_hard_values():
+    class WithZeros(Norm):
+        def hard_values(self, inputs, generator):
+            return {"x": torch.zeros_like(inputs["x"])}
+
+    def no_epsilon(x, weight):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True)) * weight
+
+    assert sweep([Norm(4), WithZeros(4)], no_epsilon)["status"].tolist() == ["ok", "wrong"]

@@ -102,3 +102,19 @@ def test_two_operators_are_compared_at_their_shared_fields():
     cases = [Doubled(8), Doubled(16), Halved(16), Halved(8)]
     table = with_times(sweep(cases, added, isolate=False, interleave=True), [6, 8, 2, 3])
     assert pk.compare(table, by="op")["speedup"].round(1).tolist() == [1, 1, 4, 2]
+
+
+def test_two_runs_show_that_an_operators_inputs_have_changed():
+    runs = []
+    sizes = {}
+    for size in (4, 400):
+        sizes["x"] = size
+
+        @pk.operator(reference=lambda x: x + 1)
+        def Edited():
+            return {"x": torch.randn(sizes["x"])}
+
+        runs.append(
+            pk.sweep(Edited(), device="cpu", cache="warm", effort=pk.Effort(max_rounds=2), isolate=False)
+        )
+    assert pk.compare_runs(*runs)["differences"].tolist() == ["bytes: 32 -> 3200"]

@@ -298,7 +298,7 @@ def test_a_default_that_fails_and_a_finalist_that_goes_wrong(clocked):
     clock = clocked(cost_us)
     tuning = tune(space={"rows": [1, 2, 3]})
     assert (tuning.best.tiling, math.isnan(tuning.speedup)) == ({"rows": 2}, True)
-    with pytest.raises(pk.ContractError, match=r"none of 2 did.*scaled error"):
+    with pytest.raises(pk.ContractError, match=r"no tiling of mine works, of 2 tried.*scaled error"):
         tune(space={"columns": [1]})
 
 

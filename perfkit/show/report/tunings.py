@@ -13,7 +13,8 @@ from perfkit.show import plot
 from perfkit.show.report import parts, reproduce
 from perfkit.show.report.parts import Figure, Part, Table, count
 from perfkit.show.report.privacy import Mask
-from perfkit.show.report.recorded import ENV_MARK, variants_in
+from perfkit.show.report.recorded import ENV_MARK, are_literals, variants_in
+from perfkit.tuner.space import ordered
 from perfkit.tuner.tuning import Tuning
 
 
@@ -59,7 +60,7 @@ def tuning_part(tuning: Tuning, mask: Mask) -> Part:
     code = reproduce.rerun(
         pair,
         f"print(pk.compare(pk.sweep(cases, variants{settings}))[['variant', 'speedup', 'verdict']])",
-        f"# To search again: pk.tune(cases, variants[0]{settings})",
+        f"# To search again: pk.tune(cases, variants[0]{settings}{_space_of(tuning, tilings)})",
     )
     if tuning.best.env:
         code.insert(0, f"Give the variants their env again: {mask.text(', '.join(tuning.best.env))}.")
@@ -76,3 +77,15 @@ def tuning_part(tuning: Tuning, mask: Mask) -> Part:
         parts.environment(trials),
         code,
     )
+
+
+def _space_of(tuning: Tuning, tilings: pd.DataFrame) -> str:
+    """Return the values that were tried as a `space=` argument, since a tuning does not record its space."""
+    space = {name: ordered(plain(tilings[name].dropna().tolist())) for name in tuning.fields}
+    # A column of integers with a gap holds floats.
+    space = {
+        name: [int(value) if isinstance(value, float) and value.is_integer() else value for value in values]
+        for name, values in space.items()
+        if values
+    }
+    return f", space={space!r}" if space and are_literals(space) else ""
