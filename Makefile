@@ -16,9 +16,10 @@ report: install
 	$(RUN) perfkit notebooks --preset $(PRESET) $(if $(DEVICE),--device $(DEVICE))
 
 # Another environment's Python may have no wheel of the compiler, and its tests are then skipped.
+# Two test processes share the cores, so their idle threads must sleep and not spin.
 test: lint npu-wheel
 	$(if $(PYTHON),-)$(RUN) perfkit toolchain install
-	$(RUN) pytest
+	OMP_WAIT_POLICY=PASSIVE $(RUN) pytest -n 2
 	$(MAKE) report
 
 lint: install
