@@ -9,6 +9,12 @@ export TORCH_DEVICE_BACKEND_AUTOLOAD ?= 0
 # Notebooks must run in this environment, even if the user has a kernel called python3 elsewhere.
 export JUPYTER_PREFER_ENV_PATH = 1
 
+ifneq ($(filter npu%,$(DEVICE)),)
+ifndef PYTHON
+$(error .venv has no torch_npu. Use your environment: make report DEVICE=$(DEVICE) PYTHON=/path/to/python)
+endif
+endif
+
 .PHONY: report test lint lab bench notebooks install npu-wheel
 .NOTPARALLEL:
 

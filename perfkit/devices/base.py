@@ -26,7 +26,7 @@ class Device(ABC):
     kind: str
     name: str
     timers: tuple[str, ...]
-    """The first is the default. `kernel` sums a call's kernels in a capture, and the other is `time_us`."""
+    """The first is the default. `kernel` takes a call's time from a capture, and the other is `time_us`."""
     has_counters = False
 
     @property

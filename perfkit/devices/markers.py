@@ -4,6 +4,7 @@ A marker kernel runs just before and just after each call. A marker is known by 
 of a reserved length, and not by its name or row. Cache flushes run outside the markers.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,15 +17,24 @@ from perfkit.profiles.columns import counter_names
 from perfkit.profiles.summary import launches
 
 # Primes, so that reshaping or broadcasting another tensor cannot give these lengths.
-OPENING, CLOSING = 7907, 7919
+OPENING, CLOSING, LEAD_IN = 7907, 7919, 7927
+# A capture may lose its first one or two launches (Ascend/pytorch issue 167, pytorch/pytorch issue 192021).
+LEAD_IN_LAUNCHES, LEAD_IN_PAUSE_S = 6, 0.005
 
 
 class Markers:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._tensors = {
-            size: torch.zeros(size, dtype=torch.int32, device=device.name) for size in (OPENING, CLOSING)
+            size: torch.zeros(size, dtype=torch.int32, device=device.name)
+            for size in (OPENING, CLOSING, LEAD_IN)
         }
+
+    def lead_in(self) -> None:
+        """Begin a capture with launches that belong to no call, so that losing them does no harm."""
+        for _ in range(LEAD_IN_LAUNCHES):
+            self._mark(LEAD_IN)
+            time.sleep(LEAD_IN_PAUSE_S)
 
     def around(self, call: Callable[[], Any], before: Callable[[], Any]) -> Any:
         """Run `before`, then `call` between markers, which are launched even if either raises."""

@@ -10,6 +10,7 @@ import pandas as pd
 
 from perfkit.chips import known_chips
 from perfkit.devices.accelerator import Accelerator
+from perfkit.devices.logs import cause
 from perfkit.errors import CaptureError, ContractError
 from perfkit.profiles.read import read_profile
 from perfkit.software import cann_version, custom_op_path
@@ -63,7 +64,8 @@ class Npu(Accelerator):
             return read_profile(folder).kernels.assign(capture="live")
         except ContractError as error:
             # The profiler hides its exceptions, so missing files are the only sign.
+            log = "\n".join(file.read_text(errors="replace") for file in sorted(folder.rglob("*.log")))
             raise CaptureError(
                 "torch_npu's profiler left no kernel table. Either no kernel ran, another capture held the "
-                f"device, or the export failed; keep= saves its logs. Reading said: {error.reason}"
+                f"device, or the export failed. Reading said: {error.reason}. {cause(log)}"
             ) from error

@@ -41,7 +41,7 @@ def sample_in_rounds(
     jobs: Sequence[Key],
     effort: Effort,
     seed: int,
-    rounds_per_block: int = 1,
+    rounds_per_block: Callable[[Sequence[Key]], int] = lambda jobs: 1,
     staying: Callable[[dict[Key, Series]], Collection[Key]] = lambda series: series,
 ) -> dict[Key, Series]:
     """Sample the jobs in shuffled rounds until `effort` is met. Returns each job's samples.
@@ -51,7 +51,7 @@ def sample_in_rounds(
         jobs: What to sample.
         effort: When to stop. This is decided between blocks.
         seed: Sets the order within each round.
-        rounds_per_block: More than one where each block costs a profiler export.
+        rounds_per_block: Gets the jobs that remain. More than one where each block costs a profiler export.
         staying: Picks, from the jobs that could go on, those that do.
     """
     series = {job: Series() for job in jobs}
@@ -59,7 +59,7 @@ def sample_in_rounds(
     rng = random.Random(seed)
     rounds = 0
     while active and rounds < effort.max_rounds:
-        count = min(rounds_per_block, effort.max_rounds - rounds)
+        count = min(rounds_per_block(active), effort.max_rounds - rounds)
         order = [job for _ in range(count) for job in rng.sample(active, len(active))]
         for job, sample in zip(order, run_block(order), strict=True):
             series[job].add(sample)

@@ -40,10 +40,10 @@ def measure(
     outcomes = dict(prepared)
     ready = [job for job, outcome in prepared.items() if outcome.is_ok]
     if session.timer == "kernel":
-        rounds = _rounds_per_capture(session, {job: prepared[job] for job in ready}, effort)
+        rounds = partial(_rounds_per_capture, session, prepared, effort)
         timed = sample_in_rounds(session.capture, ready, effort, session.settings.seed, rounds, staying)
     else:
-        timed = sample_in_rounds(session.time, ready, effort, session.settings.seed, 1, staying)
+        timed = sample_in_rounds(session.time, ready, effort, session.settings.seed, staying=staying)
     for job, series in timed.items():
         if problem := _problem_with(session, job, series):
             outcomes[job] = replace(outcomes[job], code=problem.code, reason=problem.reason)
@@ -69,9 +69,11 @@ def measure(
     ]
 
 
-def _rounds_per_capture(session: Session, ready: Mapping[Job, Outcome], effort: Effort) -> int:
-    most = ROUNDS_PER_CAPTURE if session.worker_count(ready) == 1 else ROUNDS_PER_TURN
-    slowest_s = max([1.0, *(outcome.call_us for outcome in ready.values())]) / 1e6
+def _rounds_per_capture(
+    session: Session, prepared: Mapping[Job, Outcome], effort: Effort, jobs: Collection[Job]
+) -> int:
+    most = ROUNDS_PER_CAPTURE if session.worker_count(jobs) == 1 else ROUNDS_PER_TURN
+    slowest_s = max([1.0, *(prepared[job].call_us for job in jobs)]) / 1e6
     return int(min(most, max(1, effort.budget_s / slowest_s)))
 
 
@@ -99,7 +101,8 @@ def _add_counters(
     jobs = [job for job, outcome in outcomes.items() if outcome.is_ok]
     brief = Effort(max_rounds=COUNTER_ROUNDS)
     capture = partial(session.capture, group=group)
-    for job, series in sample_in_rounds(capture, jobs, brief, session.settings.seed, COUNTER_ROUNDS).items():
+    sampled = sample_in_rounds(capture, jobs, brief, session.settings.seed, lambda _: COUNTER_ROUNDS)
+    for job, series in sampled.items():
         earlier = captured.get(job, {})
         if not series.failure:
             captured[job] = kernel_columns(series.captured, earlier.get("main_kernel")) | earlier

@@ -70,3 +70,19 @@ def _totals(kernels: pd.DataFrame, prefix: str) -> pd.DataFrame:
     durations = launches(kernels).groupby(SHAPE_KEYS, dropna=False)["duration_us"]
     totals = durations.agg(calls="size", median_us="median").assign(total_us=durations.sum(min_count=1))
     return totals.add_prefix(prefix).reset_index()
+
+
+def busy_us(kernels: pd.DataFrame) -> float:
+    """Return how long at least one of the kernels ran, or NaN if one has no duration.
+
+    Kernels on several streams run at the same time, so this can be far less than the sum of their durations.
+    """
+    if len(kernels) < 2 or kernels["duration_us"].isna().any():
+        return float(kernels["duration_us"].sum(skipna=False))
+    kernels = kernels.sort_values("start_ns")
+    durations_us = kernels["duration_us"].to_numpy(float)
+    # A float cannot hold the nanoseconds since 1970, so subtract first.
+    starts_us = (kernels["start_ns"] - kernels["start_ns"].min()).to_numpy(float, na_value=np.nan) / 1e3
+    earlier_ends_us = np.maximum.accumulate(starts_us + durations_us)[:-1]
+    overlaps_us = np.clip(earlier_ends_us - starts_us[1:], 0, durations_us[1:])
+    return float(durations_us.sum() - overlaps_us.sum())

@@ -1,6 +1,7 @@
 """Devices on other machines. A Ray actor holds each one, and passes requests to worker processes there."""
 
 import importlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from perfkit.workers.process import WorkerProcess
 PREFIX = "ray:"
 WAIT_FOR_DEVICE_S = 600
 _RESOURCES = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
+_VISIBLE_DEVICES = {"NPU": "ASCEND_RT_VISIBLE_DEVICES", "GPU": "CUDA_VISIBLE_DEVICES"}
 
 
 def cluster_launchers(name: str, op: str) -> list[Launcher]:
@@ -44,7 +46,7 @@ def cluster_launchers(name: str, op: str) -> list[Launcher]:
             for node, cores in counts.items()
             if cores
         ]
-    # Ray shows an actor only the accelerator that it holds, so that one is always number 0.
+    # An actor sees only the accelerator that it holds, so that one is always number 0.
     needs: dict[str, Any] = {"resources": {"NPU": 1}} if kind == "npu" else {"num_gpus": 1}
     return [RayLauncher(f"{kind}:0", num_cpus=0, **needs) for _ in range(sum(counts.values()))]
 
@@ -101,6 +103,11 @@ class _Actor:
 
     def __init__(self) -> None:
         self._processes: list[WorkerProcess] = []
+        # vllm-ascend tells its users to stop Ray from setting these. Every actor would then use device 0.
+        assigned = importlib.import_module("ray").get_runtime_context().get_accelerator_ids()
+        for resource, variable in _VISIBLE_DEVICES.items():
+            if assigned.get(resource):
+                os.environ[variable] = ",".join(assigned[resource])
 
     def ping(self) -> None:
         """Answers once Ray has found a device for the actor."""

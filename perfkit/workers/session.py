@@ -15,6 +15,7 @@ from perfkit.core.variant import Variant
 from perfkit.devices.sampling import Sample, let_threads_rest
 from perfkit.errors import ContractError, Refused
 from perfkit.plain import plain
+from perfkit.profiles.summary import busy_us
 from perfkit.snapshot.caller import Caller
 from perfkit.snapshot.placeholders import ModuleNeeded, WorkerNeeded
 from perfkit.workers.handle import HOUSEKEEPING_S, Env, Launcher, RequestFailed, WorkerHandle, WorkerLost
@@ -24,6 +25,9 @@ from perfkit.workers.snapshots import MODULE, Snapshots, env_of
 from perfkit.workers.worker import Description, JobId, Worker
 
 Job = tuple[Case, Variant]
+
+# A profiler sometimes loses launches, or fails to export.
+CAPTURE_ATTEMPTS = 3
 
 
 @dataclass
@@ -132,7 +136,7 @@ class Session:
         return samples
 
     def capture(self, jobs: Sequence[Job], group: str | None = None) -> list[Sample]:
-        """Time the calls in one capture for each worker. A call's time is the sum of its kernels'."""
+        """Time the calls in one capture for each worker. A call's time is how long its kernels ran."""
         failed: dict[Job, Sample] = {}
         finished: dict[int, Sample] = {}
         # A capture ends with a failure, and is then taken again without the job that failed.
@@ -230,7 +234,9 @@ class Session:
             return True
         return False
 
-    def _capture(self, jobs: Sequence[Job], group: str | None, failed: dict[Job, Sample]) -> list[Sample]:
+    def _capture(
+        self, jobs: Sequence[Job], group: str | None, failed: dict[Job, Sample], attempt: int = 1
+    ) -> list[Sample]:
         """Take one capture in one worker. Returns no samples if it has to be taken again."""
         for job in dict.fromkeys(jobs):
             if failure := self._make_ready(job):
@@ -254,10 +260,12 @@ class Session:
                     samples.append(sample)
                 calls = handle.call(HOUSEKEEPING_S, Worker.finish_capture, len(jobs))
         except RequestFailed as error:
+            if error.outcome.code == ReasonCode.CAPTURE_FAILED and attempt < CAPTURE_ATTEMPTS:
+                return self._capture(jobs, group, failed, attempt + 1)
             failed.update({job: self._failed(job, error.outcome) for job in jobs})
             return []
         return [
-            sample._replace(time_us=float(kernels["duration_us"].sum(skipna=False)), kernels=kernels)
+            sample._replace(time_us=busy_us(kernels), kernels=kernels)
             for sample, kernels in zip(samples, calls, strict=True)
         ]
 

@@ -173,6 +173,7 @@ class Worker:
             self._folder = opening.enter_context(capture_folder())
             self._recording = opening.enter_context(ExitStack())
             self._recording.enter_context(self.device.profiling(self._folder, group))
+            self._markers.lead_in()
             self._capture = opening.pop_all()
 
     def mark(self, job: JobId) -> Sample:

@@ -8,11 +8,15 @@ import time
 import types
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit.devices import capture, cpu, npu
+from perfkit.profiles.summary import busy_us
 from perfkit.profiles.traces import read_trace
 from perfkit.workers import worker
 from tests.doubles import torch_npu_profiler
@@ -115,6 +119,7 @@ def profiler(monkeypatch):
     monkeypatch.setattr(npu.shutil, "which", lambda name: name)
     monkeypatch.setattr(torch_npu_profiler, "exports", [])
     monkeypatch.setattr(torch_npu_profiler, "lost", set())
+    monkeypatch.setattr(torch_npu_profiler, "lost_at_start", [])
     for module in (capture, worker):
         monkeypatch.setattr(module, "find_device", lambda *_: HostNpu())
     return torch_npu_profiler
@@ -176,6 +181,52 @@ def test_a_bad_capture_gives_no_time(profiler, lost, words):
     row = sweep("vendor").iloc[0]
     assert (row["status"], row["samples_us"]) == ("failed", [])
     assert words in row["reason"]
+    assert ("[ERROR] Export failed" in row["reason"], len(profiler.exports)) == (lost == "all", 3)
+
+
+@pytest.mark.parametrize(("lost_rows", "exports"), [([4, 4], 2), ([0, 30, 30], 4)])
+def test_lost_launches_cost_no_round(profiler, lost_rows, exports):
+    profiler.lost_at_start += lost_rows
+    row = sweep("vendor", effort=pk.Effort(min_rounds=40)).iloc[0]
+    assert (row["samples_us"], len(profiler.exports)) == ([30] * 40, exports)
+
+
+def test_kernels_on_several_streams_count_once(profiler, monkeypatch):
+    # The stand-in starts a kernel every 1000 µs, so this one runs beside the three after it.
+    monkeypatch.setitem(profiler.DURATIONS_US, "sum", 3010)
+    assert sweep(summing)["time_us"].tolist() == [3000 + 30]
+
+
+def test_the_overlap_in_a_real_capture(shared):
+    kernels = pk.read_profile(shared / "profiles/app-910b-l0-pypto").kernels
+    assert kernels["duration_us"].sum() / busy_us(kernels) == pytest.approx(2.27, abs=0.005)
+
+
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 20)), max_size=8))
+def test_busy_time_is_the_microseconds_in_which_a_kernel_ran(intervals):
+    rows = [(1780295077845342431 + 1000 * start, float(length)) for start, length in intervals]
+    ticks = {tick for start, length in intervals for tick in range(start, start + length)}
+    assert busy_us(pd.DataFrame(rows, columns=["start_ns", "duration_us"])) == len(ticks)
+
+
+def test_captures_grow_once_a_slow_variant_has_left(profiler, monkeypatch):
+    def slow(abs, angle):
+        return torch.polar(abs, angle)
+
+    real_mark, real_check = worker.Worker.mark, worker.Worker.check
+    # The first variant takes 3 s a call, by the warm-up and by the budget.
+    monkeypatch.setattr(
+        worker.Worker, "mark", lambda self, job: real_mark(self, job)._replace(spent_s=3 * (job.variant == 1))
+    )
+    monkeypatch.setattr(
+        worker.Worker,
+        "check",
+        lambda self, job, warm: dataclasses.replace(
+            real_check(self, job, warm), call_us=3e6 * (job.variant == 1)
+        ),
+    )
+    results = sweep([slow, "vendor"], effort=pk.Effort(min_rounds=47))
+    assert (results["samples_us"].map(len).tolist(), len(profiler.exports)) == ([7, 47], 7 + 2)
 
 
 def test_a_tuning_races_by_kernel_time_with_one_export_for_each_race(profiler):

@@ -19,6 +19,8 @@ _ExperimentalConfig = SimpleNamespace
 exports = []
 lost = set()
 """Names of kernels that the export drops, or "all" for an export that fails."""
+lost_at_start = []
+"""For each capture, how many rows it loses from its start."""
 
 
 def tensorboard_trace_handler(dir_name, worker_name):
@@ -55,7 +57,11 @@ class profile(TorchDispatchMode):
         super().__exit__(*error)
         exports.append(self._group)
         (self._folder / "PROF_000001_1/device_0").mkdir(parents=True)
-        if self._rows and "all" not in lost:
+        del self._rows[: lost_at_start.pop(0) if lost_at_start else 0]
+        if "all" in lost:
+            (self._folder / "logs").mkdir()
+            (self._folder / "logs/profiler_1.log").write_text("[INFO] Parsing\n[ERROR] Export failed\n")
+        elif self._rows:
             (self._folder / "ASCEND_PROFILER_OUTPUT").mkdir()
             with (self._folder / "ASCEND_PROFILER_OUTPUT/kernel_details.csv").open("w", newline="") as file:
                 writer = csv.DictWriter(file, list(self._rows[0]))

@@ -68,7 +68,7 @@ def test_a_block_holds_whole_rounds():
         blocks.append(order)
         return [Sample(len(blocks) * place + 1, 0) for place in range(len(order))]
 
-    sample_in_rounds(run_block, "ab", pk.Effort(max_rounds=25), seed=0, rounds_per_block=20)
+    sample_in_rounds(run_block, "ab", pk.Effort(max_rounds=25), seed=0, rounds_per_block=lambda jobs: 20)
     assert [len(block) for block in blocks] == [40, 10]
     assert all(set(blocks[0][start : start + 2]) == {"a", "b"} for start in range(0, 40, 2))
 

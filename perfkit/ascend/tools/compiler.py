@@ -14,8 +14,9 @@ from typing import Any
 from torch import Tensor
 
 from perfkit.ascend.tools import toolchain
-from perfkit.ascend.tools.process import cause, run_logged
+from perfkit.ascend.tools.process import run_logged
 from perfkit.chips import Chip, Family
+from perfkit.devices.logs import cause
 from perfkit.errors import ToolchainError
 from perfkit.files import replace_file
 from perfkit.kernels.triton.counts import COUNTS

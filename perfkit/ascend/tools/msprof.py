@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from perfkit.ascend.tools import child
-from perfkit.ascend.tools.process import cause, run_msprof
+from perfkit.ascend.tools.process import run_msprof
 from perfkit.core.case import Case
 from perfkit.core.registry import kernel_for, kernels_of
 from perfkit.core.variant import Variant, VariantLike, as_variant
 from perfkit.devices.folders import capture_folder
+from perfkit.devices.logs import cause
 from perfkit.errors import CaptureError, ContractError, Refused, require_among, require_real
 from perfkit.files import expanded
 from perfkit.measure.rows import without_env_values

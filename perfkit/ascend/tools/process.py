@@ -1,8 +1,7 @@
-"""Running Ascend's tools, and finding in its log why a run failed."""
+"""Running Ascend's tools as child processes."""
 
 import contextlib
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -11,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from perfkit.devices.logs import cause
 from perfkit.errors import CaptureError
 
 _APP_FAILED = "An exception has occurred in process"
@@ -56,17 +56,6 @@ def run_msprof(
     if _APP_FAILED in log or (status_file.exists() and status_file.read_text().strip() != "0"):
         raise CaptureError(f"the program failed under msprof. {cause(log)}")
     return log
-
-
-def cause(log: str) -> str:
-    """Return the lines of a log that are most likely to say why a run failed."""
-    lines = [line.strip() for line in log.splitlines() if line.strip()]
-    problems = [
-        line
-        for line in lines
-        if re.search(r"error|warn|fail|exception|not found|no such", line, re.IGNORECASE)
-    ]
-    return "Its log says:\n" + "\n".join((problems or lines)[-8:]) if lines else "It printed nothing."
 
 
 def _wrapped(app: Sequence[str], script: Path, status_file: Path) -> Sequence[str]:
