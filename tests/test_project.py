@@ -65,7 +65,8 @@ def test_examples_run(page, monkeypatch, tmp_path):
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, names)
-    assert "results" not in names or set(names["results"]["status"]) == {"ok"}
+    if "results" in names:
+        assert set(names["results"]["status"]) == {"ok"}, set(names["results"]["reason"])
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)

@@ -14,6 +14,7 @@ _LIBRARIES = {
     *("perfkit", "torch", "torch_npu", "torchgen", "functorch", "triton", "numba", "llvmlite", "numpy"),
     *("scipy", "pandas", "pyarrow", "matplotlib", "psutil", "tqdm", "cloudpickle", "ray"),
     *("IPython", "ipykernel", "pytest", "_pytest"),
+    "_remote_module_non_scriptable",  # torch 2.7 writes this module to a temporary folder.
 }
 STACK = _LIBRARIES | sys.stdlib_module_names
 _INSTALL_FOLDERS = (

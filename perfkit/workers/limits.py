@@ -1,5 +1,6 @@
 """Refusing, before anything is allocated, a call that is too large for the memory or the time budget."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -79,11 +80,20 @@ class _AllocationLimit(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _ALLOCATING:
-            needed = _COPIES_OF_AN_INPUT * func(*args, **kwargs | {"device": "meta"}).nbytes
+            needed = _COPIES_OF_AN_INPUT * _requested_bytes(func, args, kwargs)
             if needed > self._free_bytes:
                 free = f"cpu has {self._free_bytes / 1e9:,.1f} GB free"
                 raise TooLarge(self._op, f"needs about {needed / 1e9:,.1f} GB of memory, and {free}")
         return func(*args, **kwargs)
+
+
+def _requested_bytes(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> int:
+    """Return the size of the tensor that a call will make. A call on the meta device would import dynamo."""
+    shapes = [value for value in (kwargs.get("size"), *args) if isinstance(value, tuple | list)]
+    default_dtype = torch.int64 if function is torch.randint else torch.get_default_dtype()
+    return (
+        math.prod(map(int, shapes[0] if shapes else args)) * (kwargs.get("dtype") or default_dtype).itemsize
+    )
 
 
 def why_too_slow(call_us: float, budget_s: float) -> str:

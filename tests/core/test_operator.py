@@ -484,3 +484,20 @@ def test_a_subclass_of_an_operator_chooses_its_hard_values():
         return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True)) * weight
 
     assert sweep([Norm(4), WithZeros(4)], no_epsilon)["status"].tolist() == ["ok", "wrong"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: torch.rand(size, size, generator=torch.Generator()),
+        lambda size: torch.zeros(size=(size, size), dtype=torch.int8),
+        lambda size: torch.full([size, size], 1.0),
+        lambda size: torch.randint(0, 10**15, (size, size)),
+    ],
+)
+def test_a_tensor_that_would_not_fit_is_never_made(make):
+    @pk.operator(reference=lambda x: x + 1)
+    def Square(size):
+        return {"x": make(size)}
+
+    assert sweep([Square(2), Square(10**7)])["reason_code"].tolist() == ["", "too_large"]
