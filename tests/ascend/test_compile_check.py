@@ -187,3 +187,16 @@ def test_a_missing_or_failed_install_says_what_to_do(tmp_path, monkeypatch):
     assert list(toolchain.folder().iterdir()) == []
     with pytest.raises(pk.ToolchainError, match="perfkit toolchain install"):
         pk.compile_check(VECTORS, "simd", A2)
+
+
+@pytest.mark.parametrize(("crashes", "passes"), [(2, True), (3, False)])
+def test_a_crash_is_a_verdict_only_if_it_repeats(installed, monkeypatch, crashes, passes):
+    # The compiler printed this once, for a kernel that it accepted before and after.
+    failures = [(-6, 'Assertion `abstractType && "Malformed type storage object."\' failed.')] * crashes
+    run = compiler.run_logged
+    monkeypatch.setattr(
+        compiler, "run_logged", lambda *args, **options: failures.pop() if failures else run(*args, **options)
+    )
+    # A tile that no other test uses, so that no verdict is cached.
+    check = pk.compile_check(VECTORS, pk.Variant("simd", tile=2 ** (3 + crashes)), A3)
+    assert (check.ok, failures) == (passes, [])

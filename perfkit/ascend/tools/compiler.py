@@ -30,6 +30,9 @@ _SOURCES = (
     _PACKAGE / "kernels/triton/counts.py",
     *sorted(_PACKAGE.rglob("triton_kernel.py")),
 )
+# The compiler sometimes crashes on a kernel that it usually accepts. So a crash counts only if it repeats.
+_CRASH = r"Assertion|include the crash backtrace"
+_ATTEMPTS = 3
 _BUFFERS = {
     "ub": "unified buffer",
     "cbuf": "L1 buffer",
@@ -101,9 +104,11 @@ def compile_launch(launch: str, timeout_s: float) -> Compiled:
         (folder / "launch.json").write_text(launch)
         # The user's variables could swap in their own Triton, or switch it to its interpreter.
         env = {"PYTHONPATH": str(toolchain.folder() / "wheels"), "HOME": name, "TMPDIR": name}
-        status, log = run_logged(
-            [sys.executable, "-S", str(_LOWER)], folder / "log", timeout_s, cwd=folder, env=env
-        )
+        command = [sys.executable, "-S", str(_LOWER)]
+        for _ in range(_ATTEMPTS):
+            status, log = run_logged(command, folder / "log", timeout_s, cwd=folder, env=env)
+            if not (status and re.search(_CRASH, log)):
+                break
         if status is None:
             raise ToolchainError(
                 f"Huawei's compiler was stopped on {kernel} at the timeout of {timeout_s:g} s"
