@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pwd
 import re
 from types import SimpleNamespace
 
@@ -18,7 +19,9 @@ from perfkit.suite.executing import execute_suite
 
 REAL_NAMES = privacy._private_names
 CAPTURE = "_17_20250101120000123_ascend_pt"
-ALICE, ROOT = ("alice", "lab7.corp.cn", "/home/alice"), ("root", "npu", "/root")
+# The usual home in an Ascend container, which has a masking rule of its own.
+ROOT_HOME = pwd.getpwnam("root").pw_dir
+ALICE, ROOT = ("alice", "lab7.corp.cn", "/home/alice"), ("root", "npu", ROOT_HOME)
 MACHINES = [
     ALICE,
     ROOT,
@@ -90,7 +93,7 @@ def test_ordinary_words_stay_as_typed(pretend, text):
 
 def test_only_the_full_mask_hides_other_people(pretend):
     pretend(*ALICE)
-    text = f"/nfs/home/bob/node4.corp{CAPTURE} '/Users/eve' /root/alice"
+    text = f"/nfs/home/bob/node4.corp{CAPTURE} '/Users/eve' {ROOT_HOME}/alice"
     assert masked(text) == text.replace("alice", "<user>")
     assert fully_masked(text) == f"~/<host>{CAPTURE} '~' ~/<user>"
 
@@ -126,7 +129,7 @@ def test_a_long_text_is_masked(pretend, piece):
 
 def test_a_check_keeps_its_advice_and_masks_its_paths(pretend):
     pretend(*ROOT)
-    text = str(Check("missing", "npu", "not in /root/lib", "run `npu-smi info` as root"))
+    text = str(Check("missing", "npu", f"not in {ROOT_HOME}/lib", "run `npu-smi info` as root"))
     assert " ".join(text.split()) == "missing npu not in ~/lib Fix: run `npu-smi info` as root"
 
 
