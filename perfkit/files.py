@@ -15,6 +15,11 @@ def expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def with_home(word: str) -> str:
+    """Expand a leading `~/`, as a shell does. Other text need not be a path, and stays as it is."""
+    return str(expanded(word)) if word.startswith("~/") else word
+
+
 def cache_folder() -> Path:
     """Return the user's cache folder. It may not exist, and may be read-only."""
     return expanded(os.environ.get("XDG_CACHE_HOME") or "~/.cache")

@@ -270,8 +270,9 @@ class Case:
         if not isinstance(self.name, str):
             raise ContractError(type(self).__name__, "name", self.name, "expected text")
         # A built-in case checks each of its fields itself.
-        for name, value in {} if self.operators else self.fields().items():
-            self._set(name, _as_field(type(self).__name__, name, value))
+        if not self.operators:
+            for name, value in self.fields().items():
+                self._set(name, _as_field(type(self).__name__, name, value))
 
     def __repr__(self) -> str:
         # A user may edit a default, so only a built-in case leaves its defaults out.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from perfkit.core.case import Case
-from perfkit.core.registry import case_types, is_built_in, simple_name
+from perfkit.core.registry import case_types, is_users, simple_name
 from perfkit.core.text import dtype_named
 from perfkit.core.tiling import has_default
 from perfkit.errors import ContractError, format_choices
@@ -95,7 +95,7 @@ def read_cell(case_type: type[Case], field: dataclasses.Field[Any], cell: str) -
     """Return a cell as the field's kind of value. Text that fits no kind is left for the case to refuse."""
     text, word = re.sub(f"^'(?={_FORMULA})", "", cell), cell.lower()
     # A built-in case has only fixed choices as text, so their letter case can be put right.
-    has_choices = any(map(is_built_in, case_type.__mro__))
+    has_choices = not is_users(case_type)
     if field.name == "name":
         return text
     if _is_of(field, str) and not has_choices:

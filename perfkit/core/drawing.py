@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from perfkit.core.tensors import span
+from perfkit.core.tensors import bytes_of
 
 # In every dtype this is a finite number that is not 0.
 _JUNK_BYTE = 0x47
@@ -43,13 +43,13 @@ class JunkInEmptyTensors(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         is_empty = func in (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
         if is_empty and result.dtype != torch.bool:
-            span(result).view(torch.uint8).fill_(_JUNK_BYTE)
+            bytes_of(result).fill_(_JUNK_BYTE)
         return result
 
 
 def is_unwritten(tensor: Tensor) -> bool:
     """Return whether a tensor came from `torch.empty`, and has not been given values."""
-    memory = span(tensor.resolve_conj().resolve_neg()).view(torch.uint8)
+    memory = bytes_of(tensor.resolve_conj().resolve_neg())
     return len(memory) > 0 and bool(memory[0] == _JUNK_BYTE) and bool((memory == _JUNK_BYTE).all())
 
 

@@ -21,6 +21,7 @@ from perfkit.core.tensors import (
     span,
     tensors_in,
     walk,
+    write_count,
 )
 from perfkit.errors import Refused
 
@@ -144,7 +145,7 @@ def _is_view(tensor: Tensor, inputs: Iterable[Tensor]) -> bool:
 
 def _state_of(tensor: Tensor) -> tuple[int, int]:
     """Return torch's count of writes, and a checksum, which also shows a write through a raw pointer."""
-    return 0 if tensor.is_inference() else tensor._version, checksum(tensor)
+    return write_count(tensor), checksum(tensor)
 
 
 def _widest_dtype(tensor: Tensor) -> Tensor:

@@ -43,6 +43,11 @@ def is_built_in(case_type: type) -> bool:
     return case_type.__module__.startswith(f"{_OPERATORS}.")
 
 
+def is_users(case_type: type) -> bool:
+    """Return whether a class is a user's operator, and not a built-in one or a subclass of one."""
+    return not any(map(is_built_in, case_type.__mro__))
+
+
 def add_case_type(case_type: "type[Case]") -> None:
     """Every subclass of `Case` comes here when it is defined."""
     if not case_type.__module__.startswith("perfkit."):

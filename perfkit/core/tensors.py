@@ -23,6 +23,16 @@ def span(tensor: Tensor) -> Tensor:
     return tensor.detach().as_strided((last_offset + 1 if tensor.numel() else 0,), (1,))
 
 
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Return the memory that a tensor covers, as a flat view of bytes."""
+    return span(tensor).view(torch.uint8)
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return how often torch has written to a tensor. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def same_view(first: Tensor, second: Tensor) -> bool:
     return _view_of(first) == _view_of(second)
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from perfkit.errors import ContractError, is_integer, require_among
-from perfkit.files import expanded
+from perfkit.files import with_home
 
 BUILDS = ("simd", "simt")
 UNNAMED = "<unnamed>"
@@ -148,7 +148,7 @@ def _checked_env(env: Any) -> tuple[tuple[str, str], ...]:
         if not (isinstance(name, str) and name and "=" not in name and isinstance(value, str | os.PathLike)):
             reason = f"expected a variable's name with text or a path, got it with {type(value).__name__}"
             raise ContractError("Variant", "env", str(name).partition("=")[0], reason)
-    return tuple(sorted((name, _with_home(os.fspath(value))) for name, value in (env or {}).items()))
+    return tuple(sorted((name, _expanded_value(os.fspath(value))) for name, value in (env or {}).items()))
 
 
 def function_path(variant: Variant) -> str:
@@ -166,9 +166,9 @@ def function_path(variant: Variant) -> str:
     return variant.name if is_plain and in_module is None else UNNAMED
 
 
-def _with_home(value: str) -> str:
+def _expanded_value(value: str) -> str:
     """Expand `~/` at the start of a value or after a colon, as a shell does."""
-    return ":".join(str(expanded(part)) if part.startswith("~/") else part for part in value.split(":"))
+    return ":".join(map(with_home, value.split(":")))
 
 
 def _name_of(function: Any) -> str:

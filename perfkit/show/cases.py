@@ -6,15 +6,10 @@ from typing import Any
 
 from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
-from perfkit.core.registry import is_built_in
+from perfkit.core.registry import is_users
 
 # `Variant` uses these names itself, and `self` is in a reference that is a method.
 _NOT_TILING = ("name", "label", "build", "env", "self")
-
-
-def is_users(case_type: type[Case]) -> bool:
-    """Return whether a class is a user's operator, and not a built-in one or a subclass of one."""
-    return not any(map(is_built_in, case_type.__mro__))
 
 
 def tiling_fields(case: Case, kernel: Kernel) -> list[dataclasses.Field[Any]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from perfkit.core.rules import Arguments
-from perfkit.core.tensors import Path, path_name, same_view, span, tensors_in, walk
+from perfkit.core.tensors import Path, bytes_of, path_name, same_view, tensors_in, walk, write_count
 
 _BLOCK_BYTES = 2**20
 
@@ -86,13 +86,7 @@ class InputMemory:
         return [path_name(path) for path in dict.fromkeys(changed)]
 
     def _read_versions(self) -> list[int]:
-        tensors = (self._tensors[path] for path in self._bytes)
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-
-
-def bytes_of(tensor: Tensor) -> Tensor:
-    """Return the memory that a tensor covers, as a flat view of bytes."""
-    return span(tensor).view(torch.uint8)
+        return [write_count(self._tensors[path]) for path in self._bytes]
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from perfkit.core.checker import Checker
-from perfkit.core.tensors import checksum
-from perfkit.workers.inputs import bytes_of, same_bytes
+from perfkit.core.tensors import bytes_of, checksum
+from perfkit.workers.inputs import same_bytes
 
 # Copying a result to the host is slow, so an accelerator keeps copies of repeated results, within limits.
 MOST_COPIES, MOST_COPIED_BYTES = 8, 2**29

@@ -17,7 +17,7 @@ from perfkit.core.variant import Variant, VariantLike, as_variant
 from perfkit.devices.folders import capture_folder
 from perfkit.devices.logs import cause
 from perfkit.errors import CaptureError, ContractError, Refused, require_among, require_real
-from perfkit.files import expanded
+from perfkit.files import with_home
 from perfkit.measure.rows import without_env_values
 from perfkit.profiles.passes import Counters, counter_groups, merge_passes
 from perfkit.profiles.profile import Profile
@@ -124,9 +124,7 @@ def _argv(argv: object, variant: object) -> list[str]:
             _OP, "variant", variant, "expected None with a command, which chooses its own kernels"
         )
     # No shell reads the command, so `~` is expanded here.
-    program, *arguments = (
-        str(expanded(part)) if os.fspath(part).startswith("~/") else os.fspath(part) for part in argv
-    )
+    program, *arguments = (with_home(os.fspath(part)) for part in argv)
     if program.startswith("-"):
         raise ContractError(
             _OP, "case_or_argv", argv, "expected a program first; msprof would read this as an option"

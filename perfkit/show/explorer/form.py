@@ -6,6 +6,7 @@ import dataclasses
 import html
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import filterfalse
 from typing import Any, get_origin
 
 import ipywidgets as widgets
@@ -13,10 +14,11 @@ import torch
 
 from perfkit.core.case import CHOICES, Case
 from perfkit.core.cells import read_cell
+from perfkit.core.registry import is_users
 from perfkit.core.text import dtype_named
+from perfkit.core.tiling import has_default
 from perfkit.display import short, without_maths
 from perfkit.errors import ContractError, Unavailable
-from perfkit.show.cases import is_users
 
 LONGEST_MENU = 24
 # The first values of fields that have no default. A user's sizes start small, since they may be multiplied.
@@ -125,7 +127,7 @@ def read_case(case_type: type[Case], form: Form) -> Case:
     def parse(name: str, typed: str) -> Any:
         # A field with no annotation and no default takes its type from the value that the form opened with.
         field = copy.copy(fields[name])
-        if _is_required(field):
+        if not has_default(field):
             field.default = form.filled.get(name)
         return read_cell(case_type, field, typed)
 
@@ -134,7 +136,7 @@ def read_case(case_type: type[Case], form: Form) -> Case:
     except ContractError as error:
         raise ContractError(op, error.argument, error.value, error.reason) from None
     for name, field in fields.items():
-        if _is_required(field) and name not in values:
+        if not has_default(field) and name not in values:
             raise ContractError(op, name, "", "expected a value, since it has no default")
     return case_type(**values)
 
@@ -156,7 +158,7 @@ def bool_choices(value: Any) -> tuple[bool, bool] | None:
 def _first_values(case_type: type[Case]) -> dict[str, Any]:
     """Return a value for each field that has no default, unless it is text, which cannot be guessed."""
     values: dict[str, Any] = {}
-    for field in filter(_is_required, _fields(case_type).values()):
+    for field in filterfalse(has_default, _fields(case_type).values()):
         if (get_origin(field.type) or field.type) is tuple:
             values[field.name] = FIRST_SHAPE
         elif field.type is torch.dtype or field.name == "dtype":
@@ -166,10 +168,6 @@ def _first_values(case_type: type[Case]) -> dict[str, Any]:
         elif field.type is not str:
             values[field.name] = FIRST_USER_SIZE if is_users(case_type) else FIRST_SIZE
     return values
-
-
-def _is_required(field: dataclasses.Field[Any]) -> bool:
-    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
 
 
 def _fields(case_type: type[Case]) -> dict[str, dataclasses.Field[Any]]:

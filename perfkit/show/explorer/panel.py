@@ -11,9 +11,9 @@ from perfkit.ascend.model.predict import Prediction
 from perfkit.chips import Chip, known_chips
 from perfkit.core import registry
 from perfkit.core.case import Case
+from perfkit.core.registry import is_users
 from perfkit.core.variant import Variant
 from perfkit.devices import Device
-from perfkit.show.cases import is_users
 from perfkit.show.explorer.form import Form, Notice, case_form, read_case
 from perfkit.show.explorer.sections import Compiled, Measured, Predicted
 from perfkit.workers.settings import Effort

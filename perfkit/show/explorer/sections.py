@@ -13,7 +13,7 @@ from perfkit.ascend.tools.compile_check import compile_check, triton_kernels
 from perfkit.chips import Chip
 from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
-from perfkit.core.registry import kernel_for, kernels_of
+from perfkit.core.registry import is_users, kernel_for, kernels_of
 from perfkit.core.results import provenance, results_table
 from perfkit.core.variant import BUILDS, Variant
 from perfkit.devices import Device
@@ -21,7 +21,7 @@ from perfkit.display import as_html, without_maths
 from perfkit.errors import ContractError, Refused, Unavailable
 from perfkit.measure.sweep import sweep
 from perfkit.show import findings
-from perfkit.show.cases import is_users, tiling_fields
+from perfkit.show.cases import tiling_fields
 from perfkit.show.explorer.form import Form, Notice, bool_choices, tiling_form
 from perfkit.stats.codes import why_withheld
 from perfkit.stats.verdicts import compare

@@ -12,10 +12,9 @@ from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, compile_
 from perfkit.chips import chip
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns, case_data_of
-from perfkit.core.registry import kernels_of
+from perfkit.core.registry import is_users, kernels_of
 from perfkit.core.variant import BUILDS, Variant, VariantLike, as_variant, function_path
 from perfkit.errors import ContractError, Refused, ToolchainError
-from perfkit.show.cases import is_users
 from perfkit.show.findings import Finding, together
 from perfkit.show.report import recorded, reproduce
 from perfkit.show.report.parts import Code, count
