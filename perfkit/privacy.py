@@ -40,6 +40,8 @@ _ANY_HOME = re.compile(
     rf"""(?:(?<![\w.-])(?:/[\w.-]+)*?)?/(?:home|Users)/(?!\.)[^/\s'"`\\:,;)]+|{_PATH_START}/root(?![\w.(-])"""
 )
 _ANY_CAPTURE_HOST = re.compile(r"(?<![\w.<>-])[\w.<>-]+(?=_\d+_\d{14,}_ascend_(?:pt|ms))")
+_FOLDERS = re.compile(r"""(?<![\w.])~?/(?:[^/\s'"`:,;]+/)+""")
+_IP_ADDRESS = re.compile(r"(?<![\w.])(?:10|127|172|192)(?:\.\d{1,3}){3}(?![\w.])")
 
 
 def masked(text: str) -> str:
@@ -72,6 +74,14 @@ def unmasked(text: str) -> str:
 def fully_masked(text: str) -> str:
     """Like `masked`, and also mask anyone's home folder and any capture's host. This cannot be undone."""
     return masked(_ANY_CAPTURE_HOST.sub(HOST, _ANY_HOME.sub(HOME, text)))
+
+
+def anonymous(text: str) -> str:
+    """Return text for strangers. Each path keeps only its last part, and no name stays, even as a word."""
+    text = _FOLDERS.sub(".../", fully_masked(text))
+    for name, mask in _private_names().items():
+        text = re.sub(rf"(?<![\w<]){re.escape(name)}(?![\w>]|:\d)", mask, text)
+    return _IP_ADDRESS.sub("<address>", text)
 
 
 @cache

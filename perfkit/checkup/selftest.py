@@ -1,12 +1,12 @@
 """The first thing to run on new hardware: every variant's result, the timers, and a profiler capture."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
+from perfkit.checkup import assumptions
 from perfkit.checkup.checks import FAILED, OK, SKIPPED, Check
 from perfkit.checkup.doctor import versions
 from perfkit.core.built_in import built_ins
@@ -40,10 +40,21 @@ def self_test(device_name: str | None = None) -> Iterator[Check]:
         if cases := [case for case in built_in.examples.checked if case in allowed]:
             checks = partial(_variants, device, cases, built_in.examples.other_tilings)
             yield from _attempt(built_in.case_type.__name__, checks)
+    times_us: dict[str, float] = {}
     for timer in device.timers:
-        yield from _attempt(f"{timer} timer", partial(_timer, device, timer))
+        yield from _attempt(f"{timer} timer", partial(_timer, device, timer, times_us))
+    if len(times_us) > 1:
+        yield assumptions.timer_agreement(times_us)
     yield from _attempt("default sweep", partial(_default_sweep, device))
     yield from _attempt("capture", partial(_capture, device))
+    if device.kind != "cpu":
+        for check in (
+            assumptions.markers,
+            assumptions.lost_launches,
+            assumptions.cache_flush,
+            assumptions.copies,
+        ):
+            yield from _attempt(check.__name__.replace("_", " "), partial(check, device))
 
 
 def cases_for(device: Device) -> list[Case]:
@@ -108,20 +119,16 @@ def _vendor_call(case: Case, device: Device) -> Callable[[], Any]:
     return partial(find_kernel(case, "vendor", device.kind, "selftest").function, **case.inputs(device.name))
 
 
-def _timer(device: Device, timer: str) -> Iterator[Check]:
+def _timer(device: Device, timer: str, times_us: dict[str, float]) -> Iterator[Check]:
+    """Compare a timer with the host's clock, and add its time to `times_us`."""
     case = _long_case()
     effort = Effort(budget_s=30, max_rounds=5)
     row = sweep(case, "vendor", device.name, "warm", timer=timer, effort=effort, progress=False).iloc[0]
     if row["status"] != Status.OK:
         raise CaptureError(row["reason"])
     call = _vendor_call(case, device)
-    clock_us = []
-    for _ in range(5):
-        device.synchronise()
-        start_s = time.perf_counter()
-        call()
-        device.synchronise()
-        clock_us.append((time.perf_counter() - start_s) * 1e6)
+    clock_us = [device.time_us(call) for _ in range(5)]
+    times_us[timer] = row["time_us"]
     timer_us = min(row["samples_us"])
     agrees = 1 / _CLOCK_FACTOR < timer_us / min(clock_us) < _CLOCK_FACTOR
     detail = f"{timer_us:,.0f} µs for a call that takes {min(clock_us):,.0f} µs by the host's clock"

@@ -1,12 +1,13 @@
 """Commands that set up a folder or a machine, and check it."""
 
+import time
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from perfkit.cli.terminal import show
-from perfkit.errors import Refused, require_among
+from perfkit.errors import ContractError, Refused, require_among
 
 Device = Annotated[
     str | None,
@@ -58,17 +59,34 @@ def doctor() -> None:
     show("\n".join(map(str, examine())), "The CPU needs none of what is missing. Next: perfkit selftest")
 
 
-def selftest(device: Device = None) -> None:
-    """Check every variant, the timers and a capture. Exits with 1 if one fails."""
+def selftest(
+    device: Device = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A new file. Unset, perfkit-selftest-<time>.txt here.")
+    ] = None,
+) -> None:
+    """Check every variant, the timers and the profiler. Exits with 1 if one fails."""
     from perfkit.checkup.checks import FAILED, SKIPPED
     from perfkit.checkup.selftest import self_test
+    from perfkit.devices import find_device
+    from perfkit.privacy import anonymous
 
+    name = find_device(device, "selftest").name
+    output = output or Path(time.strftime("perfkit-selftest-%Y%m%d-%H%M%S.txt"))
+    try:
+        file = output.open("x", encoding="utf-8")
+    except OSError as error:
+        reason = f"expected a new file in a folder that you can write to: {error.strerror}"
+        raise ContractError("selftest", "--output", str(output), reason) from error
     states = []
-    for check in self_test(device):
-        show(check)
-        states.append(check.state)
-    advice = " Please put all of this in a bug report." if FAILED in states else ""
-    show(f"\n{states.count(FAILED)} failed and {states.count(SKIPPED)} skipped, of {len(states)}.{advice}")
+    with file:
+        for check in self_test(name):
+            show(check)
+            print(anonymous(str(check)), file=file, flush=True)
+            states.append(check.state)
+        total = f"\n{states.count(FAILED)} failed and {states.count(SKIPPED)} skipped, of {len(states)}."
+        print(total, file=file)
+    show(f"{total} For a bug report, attach {output}. It has no user name, host name or folder of yours.")
     raise Exit(1 if FAILED in states else 0)
 
 

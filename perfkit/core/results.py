@@ -42,20 +42,31 @@ class ReasonCode(StrEnum):
 LEADING_COLUMNS = ("case", "op", "variant", "status", "time_us", "time_lo_us", "time_hi_us")
 TRAILING_COLUMNS = (
     *("tiling", "tflops", "gb_per_s", "max_error", "tolerance", "flops", "bytes", "reason", "reason_code"),
+    *("end_to_end_us", "other_process"),
     *("samples_us", "waits_us", "device", "chip", "origin", "timer", "cache", "run", "measured_at", "tags"),
     *("case_json", "function"),
 )
 RESERVED_COLUMNS = (
     *LEADING_COLUMNS,
     *TRAILING_COLUMNS,
-    *("definition", "stage", "torch_threads", "kernels", "at", "contender", "compared_by", "regression"),
+    *(
+        "definition",
+        "stage",
+        "torch_threads",
+        "kernels",
+        "attribution",
+        "at",
+        "contender",
+        "compared_by",
+        "regression",
+    ),
     *("baseline", "speedup", "speedup_lo", "speedup_hi", "pairs", "q_value", "verdict", "verdict_code"),
 )
 """Names that a case's field must not have."""
 NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."
 _CONDITIONS = ("origin", "device", "chip", "timer", "cache", "torch_threads", "custom_op_path")
 _MEASURES = (
-    *("time_us", "time_lo_us", "time_hi_us", "tflops", "gb_per_s"),
+    *("time_us", "time_lo_us", "time_hi_us", "end_to_end_us", "tflops", "gb_per_s"),
     *("max_error", "tolerance", "flops", "bytes"),
 )
 

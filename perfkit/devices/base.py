@@ -1,7 +1,9 @@
 """The interface that each kind of device has."""
 
+import gc
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -13,7 +15,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from perfkit.devices.folders import capture_folder
 from perfkit.errors import CaptureError
 from perfkit.profiles.traces import read_trace
 
@@ -26,7 +27,7 @@ class Device(ABC):
     kind: str
     name: str
     timers: tuple[str, ...]
-    """The first is the default. `kernel` takes a call's time from a capture, and the other is `time_us`."""
+    """The first is the default. `kernel` takes a call's time from a capture, and `wall` is `time_us`."""
     has_counters = False
 
     @property
@@ -43,6 +44,11 @@ class Device(ABC):
     def cache_bytes(self) -> int:
         """The size of the last-level cache."""
 
+    @property
+    def flush_bytes(self) -> int:
+        # Twice the cache, because replacement is not strictly least recently used.
+        return 2 * self.cache_bytes
+
     def software(self) -> dict[str, str]:
         """Return the software versions that times depend on, as columns of a results table."""
         return {"torch_version": str(torch.__version__)}
@@ -53,9 +59,19 @@ class Device(ABC):
     @abstractmethod
     def synchronise(self) -> None: ...
 
-    @abstractmethod
     def time_us(self, call: Callable[[], Any]) -> float:
-        """Return the time of one call, which includes allocating its result but not freeing it."""
+        """Return one call's end-to-end time by the host's clock. It includes allocating the result."""
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self.synchronise()
+            start_ns = time.perf_counter_ns()
+            _result = call()
+            self.synchronise()
+            return (time.perf_counter_ns() - start_ns) / 1e3
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def flush_cache(self) -> None:
         # Read, do not write: dirty cache lines would be written back during the timed call.
@@ -64,15 +80,6 @@ class Device(ABC):
     def passes(self, groups: Sequence[str]) -> Sequence[str | None]:
         """Return the counter group of each capture that is needed to record these groups."""
         return groups if groups and self.has_counters else [None]
-
-    def capture(
-        self, run: Callable[[], Any], group: str | None, keep: str | os.PathLike[str] | None = None
-    ) -> pd.DataFrame:
-        """Return the kernels that `run` launches."""
-        with capture_folder(keep) as folder:
-            with self.profiling(folder, group):
-                run()
-            return self.read_recording(folder)
 
     def current(self) -> AbstractContextManager[object]:
         """Return a context in which this is the default device for allocations and launches."""
@@ -108,5 +115,4 @@ class Device(ABC):
 
     @cached_property
     def _flush_buffer(self) -> Tensor:
-        # Twice the cache, because replacement is not strictly least recently used.
-        return torch.ones(2 * self.cache_bytes // 4, dtype=torch.float32, device=self.name)
+        return torch.ones(self.flush_bytes // 4, dtype=torch.float32, device=self.name)

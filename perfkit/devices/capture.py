@@ -1,8 +1,8 @@
 """Profiling any block of code on a device."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
@@ -11,6 +11,7 @@ from typing_extensions import Self
 
 from perfkit.devices import find_device
 from perfkit.devices.folders import capture_folder
+from perfkit.devices.markers import Markers, without_lead_in
 from perfkit.errors import CaptureError, ContractError
 from perfkit.profiles.passes import Counters, counter_groups, merge_passes
 from perfkit.profiles.profile import Profile
@@ -45,10 +46,11 @@ class Capture:
         Args:
             function: It takes no arguments, and must launch the same kernels in each call.
         """
-        groups = self._device.passes(self._groups)
-        return self._finish(
-            merge_passes([self._device.capture(function, group, self._keep) for group in groups])
-        )
+        passes: list[pd.DataFrame] = []
+        for group in self._device.passes(self._groups):
+            with self._recording(group, passes.append):
+                function()
+        return self._finish(merge_passes(passes))
 
     def __enter__(self) -> Self:
         if len(self._groups) > 1:
@@ -57,18 +59,12 @@ class Capture:
             )
             raise ContractError("profile", "counters", self._groups, reason)
         self._profile = None
-        with ExitStack() as opening:
-            self._folder = opening.enter_context(capture_folder(self._keep))
-            self._recording = self._device.profiling(self._folder, self._device.passes(self._groups)[0])
-            self._recording.__enter__()
-            self._cleanup = opening.pop_all()
+        self._block = self._recording(self._device.passes(self._groups)[0], self._finish)
+        self._block.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        with self._cleanup:
-            self._recording.__exit__(*error)
-            if error[0] is None:
-                self._finish(self._device.read_recording(self._folder))
+        self._block.__exit__(*error)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in {*dir(Profile), *Profile.__annotations__}:
@@ -80,6 +76,18 @@ class Capture:
 
     def _repr_html_(self) -> str | None:
         return self._profile._repr_html_() if self._profile else None
+
+    @contextmanager
+    def _recording(self, group: str | None, take: Callable[[pd.DataFrame], Any]) -> Iterator[None]:
+        """Profile a block, and give its kernels to `take`."""
+        markers = None if self._device.kind == "cpu" else Markers(self._device)
+        with capture_folder(self._keep) as folder:
+            with self._device.profiling(folder, group):
+                if markers:
+                    markers.lead_in()
+                yield
+            kernels = self._device.read_recording(folder)
+        take(without_lead_in(kernels) if markers else kernels)
 
     def _finish(self, kernels: pd.DataFrame) -> Profile:
         self._profile = Profile(kernels)

@@ -1,13 +1,9 @@
 """The host processor."""
 
-import gc
 import platform
 import re
-import time
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -49,17 +45,6 @@ class Cpu(Device):
 
     def synchronise(self) -> None:
         """Calls on the CPU have finished when they return."""
-
-    def time_us(self, call: Callable[[], Any]) -> float:
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            start_ns = time.perf_counter_ns()
-            _result = call()
-            return (time.perf_counter_ns() - start_ns) / 1e3
-        finally:
-            if was_collecting:
-                gc.enable()
 
 
 def _text(path: Path) -> str:

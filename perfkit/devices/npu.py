@@ -1,9 +1,11 @@
 """An Ascend NPU, profiled through `torch_npu.profiler`."""
 
 import importlib
+import re
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 
 import pandas as pd
@@ -12,13 +14,20 @@ from perfkit.chips import known_chips
 from perfkit.devices.accelerator import Accelerator
 from perfkit.devices.logs import cause
 from perfkit.errors import CaptureError, ContractError
+from perfkit.profiles.copies import read_copies
 from perfkit.profiles.read import read_profile
 from perfkit.software import cann_version, custom_op_path
 
+# Public logs of small captures show exports of 3.0 to 4.7 s.
+EXPORT_S = 4.0
+# The profiler prints this warning whenever it is used without a schedule.
+_ROUTINE_WARNING = "Incorrect schedule: Stop profiler"
+
 
 class Npu(Accelerator):
-    # Events include launch gaps, which overstate a short kernel several times over.
-    timers = ("kernel", "event")
+    # Events also count their own cost and the gaps between kernels, which overstate a short kernel.
+    timers = ("kernel", "event", "graph")
+    graph_class = "NPUGraph"
     has_counters = True
 
     @property
@@ -49,19 +58,28 @@ class Npu(Accelerator):
         config = profiler._ExperimentalConfig(
             profiler_level=profiler.ProfilerLevel.Level1,
             aic_metrics=getattr(profiler.AiCMetrics, group or "AiCoreNone"),
+            # Otherwise the table that has the copies is deleted.
+            data_simplification=False,
         )
-        with profiler.profile(
+        profile = profiler.profile(
             activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
             # A worker name keeps the host's name out of the folder's.
             on_trace_ready=profiler.tensorboard_trace_handler(str(folder), worker_name="perfkit"),
             experimental_config=config,
-        ):
-            yield
-            self.synchronise()
+        )
+        with ExitStack() as running:
+            with _logged(folder):
+                running.enter_context(profile)
+            try:
+                yield
+                self.synchronise()
+            finally:
+                with _logged(folder):
+                    running.close()
 
     def read_recording(self, folder: Path) -> pd.DataFrame:
         try:
-            return read_profile(folder).kernels.assign(capture="live")
+            kernels = read_profile(folder).kernels
         except ContractError as error:
             # The profiler hides its exceptions, so missing files are the only sign.
             log = "\n".join(file.read_text(errors="replace") for file in sorted(folder.rglob("*.log")))
@@ -69,3 +87,20 @@ class Npu(Accelerator):
                 "torch_npu's profiler left no kernel table. Either no kernel ran, another capture held the "
                 f"device, or the export failed. Reading said: {error.reason}. {cause(log)}"
             ) from error
+        copies = [read_copies(path).assign(device=self.name) for path in folder.rglob("task_time*.csv")]
+        tables = [kernels, *(table for table in copies if len(table))]
+        return pd.concat(tables, ignore_index=True).assign(capture="live")
+
+
+@contextmanager
+def _logged(folder: Path) -> Iterator[None]:
+    """Keep what the profiler prints in a file, and show only its errors and unusual warnings."""
+    path = folder / "printed.log"
+    with path.open("a+", encoding="utf-8") as log:
+        start = log.tell()
+        with redirect_stdout(log):
+            yield
+        log.seek(start)
+        for line in log:
+            if re.search(r"\[(ERROR|WARNING)\]", line) and _ROUTINE_WARNING not in line:
+                print(line, end="", file=sys.stderr)

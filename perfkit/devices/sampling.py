@@ -1,18 +1,21 @@
 """Timing one call: its warm-up, its cache, and the sample."""
 
+import statistics
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import pandas as pd
 import torch
 
+from perfkit.devices.accelerator import Accelerator
 from perfkit.devices.base import Device
+from perfkit.devices.markers import Kernels
 from perfkit.devices.waiting import active_threads, has_running_threads, read_threads, wait_between
 
 CACHE_MODES = ("cold", "warm")
 WARM_UP_CALLS = 5
+END_TO_END_SAMPLES, END_TO_END_S = 5, 0.1
 # Warm-up goes on while calls still get this much faster than any before.
 STILL_SPEEDING_UP = 0.8
 # Intel's OpenMP spins for 0.2 s.
@@ -29,7 +32,7 @@ class Sample(NamedTuple):
     time_us: float
     spent_s: float
     failure: str = ""
-    kernels: pd.DataFrame | None = None
+    kernels: Kernels | None = None
     wait_us: float = 0.0
     """How much of `time_us` may have been spent waiting for a core."""
 
@@ -46,6 +49,9 @@ def copy_call(moved_bytes: int, device: Device) -> Callable[[], torch.Tensor]:
     """Return a copy between preallocated tensors, which reads half of `moved_bytes` and writes half."""
     source = torch.ones(moved_bytes // 8, dtype=torch.float32, device=device.name)
     target = torch.zeros_like(source)
+    if device.kind == "npu":
+        # There, a small `copy_` is a DMA task, which no kernel can match.
+        return lambda: torch.neg(source, out=target)
     return lambda: target.copy_(source)
 
 
@@ -65,6 +71,41 @@ def prepare_cache(device: Device, call: Callable[[], Any], cache: str, reset: Re
         reset()
 
 
+def take_device_sample(
+    device: Device,
+    call: Callable[[], Any],
+    cache: str,
+    before: Callable[[], Any] = _nothing,
+    after: Callable[[Any], Any] = lambda result: None,
+    reset: Reset = _nothing,
+) -> Sample:
+    """Time one call with an accelerator's events, or on the CPU as `take_sample` does."""
+    if not isinstance(device, Accelerator):
+        return take_sample(device, call, cache, before, after, reset)
+
+    def queue_work() -> None:
+        # An idle device would start the clock at once, and then time Python's launch.
+        device.keep_busy()
+        prepare_cache(device, call, cache, reset)
+
+    before()
+    start_s = time.perf_counter()
+    time_us, result = device.event_time_us(call, queue_work)
+    spent_s = time.perf_counter() - start_s
+    after(result)
+    return Sample(time_us, spent_s)
+
+
+def end_to_end_us(device: Device, call: Callable[[], Any], cache: str, reset: Reset) -> float:
+    """Return the median of a few calls by the host's clock, each with the wait for the device."""
+    times_us: list[float] = []
+    while len(times_us) < END_TO_END_SAMPLES and sum(times_us) < END_TO_END_S * 1e6:
+        reset()
+        prepare_cache(device, call, cache, reset)
+        times_us.append(device.time_us(call))
+    return statistics.median(times_us)
+
+
 def take_sample(
     device: Device,
     call: Callable[[], Any],
@@ -73,7 +114,7 @@ def take_sample(
     after: Callable[[Any], Any] | None = None,
     reset: Reset = _nothing,
 ) -> Sample:
-    """Time one call. If it waited for a core, repeat it, and keep the attempt that waited least.
+    """Time one call by the host's clock. If it waited for a core, repeat it, and keep the least wait.
 
     Args:
         device: The device that times the call.

@@ -1,34 +1,103 @@
 """The copy floor: how long the device takes just to move a case's bytes."""
 
+from collections import defaultdict
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
-from perfkit.core.results import require_columns
+from perfkit.core.case import Case
+from perfkit.core.case_data import case_data_of
+from perfkit.core.results import Row, Status, require_columns
+from perfkit.core.text import parse_call
+from perfkit.core.variant import Variant
 from perfkit.devices import find_device
-from perfkit.devices.sampling import copy_call
-from perfkit.errors import ContractError
-from perfkit.measure.rounds import time_calls
+from perfkit.errors import ContractError, Refused
+from perfkit.measure.rows import RememberedTiling
+from perfkit.measure.sweep import sweep
+from perfkit.stats.judging import judge_paired
+from perfkit.stats.samples import samples_in
+from perfkit.workers.session import Job
 from perfkit.workers.settings import Effort
+from perfkit.workers.worker import plain_copy
+
+OP = "copy_floor"
+COPY = "a plain copy"
 
 
 def copy_floor(results: pd.DataFrame, effort: Effort | None = None) -> pd.DataFrame:
     """Add `floor_us`, the time to copy each row's bytes, and `floor_ratio`, the row's time over that.
 
+    Each row's variant is timed again, in the same rounds as the copy and with the row's timer and cache.
+
     Args:
         results: Rows that were measured on this machine.
-        effort: When the sampling of each copy stops.
+        effort: When the sampling stops.
     """
-    require_columns("copy_floor", results, ("device", "chip", "cache", "bytes", "time_us"))
-    floors_us = np.full(len(results), np.nan)
-    timed = results.reset_index(drop=True).dropna(subset="time_us")
-    for (name, chip, cache, moved_bytes), rows in timed.groupby(["device", "chip", "cache", "bytes"]):
-        device = find_device(name, "copy_floor")
-        if device.chip != chip:
-            raise ContractError(
-                "copy_floor", "results", chip, f"expected rows measured on this {device.chip}"
-            )
-        samples_us = time_calls(
-            {"copy": copy_call(int(moved_bytes), device)}, device, cache, effort or Effort()
-        )
-        floors_us[rows.index] = np.median(samples_us["copy"])
+    require_columns(OP, results, ("case", "variant", "device", "chip", "cache", "timer", "time_us"))
+    rows = results.to_dict("records")
+    jobs = {number: _job_of(row) for number, row in enumerate(rows) if not pd.isna(row["time_us"])}
+    by_options: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for number in jobs:
+        by_options[tuple(_options_of(rows[number]).items())].append(number)
+    floors_us = np.full(len(rows), np.nan)
+    for options, numbers in by_options.items():
+        ratios = _ratios([jobs[number] for number in numbers], dict(options) | {"effort": effort})
+        floors_us[numbers] = [rows[number]["time_us"] / ratios[jobs[number]] for number in numbers]
     return results.assign(floor_us=floors_us, floor_ratio=results["time_us"].to_numpy() / floors_us)
+
+
+def _job_of(row: Row) -> Job:
+    """Return what a row measured. A row from a file has only names."""
+    if (chip := find_device(row["device"], OP).chip) != row["chip"]:
+        raise ContractError(OP, "results", row["chip"], f"expected rows measured on this {chip}")
+    if isinstance(tiling := row.get("tiling"), RememberedTiling):
+        return tiling.job
+    case, definition = case_data_of(row, OP), str(row.get("definition", row["variant"]))
+    is_function = isinstance(row.get("function"), str) and row["function"]
+    if case.has_given_inputs or is_function or "env=<" in definition:
+        reason = (
+            f"{row['variant']} on {row['case']} cannot be timed beside a copy, since a file lacks its "
+            "function, tensors or env. Pass the table that pk.sweep returns"
+        )
+        raise Refused(OP, reason)
+    name, overrides = parse_call(definition, OP, "definition", "name(tile=256)")
+    return case.build(OP), Variant(name, **overrides)
+
+
+def _options_of(row: Row) -> dict[str, Any]:
+    """Return the arguments with which `sweep` measures as it did for this row."""
+    tolerance = None if pd.isna(row.get("tolerance")) else row["tolerance"]
+    options = {name: row[name] for name in ("device", "cache", "timer")} | {"tolerance": tolerance}
+    return options | getattr(row.get("tiling"), "options", {})
+
+
+def _ratios(jobs: list[Job], options: dict[str, Any]) -> dict[Job, float]:
+    """Return each job's time over that of a copy in the same rounds."""
+    variants_of: dict[Case, list[Variant]] = defaultdict(list)
+    for case, variant in dict.fromkeys(jobs):
+        variants_of[case].append(variant)
+    cases_of: dict[tuple[Variant, ...], list[Case]] = defaultdict(list)
+    for case, listed in variants_of.items():
+        cases_of[tuple(listed)].append(case)
+    ratios = {}
+    for variants, cases in cases_of.items():
+        # Rows of several sweeps may use one label for different variants.
+        numbered = [
+            Variant(old.function or old.name, label=str(number), build=old.build, env=old.env, **old.tiling)
+            for number, old in enumerate(variants)
+        ]
+        copy = Variant(plain_copy, label=COPY, env=variants[0].env)
+        rows = iter(sweep(cases, [copy, *numbered], progress=False, **options).to_dict("records"))
+        for case in cases:
+            copy_row = next(rows)
+            for variant in variants:
+                ratios[case, variant] = _ratio(next(rows), copy_row, variant)
+    return ratios
+
+
+def _ratio(row: Row, copy_row: Row, variant: Variant) -> float:
+    for label, timed in ((variant.label, row), (COPY, copy_row)):
+        if timed["status"] != Status.OK:
+            raise Refused(OP, f"{label} could not be timed on {row['case']}: {timed['reason']}")
+    return judge_paired(samples_in(row), samples_in(copy_row), margin=1).speedup

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from perfkit.core.results import Row, Status
 from perfkit.errors import ContractError, require_among
-from perfkit.measure.rows import job_columns, with_env_values, without_env_values
+from perfkit.measure.rows import RememberedTiling, job_columns, with_env_values, without_env_values
 from perfkit.plain import digest, plain
 from perfkit.privacy import unmasked
 from perfkit.snapshot.contents import Fingerprint
@@ -130,8 +130,14 @@ class Recorder:
         return self._keep(run, Record(self._call, spent_s, keys, run.places, tagged, files), is_new=True)
 
     def _keep(self, run: Run, record: Record, is_new: bool) -> Record:
+        settings = run.session.settings
+        options = {"seed": settings.seed, "soc": settings.soc, "isolate": run.session.is_isolated}
+        rows = [
+            row | {"tiling": RememberedTiling(row["tiling"], job, options)}
+            for job, row in zip(run.jobs, record.rows, strict=True)
+        ]
         with self._lock:
-            self._records.append(record)
+            self._records.append(replace(record, rows=rows))
             ends_call = run.is_last or len(self._records) == self._run_count
             if self._store and (is_new or (ends_call and self._is_open_in_store)):
                 self._store.append(replace(record, ends_call=ends_call))

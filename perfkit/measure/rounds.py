@@ -1,14 +1,14 @@
 """Sampling in shuffled rounds, so that drift and order affect every variant alike."""
 
+import math
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
-
-import pandas as pd
+from typing import Any, Generic, TypeVar
 
 from perfkit.devices import Device
-from perfkit.devices.sampling import CACHE_MODES, Sample, take_sample, warm_up
+from perfkit.devices.markers import Kernels
+from perfkit.devices.sampling import CACHE_MODES, Sample, take_device_sample, warm_up
 from perfkit.errors import require_among
 from perfkit.stats.intervals import estimate
 from perfkit.stats.samples import MIN_PAIRS, samples_of
@@ -23,55 +23,95 @@ class Series:
 
     samples_us: list[float] = field(default_factory=list)
     waits_us: list[float] = field(default_factory=list)
-    captured: list[pd.DataFrame] = field(default_factory=list)
+    captured: list[Kernels] = field(default_factory=list)
     spent_s: float = 0.0
     failure: str = ""
 
     def add(self, sample: Sample) -> None:
+        self.failure = self.failure or sample.failure
+        if self.failure:
+            return
         self.samples_us.append(sample.time_us)
         self.waits_us.append(sample.wait_us)
         if sample.kernels is not None:
             self.captured.append(sample.kernels)
         self.spent_s += sample.spent_s
-        self.failure = self.failure or sample.failure
+
+
+class Rounds(Generic[Key]):
+    """Jobs that are sampled in the same rounds. Whether to go on is decided after each block of rounds.
+
+    Args:
+        jobs: What to sample, each with an estimate of one sample's cost in seconds.
+        effort: When to stop.
+        seed: Sets the order within each round.
+        staying: Picks, from the jobs that could go on, those that do.
+    """
+
+    def __init__(
+        self,
+        jobs: Mapping[Key, float],
+        effort: Effort,
+        seed: int,
+        staying: Callable[[dict[Key, Series]], Collection[Key]] = lambda series: series,
+    ) -> None:
+        self.series = {job: Series() for job in jobs}
+        self.active = list(jobs)
+        self.done = 0
+        self._costs_s, self._effort, self._staying = jobs, effort, staying
+        self._rng = random.Random(seed)
+
+    def next_block(self, rounds: int) -> list[Key]:
+        """Return the order of the samples of up to this many rounds. A slow job is in the first ones only."""
+        rounds = min(rounds, self._effort.max_rounds - self.done)
+        limits = {job: self._rounds_left(job) for job in self.active}
+        shuffled = [self._rng.sample(self.active, len(self.active)) for _ in range(rounds)]
+        return [job for number, order in enumerate(shuffled) for job in order if number < limits[job]]
+
+    def add(self, order: Sequence[Key], samples: Sequence[Sample]) -> None:
+        for job, sample in zip(order, samples, strict=True):
+            self.series[job].add(sample)
+        self.done = max(len(series.samples_us) for series in self.series.values())
+        able = {
+            job: series
+            for job, series in self.series.items()
+            if job in self.active and not series.failure
+            if len(series.samples_us) == self.done and self._rounds_left(job) > 0
+        }
+        self.active = list(self._staying(able))
+        is_precise = self.done >= self._effort.min_rounds and all(
+            _is_precise(self.series[job], self._effort.precision) for job in self.active
+        )
+        if is_precise or self.done >= self._effort.max_rounds:
+            self.active = []
+
+    def _rounds_left(self, job: Key) -> float:
+        """Return how many more rounds fit in the job's budget."""
+        series = self.series[job]
+        cost_s = series.spent_s / len(series.samples_us) if series.samples_us else self._costs_s[job]
+        left_s = self._effort.budget_s - series.spent_s
+        # A slow job goes over its budget, because with fewer pairs no speed-up over it has a verdict.
+        least = min(MIN_PAIRS, self._effort.min_rounds) - self.done
+        return max(least, left_s / cost_s if cost_s else math.inf)
 
 
 def sample_in_rounds(
     run_block: Callable[[Sequence[Key]], Sequence[Sample]],
-    jobs: Sequence[Key],
-    effort: Effort,
-    seed: int,
-    rounds_per_block: Callable[[Sequence[Key]], int] = lambda jobs: 1,
-    staying: Callable[[dict[Key, Series]], Collection[Key]] = lambda series: series,
-) -> dict[Key, Series]:
-    """Sample the jobs in shuffled rounds until `effort` is met. Returns each job's samples.
+    groups: Sequence[Rounds[Key]],
+    rounds_per_block: Callable[[int], int] = lambda done: 1,
+) -> None:
+    """Sample until every group is finished.
 
     Args:
         run_block: Takes one sample of each job in a list, in that order.
-        jobs: What to sample.
-        effort: When to stop. This is decided between blocks.
-        seed: Sets the order within each round.
-        rounds_per_block: Gets the jobs that remain. More than one where each block costs a profiler export.
-        staying: Picks, from the jobs that could go on, those that do.
+        groups: A block has rounds of each group in turn, so that one capture can serve them all.
+        rounds_per_block: Gets the number of rounds that a group has done.
     """
-    series = {job: Series() for job in jobs}
-    active = list(jobs)
-    rng = random.Random(seed)
-    rounds = 0
-    while active and rounds < effort.max_rounds:
-        count = min(rounds_per_block(active), effort.max_rounds - rounds)
-        order = [job for _ in range(count) for job in rng.sample(active, len(active))]
-        for job, sample in zip(order, run_block(order), strict=True):
-            series[job].add(sample)
-        rounds += count
-        active = [job for job in active if not series[job].failure]
-        # A slow job goes over its budget, because with fewer pairs no speed-up over it has a verdict.
-        if rounds >= min(MIN_PAIRS, effort.min_rounds):
-            active = [job for job in active if series[job].spent_s < effort.budget_s]
-        active = list(staying({job: series[job] for job in active}))
-        if rounds >= effort.min_rounds and all(_is_precise(series[job], effort.precision) for job in active):
-            break
-    return series
+    while unfinished := [group for group in groups if group.active]:
+        orders = [group.next_block(rounds_per_block(group.done)) for group in unfinished]
+        samples = iter(run_block([job for order in orders for job in order]))
+        for group, order in zip(unfinished, orders, strict=True):
+            group.add(order, [next(samples) for _ in order])
 
 
 def _is_precise(series: Series, precision: float) -> bool:
@@ -84,14 +124,10 @@ def _is_precise(series: Series, precision: float) -> bool:
 def time_calls(
     calls: Mapping[str, Callable[[], Any]], device: Device, cache: str, effort: Effort
 ) -> dict[str, list[float]]:
-    """Return paired samples, in microseconds, of functions that have no case to check, such as a copy."""
+    """Return paired samples, in microseconds, of functions that have no case to check."""
     require_among("time_calls", "cache", cache, CACHE_MODES)
     for call in calls.values():
         warm_up(device, call, effort.budget_s)
-    series = sample_in_rounds(
-        lambda order: [take_sample(device, calls[label], cache) for label in order],
-        list(calls),
-        effort,
-        seed=0,
-    )
-    return {label: series[label].samples_us for label in calls}
+    rounds = Rounds(dict.fromkeys(calls, 0.0), effort, seed=0)
+    sample_in_rounds(lambda order: [take_device_sample(device, calls[key], cache) for key in order], [rounds])
+    return {label: series.samples_us for label, series in rounds.series.items()}

@@ -1,15 +1,32 @@
 """The results row of one job."""
 
+from typing import Any
+
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns
 from perfkit.core.results import Row
 from perfkit.core.variant import Variant, function_path
 from perfkit.measure.rounds import Series
+from perfkit.stats.host_time import is_host_bound
 from perfkit.stats.intervals import estimate
 from perfkit.workers.outcome import Outcome
 
 # A very short value, such as 1, is no secret, and would match other text.
 _SHORTEST_SECRET = 4
+
+
+class RememberedTiling(dict[str, Any]):
+    """A row's `tiling`, which also holds the job and the sweep's options, so that `copy_floor` can repeat it.
+
+    It goes wherever the row goes, and keeps the user's function and tensors alive no longer than the table.
+    """
+
+    def __init__(self, tiling: dict[str, Any], job: tuple[Case, Variant], options: dict[str, Any]) -> None:
+        super().__init__(tiling)
+        self.job, self.options = job, options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
 
 
 def job_columns(case: Case, variant: Variant) -> Row:
@@ -35,6 +52,10 @@ def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Ro
         time_us, lo_us, hi_us = estimate(series.samples_us)
         row |= {"time_us": time_us, "time_lo_us": lo_us, "time_hi_us": hi_us}
         row |= {"tflops": case.flops / time_us / 1e6, "gb_per_s": moved_bytes / time_us / 1e3}
+        row["end_to_end_us"] = outcome.call_us or time_us
+        if is_host_bound(row):
+            remark = "most of its end-to-end time is on the host, and is not in time_us"
+            row["reason"] = f"{row['reason']}; {remark}" if row["reason"] else remark
     return row
 
 

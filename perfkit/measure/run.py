@@ -1,8 +1,8 @@
-"""One run: jobs that are sampled in the same rounds, and their rows."""
+"""Runs and their rows. A run is jobs that are sampled in the same rounds."""
 
 import math
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from functools import partial
@@ -10,78 +10,85 @@ from typing import Any
 
 from perfkit.core.results import ReasonCode, Row
 from perfkit.devices.markers import kernel_columns
-from perfkit.measure.rounds import Series, sample_in_rounds
+from perfkit.measure.captures import Costs, Staying, sample_by_capture
+from perfkit.measure.rounds import Rounds, Series, sample_in_rounds
 from perfkit.measure.rows import row_of
+from perfkit.stats.samples import MIN_PAIRS
 from perfkit.workers.limits import why_too_slow
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.session import Job, Session
 from perfkit.workers.settings import Effort
 
-Staying = Callable[[dict[Job, Series]], Collection[Job]]
+Prepared = Mapping[Job, Outcome]
 
-# An export takes seconds however few calls it holds, so a capture takes as many rounds as this.
-ROUNDS_PER_CAPTURE = 20
-# Workers take turns by the capture, so with several a shorter one keeps their rounds closer in time.
-ROUNDS_PER_TURN = 5
 COUNTER_ROUNDS = 3
 
 
 def measure(
-    session: Session,
-    prepared: Mapping[Job, Outcome],
-    effort: Effort,
-    staying: Staying = lambda series: series,
-) -> list[Row]:
-    """Time the jobs that passed their check. Returns a row for each job, in their order.
+    session: Session, runs: Sequence[Prepared], effort: Effort, staying: Staying = lambda series: series
+) -> list[list[Row]]:
+    """Time the jobs that passed their check. Returns each run's rows, in the order of its jobs.
 
-    `staying` picks, after each round, the jobs that get another.
+    `staying` picks, after each block of rounds, the jobs that get another.
     """
     session.wait_until_idle()
-    outcomes = dict(prepared)
-    ready = [job for job, outcome in prepared.items() if outcome.is_ok]
-    if session.timer == "kernel":
-        rounds = partial(_rounds_per_capture, session, prepared, effort)
-        timed = sample_in_rounds(session.capture, ready, effort, session.settings.seed, rounds, staying)
-    else:
-        timed = sample_in_rounds(session.time, ready, effort, session.settings.seed, staying=staying)
+    outcomes = {job: outcome for run in runs for job, outcome in run.items()}
+    # What happened before the rounds does not count.
+    session.saw_others()
+    timed = _sample(session, [_costs_s(run) for run in runs], effort, staying)
+    other_process = session.saw_others()
     for job, series in timed.items():
         if problem := _problem_with(session, job, series):
             outcomes[job] = replace(outcomes[job], code=problem.code, reason=problem.reason)
     captured = {
-        job: kernel_columns(timed[job].captured)
-        for job in ready
-        if outcomes[job].is_ok and timed[job].captured
+        job: kernel_columns(series.captured)
+        for job, series in timed.items()
+        if outcomes[job].is_ok and series.captured
     }
     for group in session.counter_passes:
         _add_counters(session, group, outcomes, captured)
     shared = {
         "origin": "measured",
-        "run": uuid.uuid4().hex[:12],
+        "other_process": other_process,
         "measured_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "tolerance": math.nan if session.settings.tolerance is None else session.settings.tolerance,
     }
-    return [
-        row_of(*job, outcome, timed[job] if outcome.is_ok else Series())
-        | session.description(job[1]).columns
-        | shared
-        | (captured.get(job, {}) if outcome.is_ok else {})
-        for job, outcome in outcomes.items()
-    ]
+
+    def row(job: Job, run_id: str) -> Row:
+        outcome = outcomes[job]
+        columns = session.description(job[1]).columns | shared | {"run": run_id}
+        if outcome.is_ok and job in captured:
+            columns |= captured[job] | {"attribution": session.attributions[job]}
+        return row_of(*job, outcome, timed[job] if outcome.is_ok else Series()) | columns
+
+    run_ids = [uuid.uuid4().hex[:12] for _ in runs]
+    return [[row(job, run_id) for job in run] for run, run_id in zip(runs, run_ids, strict=True)]
 
 
-def _rounds_per_capture(
-    session: Session, prepared: Mapping[Job, Outcome], effort: Effort, jobs: Collection[Job]
-) -> int:
-    most = ROUNDS_PER_CAPTURE if session.worker_count(jobs) == 1 else ROUNDS_PER_TURN
-    slowest_s = max([1.0, *(prepared[job].call_us for job in jobs)]) / 1e6
-    return int(min(most, max(1, effort.budget_s / slowest_s)))
+def _costs_s(run: Prepared) -> Costs:
+    """Return the time of one call of each job that can be timed. It is 0 where it is not known."""
+    return {job: (outcome.call_us or 0) / 1e6 for job, outcome in run.items() if outcome.is_ok}
+
+
+def _sample(session: Session, groups: Sequence[Costs], effort: Effort, staying: Staying) -> dict[Job, Series]:
+    if session.timer == "kernel":
+        return sample_by_capture(session, groups, effort, staying)
+    timed: dict[Job, Series] = {}
+    for group in groups:
+        rounds = Rounds(group, effort, session.settings.seed, staying)
+        sample_in_rounds(session.time, [rounds])
+        timed |= rounds.series
+    return timed
 
 
 def _problem_with(session: Session, job: Job, series: Series) -> Outcome | None:
     """Return why these samples give no time, or None."""
     if series.failure:
-        return session.failures[job]
-    if idle := sum(kernels.empty for kernels in series.captured):
+        # A profiler that fails later says nothing against the rounds that it gave before.
+        is_profilers_fault = session.failures[job].code == ReasonCode.CAPTURE_FAILED
+        if not (is_profilers_fault and len(series.samples_us) >= MIN_PAIRS):
+            return session.failures[job]
+    if idle := series.captured.count([]):
         # Zero would rank an operator that fell back to the host as the fastest of all.
         reason = f"{idle} of {len(series.captured)} calls launched no kernel to time; try timer='event'"
         return Outcome(ReasonCode.NO_KERNEL, reason)
@@ -98,11 +105,9 @@ def _add_counters(
     session: Session, group: str | None, outcomes: dict[Job, Outcome], captured: dict[Job, dict[str, Any]]
 ) -> None:
     """Collect counters in a separate pass, so that this cannot disturb the times."""
-    jobs = [job for job, outcome in outcomes.items() if outcome.is_ok]
-    brief = Effort(max_rounds=COUNTER_ROUNDS)
-    capture = partial(session.capture, group=group)
-    sampled = sample_in_rounds(capture, jobs, brief, session.settings.seed, lambda _: COUNTER_ROUNDS)
-    for job, series in sampled.items():
+    rounds = Rounds(_costs_s(outcomes), Effort(max_rounds=COUNTER_ROUNDS), session.settings.seed)
+    sample_in_rounds(partial(session.capture, group=group), [rounds], lambda _: COUNTER_ROUNDS)
+    for job, series in rounds.series.items():
         earlier = captured.get(job, {})
         if not series.failure:
             captured[job] = kernel_columns(series.captured, earlier.get("main_kernel")) | earlier

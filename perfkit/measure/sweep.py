@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -19,14 +20,14 @@ from perfkit.measure.arguments import (
     interleaved_groups,
     variants_on,
 )
-from perfkit.measure.recorder import Recorder
-from perfkit.measure.run import measure
+from perfkit.measure.batches import Group, batches_of, measure_some
+from perfkit.measure.recorder import Recorder, Run
 from perfkit.measure.scheduler import Share, share
 from perfkit.profiles.passes import Counters
 from perfkit.snapshot.caller import Caller
 from perfkit.store.file import StorePath
 from perfkit.workers.handle import Launcher
-from perfkit.workers.session import open_session
+from perfkit.workers.session import Session, open_session
 from perfkit.workers.settings import Effort, checked_settings
 
 
@@ -59,7 +60,7 @@ def sweep(
         cache: `"cold"` empties the cache before each sample, and `"warm"` fills it with a call.
         counters: Groups of an NPU's counters for the main kernel. Each group is one more pass.
         store: A file that gets each finished case. The same call resumes from it.
-        timer: `"event"` or `"kernel"` on an accelerator.
+        timer: `"kernel"`, `"event"` or `"graph"` on an accelerator.
         effort: When sampling stops.
         interleave: Sample all cases (True), or those that differ only in these fields, in the same rounds.
             Their inputs are then in memory together.
@@ -84,24 +85,20 @@ def sweep(
     )
     caller = Caller()
 
-    def serve(launcher: Launcher, device_groups: Share[list[Case]]) -> None:
-        with open_session(
-            launcher, settings, caller, chosen, store is not None, device_groups.has_work
-        ) as session:
-            for group in device_groups:
-                jobs = [
-                    (case, variant) for case in group for variant in chosen or variants_on(case, session.kind)
-                ]
-                run = recorder.begin(session, jobs, [positions[case] for case, _ in jobs])
-                if not recorder.reuse(run):
-                    prepared = {job: session.prepare(job) for job in jobs}
-                    recorder.add(run, measure(session, prepared, settings.effort))
-                session.drop_cases()
-                bar.update(len(group))
+    def begin(session: Session, group: Group) -> Run:
+        jobs = [(case, variant) for case in group for variant in chosen or variants_on(case, session.kind)]
+        return recorder.begin(session, jobs, [positions[case] for case, _ in jobs])
+
+    def serve(launcher: Launcher, batches: Share[list[Group]]) -> None:
+        with open_session(launcher, settings, caller, chosen, store is not None, batches.has_work) as session:
+            for batch in batches:
+                while batch:
+                    finished = measure_some(session, recorder, batch, partial(begin, session))
+                    bar.update(sum(map(len, finished)))
 
     where = ", ".join(dict.fromkeys(launcher.device for launcher in launchers))
     with recorder, progress_bar(progress, total=len(cases), desc=f"sweep on {where}", unit="case") as bar:
-        share(groups, launchers, serve)
+        share(batches_of(groups, launchers, settings), launchers, serve)
     return recorder.table()
 
 

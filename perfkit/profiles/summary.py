@@ -1,5 +1,8 @@
 """Kernel launches grouped by operator and shape, alone or against another profile."""
 
+from collections.abc import Iterable, Mapping
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -72,17 +75,15 @@ def _totals(kernels: pd.DataFrame, prefix: str) -> pd.DataFrame:
     return totals.add_prefix(prefix).reset_index()
 
 
-def busy_us(kernels: pd.DataFrame) -> float:
+def busy_us(kernels: Iterable[Mapping[str, Any]]) -> float:
     """Return how long at least one of the kernels ran, or NaN if one has no duration.
 
     Kernels on several streams run at the same time, so this can be far less than the sum of their durations.
     """
-    if len(kernels) < 2 or kernels["duration_us"].isna().any():
-        return float(kernels["duration_us"].sum(skipna=False))
-    kernels = kernels.sort_values("start_ns")
-    durations_us = kernels["duration_us"].to_numpy(float)
-    # A float cannot hold the nanoseconds since 1970, so subtract first.
-    starts_us = (kernels["start_ns"] - kernels["start_ns"].min()).to_numpy(float, na_value=np.nan) / 1e3
-    earlier_ends_us = np.maximum.accumulate(starts_us + durations_us)[:-1]
-    overlaps_us = np.clip(earlier_ends_us - starts_us[1:], 0, durations_us[1:])
-    return float(durations_us.sum() - overlaps_us.sum())
+    total_us, last_start_ns, ahead_us = 0.0, 0, 0.0
+    for start_ns, duration_us in sorted((kernel["start_ns"], kernel["duration_us"]) for kernel in kernels):
+        # How long earlier kernels still run. The nanoseconds since 1970 are too many for a float.
+        ahead_us = max(0.0, ahead_us - (start_ns - last_start_ns) / 1e3)
+        total_us += duration_us - min(duration_us, ahead_us)
+        last_start_ns, ahead_us = start_ns, max(ahead_us, duration_us)
+    return total_us

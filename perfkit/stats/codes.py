@@ -14,6 +14,7 @@ class VerdictCode(StrEnum):
     NO_BASELINE = "no_baseline"
     NO_SHARED_ROUNDS = "no_shared_rounds"
     SAME_RUN = "same_run"
+    HOST_TIME = "host_time"
 
 
 _REASONS: dict[str, str] = {
@@ -25,6 +26,10 @@ _REASONS: dict[str, str] = {
         "differ, or use pk.compare_runs"
     ),
     VerdictCode.SAME_RUN: "both rows are the same measurement, which was reused and not measured again",
+    VerdictCode.HOST_TIME: (
+        "the side that is faster on the device is slower end to end: see end_to_end_us, and time both with "
+        "timer='graph' if they will run in a graph"
+    ),
 }
 
 

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from perfkit.core.results import Row
 from perfkit.stats.codes import VerdictCode
+from perfkit.stats.host_time import loses_on_the_host
 from perfkit.stats.intervals import CONFIDENCE, Estimate, estimate
 from perfkit.stats.samples import MIN_PAIRS, Samples
 
@@ -34,6 +36,14 @@ class Judgement(NamedTuple):
     def withheld(self, code: VerdictCode) -> "Judgement":
         """Return the same speed-up with no verdict, and why."""
         return self._replace(verdict="unclear", p_value=math.nan, verdict_code=code)
+
+
+def with_host_time(judgement: Judgement, baseline: Row, row: Row) -> Judgement:
+    """Withhold a win that the winner's time on the host reverses."""
+    winner, loser = (row, baseline) if judgement.verdict == "faster" else (baseline, row)
+    if judgement.verdict in ("faster", "slower") and loses_on_the_host(winner, loser):
+        return judgement.withheld(VerdictCode.HOST_TIME)
+    return judgement
 
 
 def verdict_of(speedup_lo: float, speedup_hi: float, margin: float) -> str:

@@ -12,7 +12,7 @@ from perfkit.plain import plain
 from perfkit.privacy import masked
 from perfkit.stats.codes import VerdictCode, why_withheld, with_verdict_reason
 from perfkit.stats.contenders import cell_text
-from perfkit.stats.judging import Judgement, judge_unpaired, judgements_table
+from perfkit.stats.judging import Judgement, judge_unpaired, judgements_table, with_host_time
 from perfkit.stats.samples import require_samples, samples_in
 from perfkit.store.file import StorePath, load
 
@@ -149,7 +149,8 @@ def _judge(old: Row, new: Row, margin: float, allowance: float) -> Judgement:
     # Predictions also share a `run`, but they have no samples.
     if _shown(old.get("run")) == _shown(new.get("run")) != "none" and len(new["samples_us"]):
         return judgement.withheld(VerdictCode.SAME_RUN)
-    return judgement
+    # A change that is slower on the device stays a regression, whatever it saves on the host.
+    return with_host_time(judgement, old, new) if judgement.verdict == "faster" else judgement
 
 
 def _differences(old: Row, new: Row) -> str:

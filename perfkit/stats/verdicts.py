@@ -10,7 +10,7 @@ from perfkit.core.results import Row, Status, require_columns
 from perfkit.errors import ContractError, as_list, require_among, require_real
 from perfkit.stats.codes import VerdictCode, with_verdict_reason
 from perfkit.stats.contenders import BY_VARIANT, contender_name, find_contender
-from perfkit.stats.judging import Judgement, judge_paired, judgements_table, verdict_of
+from perfkit.stats.judging import Judgement, judge_paired, judgements_table, verdict_of, with_host_time
 from perfkit.stats.pairing import Pairing, pairings
 from perfkit.stats.samples import require_samples, samples_in, samples_of
 
@@ -95,7 +95,8 @@ def _judge(row: Row, pairing: Pairing, margin: float) -> Judgement:
         # A baseline always equals itself, so its waits are ignored and it is not counted as a test.
         samples = samples_of(row["samples_us"])
         return judge_paired(samples, samples, margin)._replace(p_value=math.nan)
-    return judge_paired(samples_in(pairing.partner), samples_in(row), margin)
+    judgement = judge_paired(samples_in(pairing.partner), samples_in(row), margin)
+    return with_host_time(judgement, pairing.partner, row)
 
 
 def _judge_predicted(baseline: Row, row: Row, margin: float) -> Judgement:

@@ -35,6 +35,8 @@ SEMIFINAL = Stage("semifinal", 2, 4, 30)
 FINAL = Stage("final", 2, MIN_PAIRS, 100)
 # Nine pairs are the fewest whose interval survives one interrupted call.
 CONFIRM = Stage("confirm", 9, 200, 200)
+# Each race has the leader and this many newcomers, of which some come from anywhere in the space.
+NEWCOMERS, EXPLORING = 8, 2
 PRECISION, PRECISE_ROUNDS = 0.005, 20
 MIN_GAIN, LARGE_GAIN = 1.01, 1.1
 # The gain is known well enough once its interval is this share of it.

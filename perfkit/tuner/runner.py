@@ -8,9 +8,10 @@ from functools import partial
 from perfkit.core.case import Case
 from perfkit.core.results import ReasonCode, Row, Status
 from perfkit.core.variant import Variant
+from perfkit.devices.npu import EXPORT_S
 from perfkit.measure.recorder import Recorder
 from perfkit.measure.run import measure
-from perfkit.tuner.race import CONFIRM, FINAL, PRECISE_ROUNDS, PRECISION, RACE, Stage, staying_jobs
+from perfkit.tuner.race import CONFIRM, FINAL, NEWCOMERS, PRECISE_ROUNDS, PRECISION, RACE, Stage, staying_jobs
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.session import Job, Session
 from perfkit.workers.settings import Effort
@@ -24,6 +25,8 @@ class Runner:
     def __init__(self, session: Session, recorder: Recorder, cases: Sequence[Case]) -> None:
         self._session, self._recorder, self._cases = session, recorder, cases
         self.cache = session.settings.cache
+        self.export_s = EXPORT_S if (session.kind, session.timer) == ("npu", "kernel") else 0.0
+        """What a race costs, however few tilings it has."""
         self._passed: dict[Job, Outcome] = {}
         self._recent: list[Variant] = []
         self._history: list[str] = []
@@ -51,11 +54,15 @@ class Runner:
         return tried, record.spent_s
 
     def _race(self, stage: Stage, jobs: Sequence[Job], left_s: float, sample_s: float) -> list[Row]:
-        deadline_s = time.perf_counter() + left_s
+        start_s = time.perf_counter()
+        deadline_s = start_s + left_s
         prepared: dict[Job, Outcome] = {}
         for job in jobs:
             entered = len(prepared) // len(self._cases)
-            if entered >= 2 and time.perf_counter() + entered * stage.least_rounds * sample_s > deadline_s:
+            expected_end_s = time.perf_counter() + entered * stage.least_rounds * sample_s
+            # More newcomers than usual enter only while they cost less than the export that they share.
+            is_full = stage == RACE and entered > NEWCOMERS and expected_end_s > start_s + self.export_s
+            if is_full or (entered >= 2 and expected_end_s > deadline_s):
                 prepared[job] = NOT_TRIED
             elif job in self._passed and stage != FINAL:
                 prepared[job] = self._passed[job]
@@ -66,7 +73,13 @@ class Runner:
         limit_s = self._session.settings.effort.budget_s
         staying = partial(staying_jobs, stage, self._cases, jobs[0][1], deadline_s, limit_s)
         effort = Effort(math.inf, PRECISION, min(stage.most_rounds, PRECISE_ROUNDS), stage.most_rounds)
-        return [row | {"stage": stage.name} for row in measure(self._session, prepared, effort, staying)]
+        if self._session.timer == "kernel":
+            # Nobody can be dropped during a capture, so each job gets an equal share of the time beforehand.
+            entries = sum(outcome.is_ok for outcome in prepared.values()) or 1
+            share_s = max(self.export_s / 4, deadline_s - self.export_s - time.perf_counter()) / entries
+            effort = Effort(share_s, PRECISION, stage.least_rounds, stage.most_rounds)
+        [rows] = measure(self._session, [prepared], effort, staying)
+        return [row | {"stage": stage.name} for row in rows]
 
     def _drop_old_tilings(self, variants: Sequence[Variant]) -> None:
         self._recent = [*(variant for variant in self._recent if variant not in variants), *variants]

@@ -12,13 +12,16 @@ from perfkit.core.results import Row, Status
 from perfkit.core.variant import Variant
 from perfkit.errors import Refused
 from perfkit.stats.codes import VerdictCode
+from perfkit.stats.host_time import loses_on_the_host
 from perfkit.stats.judging import Judgement, judge_paired
 from perfkit.stats.samples import Samples, samples_in, samples_of
 from perfkit.tuner.race import (
     CONFIRM,
     DEFAULT,
+    EXPLORING,
     FINAL,
     MIN_GAIN,
+    NEWCOMERS,
     RACE,
     SEMIFINAL,
     Stage,
@@ -32,8 +35,8 @@ from perfkit.tuner.runner import Runner
 from perfkit.tuner.space import Point, Space
 from perfkit.tuner.tuning import Inconclusive
 
-# Each race has the leader and this many newcomers, of which some come from anywhere in the space.
-NEWCOMERS, EXPLORING = 8, 2
+# Where each race costs an export, it may have this many times the usual newcomers.
+MOST_NEWCOMER_SETS = 12
 SEMIFINALISTS, FINALISTS = 12, 4
 LEAST_RACES_SHARE, LEAST_CONFIRMING_S = 0.45, 0.5
 LATER_SHARE, LATER_S, LATER_SAMPLES = 0.25, 3, 100
@@ -76,14 +79,16 @@ class Search:
         exploring = NEWCOMERS // 2
         while (left_s := self._racing_s() - self._spent_s) > 0:
             ranked = [points[variant] for variant in self._ranked() if variant in points]
-            chosen = space.next_points(ranked, set(points.values()), NEWCOMERS, exploring, rng)
+            chosen: list[Point] = []
+            for _ in range(MOST_NEWCOMER_SETS if self._runner.export_s else 1):
+                chosen += space.next_points(ranked, {*points.values(), *chosen}, NEWCOMERS, exploring, rng)
             newcomers, exploring = {space.variant(point): point for point in chosen}, EXPLORING
             if not newcomers:
                 self._has_full_race = True
                 return
             self._run(RACE, [*self._ranked()[:1], *newcomers], left_s)
             points |= {variant: point for variant, point in newcomers.items() if variant in self._rows}
-            self._has_full_race |= all(variant in self._rows for variant in newcomers)
+            self._has_full_race |= all(variant in self._rows for variant in list(newcomers)[:NEWCOMERS])
             yield min(1.0, self._spent_s / self._budget_s)
 
     def finish(self) -> dict[str, Any]:
@@ -96,7 +101,10 @@ class Search:
         while self._scores:
             default = [self._default] if self._default in self._scores else []
             final = self._run(FINAL, [*self._ranked()[:FINALISTS], *default], self._choosing_s())
-            if not final:
+            host_bound = [variant for variant in final if self._loses_on_the_host(variant)]
+            for variant in host_bound:
+                del self._scores[variant], final[variant]
+            if not final or (host_bound and set(final) == {self._default} and len(self._scores) > 1):
                 continue
             challenger = self._challenger(final)
             confirmed = self._run(CONFIRM, [*default, challenger], max(self._left_s(), LEAST_CONFIRMING_S))
@@ -118,6 +126,10 @@ class Search:
             speedup = math.exp(base - self._scores.get(variant, math.nan))
             rows.append({"variant": variant.label, **fields, "speedup": speedup, **outcome})
         return pd.DataFrame(rows)
+
+    def _loses_on_the_host(self, variant: Variant) -> bool:
+        pairs = zip(self._rows[variant], self._rows[self._default], strict=True)
+        return any(loses_on_the_host(row, default) for row, default in pairs)
 
     def _challenger(self, final: Timed) -> Variant:
         """Return the final's winner. If that is the default, return a close second, to test that too."""
@@ -165,7 +177,8 @@ class Search:
         close = [variant for variant in self._ranked()[:SEMIFINALISTS] if self._scores[variant] <= limit]
         if len(close) > FINALISTS:
             allowed_s = self._choosing_s() / 2
-            if SEMIFINAL.least_rounds * self._sample_s(close[: FINALISTS + 1]) < allowed_s:
+            least_s = SEMIFINAL.least_rounds * self._sample_s(close[: FINALISTS + 1]) + self._runner.export_s
+            if least_s < allowed_s:
                 self._run(SEMIFINAL, close, allowed_s)
 
     def _left_s(self) -> float:
@@ -183,7 +196,10 @@ class Search:
         return min(share * self._left_s(), self._left_s() - self._confirming_s())
 
     def _confirming_s(self) -> float:
-        return CONFIRM.least_rounds * self._sample_s([self._default, *self._ranked()[:1]])
+        return (
+            CONFIRM.least_rounds * self._sample_s([self._default, *self._ranked()[:1]])
+            + self._runner.export_s
+        )
 
     def _sample_s(self, variants: Sequence[Variant]) -> float:
         """Return the least time that a round of these takes."""

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from perfkit.core.case import Case
 from perfkit.core.checker import Mismatch
-from perfkit.core.tensors import Path, copied, same_view
+from perfkit.core.tensors import Path, copied, map_tensors, same_view
 from perfkit.devices import Device
+from perfkit.devices.accelerator import Accelerator
 from perfkit.devices.sampling import let_threads_rest
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, Unavailable
 from perfkit.workers.inputs import InputMemory, fill_with_garbage
 from perfkit.workers.limits import refusing_large_inputs
 from perfkit.workers.passed import PassedResults
@@ -49,6 +50,8 @@ class LoadedCase:
         self._memory = InputMemory(self.inputs, self._passed_in, writable)
         self._timed = InputSet("timed", self._memory.values_in(timed), PassedResults(checker))
         self._hard = InputSet("hard", self._memory.values_in(hard), PassedResults(hard_checker))
+        # A copy from the host would make the host wait for the device, just before a timed call.
+        self._updated_values = {path: self._timed.values[path].to(device.name) for path in writable}
         self._compares_every_call = self._memory.nbytes <= ALWAYS_COMPARED_BYTES
         self._has_uncompared_calls = False
 
@@ -73,6 +76,29 @@ class LoadedCase:
             with suppress(RuntimeError):
                 self._memory.write(self._timed.values)
 
+    def require_stream_order(self, function: Callable[..., Any], device: Accelerator) -> None:
+        """Raise unless all of a call's work is between two events on the current stream.
+
+        The inputs arrive late on that stream, and the result is copied at once. So work on another stream,
+        which does not wait or is not waited for, gives a wrong result.
+        """
+        values = {path: value.to(device.name) for path, value in self._timed.values.items()}
+
+        def call_in_queue(**inputs: Any) -> Any:
+            self._memory.write(self._hard.values)
+            device.keep_busy()
+            self._memory.write(values)
+            return map_tensors(torch.clone, function(**inputs))
+
+        try:
+            self._check_on(self._timed, call_in_queue)
+        except Mismatch:
+            reason = (
+                "events would miss part of the call, since it works on another stream. Make that stream wait "
+                "for the current one, and the current one for it, or pass timer='kernel'"
+            )
+            raise Unavailable("sweep", "timer", "event", reason) from None
+
     def overwrite_outputs(self) -> None:
         """Overwrite the outputs that are passed in, so that a call cannot pass on an earlier result."""
         self._has_uncompared_calls = True
@@ -81,7 +107,7 @@ class LoadedCase:
 
     def reset_updated(self) -> None:
         """Restore the inputs that the operator updates in place, so that every call does the same work."""
-        self._memory.reset_updated(self._timed.values)
+        self._memory.reset_updated(self._updated_values)
 
     def check_timed(self, result: Any) -> None:
         """Raise `Mismatch` if a timed call's `result` is wrong, or if the call changed its inputs."""

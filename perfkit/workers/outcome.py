@@ -35,7 +35,8 @@ class Outcome:
     reason: str = ""
     tiling: dict[str, Any] = field(default_factory=dict)
     max_error: float = math.nan
-    call_us: float = math.nan
+    call_us: float | None = None
+    """One call's end-to-end time. It is measured only on an accelerator."""
     moved_bytes: int | None = None
 
     @property

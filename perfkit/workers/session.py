@@ -18,7 +18,15 @@ from perfkit.plain import plain
 from perfkit.profiles.summary import busy_us
 from perfkit.snapshot.caller import Caller
 from perfkit.snapshot.placeholders import ModuleNeeded, WorkerNeeded
-from perfkit.workers.handle import HOUSEKEEPING_S, Env, Launcher, RequestFailed, WorkerHandle, WorkerLost
+from perfkit.workers.handle import (
+    HOUSEKEEPING_S,
+    Env,
+    Launcher,
+    RequestFailed,
+    Result,
+    WorkerHandle,
+    WorkerLost,
+)
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.settings import Settings
 from perfkit.workers.snapshots import MODULE, Snapshots, env_of
@@ -26,8 +34,8 @@ from perfkit.workers.worker import Description, JobId, Worker
 
 Job = tuple[Case, Variant]
 
-# A profiler sometimes loses launches, or fails to export.
-CAPTURE_ATTEMPTS = 3
+# A profiler sometimes loses launches, or fails to export. One attempt may go to finding the right markers.
+CAPTURE_ATTEMPTS = 4
 
 
 @dataclass
@@ -63,11 +71,14 @@ class Session:
 
     def __init__(self, launcher: Launcher, settings: Settings, caller: Caller, records_reads: bool) -> None:
         self.kind = launcher.kind
+        self.is_isolated = launcher.is_isolated
         self.settings = settings
         self.timeout_s = settings.effort.step_timeout_s
         self.snapshots = Snapshots(launcher, settings, caller)
         self.failures: dict[Job, Outcome] = {}
         """Why a job's last sample failed."""
+        self.attributions: dict[Job, str] = {}
+        """How the markers were found in a job's last capture."""
         self._launcher = launcher
         self._threads = caller.threads
         self._records_reads = records_reads
@@ -138,16 +149,22 @@ class Session:
     def capture(self, jobs: Sequence[Job], group: str | None = None) -> list[Sample]:
         """Time the calls in one capture for each worker. A call's time is how long its kernels ran."""
         failed: dict[Job, Sample] = {}
-        finished: dict[int, Sample] = {}
-        # A capture ends with a failure, and is then taken again without the job that failed.
-        while remaining := [
-            position for position, job in enumerate(jobs) if job not in failed and position not in finished
-        ]:
-            key = self._key_of(jobs[remaining[0]][1])
-            positions = [position for position in remaining if self._key_of(jobs[position][1]) == key]
-            samples = self._capture([jobs[position] for position in positions], group, failed)
-            finished.update(zip(positions, samples, strict=False))
-        return [failed.get(job) or finished[position] for position, job in enumerate(jobs)]
+        finished: dict[Job, list[Sample]] = {}
+        # If a worker is lost, its capture is taken again without the job that was running.
+        while remaining := [job for job in jobs if job not in failed and job not in finished]:
+            key = self._key_of(remaining[0][1])
+            finished |= self._capture(
+                [job for job in remaining if self._key_of(job[1]) == key], group, failed
+            )
+        return [failed.get(job) or finished[job].pop(0) for job in jobs]
+
+    def free_bytes(self) -> tuple[int, ...]:
+        """Return the free memory of the device and of its host, or nothing if no worker can tell."""
+        return self._ask_a_worker(Worker.free_bytes) or ()
+
+    def saw_others(self) -> bool | None:
+        """Return whether another program used the device since the last call, or None if that is unknown."""
+        return self._ask_a_worker(Worker.saw_others)
 
     def wait_until_idle(self) -> None:
         """Wait for the caller's threads, which may still be spinning after its last work."""
@@ -168,6 +185,7 @@ class Session:
     def drop_cases(self) -> None:
         """Free the tensors of every case."""
         cases = {self._numbers.pop(item) for item in list(self._numbers) if isinstance(item, Case)}
+        self._unloadable.clear()
         for worker in list(self._workers.values()):
             worker.contents -= cases
             worker.ready.clear()
@@ -185,6 +203,12 @@ class Session:
                 return
             with suppress(RequestFailed), self._using(worker):
                 worker.handle.call(HOUSEKEEPING_S, Worker.drop_variant, number)
+
+    def _ask_a_worker(self, method: Callable[[Worker], Result]) -> Result | None:
+        if worker := next((worker for worker in self._workers.values() if worker.description), None):
+            with suppress(RequestFailed), self._using(worker) as handle:
+                return handle.call(HOUSEKEEPING_S, method)
+        return None
 
     def _prepare(self, job: Job, warm: bool) -> Outcome:
         case, variant = job
@@ -228,7 +252,7 @@ class Session:
             # The import that was stopped halfway may have left something behind.
             self._stop(self._launch(variant))
             return True
-        if isinstance(cause, WorkerNeeded) and variant not in self._alone and self._launcher.is_isolated:
+        if isinstance(cause, WorkerNeeded) and variant not in self._alone and self.is_isolated:
             self.drop_variant(job)
             self._alone.add(variant)
             return True
@@ -236,38 +260,45 @@ class Session:
 
     def _capture(
         self, jobs: Sequence[Job], group: str | None, failed: dict[Job, Sample], attempt: int = 1
-    ) -> list[Sample]:
-        """Take one capture in one worker. Returns no samples if it has to be taken again."""
+    ) -> dict[Job, list[Sample]]:
+        """Take one capture in one worker, and add to `failed`. Returns nothing if it must be taken again."""
         for job in dict.fromkeys(jobs):
             if failure := self._make_ready(job):
                 failed[job] = failure
         worker = self._workers.get(self._key_of(jobs[0][1]))
         if not (worker and worker.ready.issuperset(jobs)):
-            return []
+            return {}
+        marked = []
         try:
             with self._using(worker) as handle:
                 handle.call(HOUSEKEEPING_S, Worker.start_capture, group)
-                samples = []
                 for job in jobs:
+                    if job in failed:
+                        continue
                     sample = self._sample(job, Worker.mark)
-                    if sample is None or sample.failure:
-                        if sample:
-                            failed[job] = sample
-                        if worker in self._workers.values():
-                            with suppress(RequestFailed), self._using(worker):
-                                handle.call(HOUSEKEEPING_S, Worker.finish_capture, 0)
-                        return []
-                    samples.append(sample)
-                calls = handle.call(HOUSEKEEPING_S, Worker.finish_capture, len(jobs))
+                    if sample and sample.failure:
+                        failed[job] = sample
+                    elif sample:
+                        marked.append((job, sample))
+                    if worker not in self._workers.values():
+                        return {}
+                    if sample is None:
+                        # The job has moved to a worker of its own.
+                        with suppress(RequestFailed), self._using(worker):
+                            handle.call(HOUSEKEEPING_S, Worker.finish_capture)
+                        return {}
+                calls, attribution = handle.call(HOUSEKEEPING_S, Worker.finish_capture)
         except RequestFailed as error:
-            if error.outcome.code == ReasonCode.CAPTURE_FAILED and attempt < CAPTURE_ATTEMPTS:
+            jobs = [job for job in jobs if job not in failed]
+            if jobs and error.outcome.code == ReasonCode.CAPTURE_FAILED and attempt < CAPTURE_ATTEMPTS:
                 return self._capture(jobs, group, failed, attempt + 1)
             failed.update({job: self._failed(job, error.outcome) for job in jobs})
-            return []
-        return [
-            sample._replace(time_us=busy_us(kernels), kernels=kernels)
-            for sample, kernels in zip(samples, calls, strict=True)
-        ]
+            return {}
+        samples = defaultdict(list)
+        for (job, sample), kernels in zip(marked, calls, strict=True):
+            samples[job].append(sample._replace(time_us=busy_us(kernels), kernels=kernels))
+        self.attributions |= dict.fromkeys(samples, attribution)
+        return samples
 
     def _sample(self, job: Job, method: Callable[[Worker, JobId], Sample]) -> Sample | None:
         """Return a sample, or None if the job must be prepared and sampled again."""

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-import pandas as pd
 import torch
 
 from perfkit.core.case import Case
@@ -21,9 +20,19 @@ from perfkit.core.registry import find_kernel
 from perfkit.core.results import ReasonCode
 from perfkit.core.variant import Variant
 from perfkit.devices import Device, find_device
+from perfkit.devices.accelerator import Accelerator
 from perfkit.devices.folders import capture_folder
-from perfkit.devices.markers import Markers, split_by_call
-from perfkit.devices.sampling import Sample, let_threads_rest, prepare_cache, take_sample, warm_up
+from perfkit.devices.markers import Kernels, Markers
+from perfkit.devices.sampling import (
+    Sample,
+    copy_call,
+    end_to_end_us,
+    let_threads_rest,
+    prepare_cache,
+    take_device_sample,
+    warm_up,
+)
+from perfkit.devices.sharing import Watch
 from perfkit.errors import require_among
 from perfkit.plain import plain
 from perfkit.snapshot.contents import Snapshot
@@ -56,6 +65,10 @@ class Description(NamedTuple):
     has_operator_package: bool
 
 
+def plain_copy(**_inputs: Any) -> None:
+    """Stands for a copy of the case's bytes, which a worker times as a variant but does not check."""
+
+
 class Worker:
     """It is made in the caller and sent to its process, where `describe` opens the device."""
 
@@ -66,6 +79,8 @@ class Worker:
         self._loaded: dict[int, LoadedCase] = {}
         self._functions: dict[JobId, Callable[..., Any]] = {}
         self._capture = ExitStack()
+        self._marked_calls: list[int] = []
+        self._watch: Watch | None = None
 
     @cached_property
     def device(self) -> Device:
@@ -75,11 +90,18 @@ class Worker:
     def _reads(self) -> dependencies.Reads:
         return dependencies.Reads()
 
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self.device)
+
+    @property
+    def _timer(self) -> str:
+        return self.device.timers[0] if self._settings.timer is None else self._settings.timer
+
     def describe(self, threads: tuple[int, int] | None) -> Description:
         """Open the device. `threads` has torch's thread counts within an operator and between operators."""
         forget_changes()
-        device, groups = self.device, self._settings.counter_groups
-        timer = device.timers[0] if self._settings.timer is None else self._settings.timer
+        device, groups, timer = self.device, self._settings.counter_groups, self._timer
         require_among("sweep", "timer", timer, device.timers)
         if device.kind == "npu":
             require_exported_packages()
@@ -134,68 +156,91 @@ class Worker:
             with self._case_context(job.case), self._recording_reads():
                 launch = context.run(kernel.launch, variant, case.op, loaded.inputs)
                 self._functions[job], tiling = launch.function, plain(launch.tiling)
-                max_error = loaded.check(partial(context.call, launch.function))
-                if not warm:
-                    return Outcome(tiling=tiling, max_error=max_error)
-                budget_s = self._settings.effort.budget_s
-                call_us = context.run(
-                    warm_up, self.device, self._call_of(job), budget_s, loaded.reset_updated
-                )
-                self._require_intact_inputs(loaded)
-                if reason := why_too_slow(call_us, budget_s):
-                    return Outcome(ReasonCode.TOO_SLOW, reason, tiling)
-                # Again, because a compiler or an autotuner may have switched to other code by now.
-                max_error = loaded.check(partial(context.call, launch.function))
-                return Outcome(tiling=tiling, max_error=max_error, call_us=call_us)
+                if variant.function is plain_copy:
+                    copy = copy_call(loaded.moved_bytes, self.device)
+                    self._functions[job] = lambda **_: copy()
+                max_error = self._check_result(job)
+                if self._timer == "graph" and isinstance(self.device, Accelerator):
+                    self._functions[job] = context.run(self.device.as_graph, self._call_of(job))
+                    max_error = self._check_result(job)
+                if warm:
+                    if reason := self._warm_up(job):
+                        return Outcome(ReasonCode.TOO_SLOW, reason, tiling)
+                    # Again, because a compiler or an autotuner may have switched to other code by now.
+                    max_error = self._check_result(job)
+                    self._require_stream_order(job)
+                return Outcome(tiling=tiling, max_error=max_error, call_us=self._end_to_end_us(job))
         except (Exception, SystemExit) as error:
             loaded.repair_inputs()
             return outcome_of(error, tiling)
         finally:
             context.settle()
 
-    def time(self, job: JobId) -> Sample:
+    def _check_result(self, job: JobId) -> float:
+        if self._is_copy(job):
+            return math.nan
+        return self._loaded[job.case].check(partial(self._variants[job.variant].call, self._functions[job]))
+
+    def _warm_up(self, job: JobId) -> str:
+        """Warm a job up. Returns why it is too slow to time, or empty text."""
         context, loaded = self._variants[job.variant], self._loaded[job.case]
+        budget_s = self._settings.effort.budget_s
+        call_us = context.run(warm_up, self.device, self._call_of(job), budget_s, loaded.reset_updated)
+        self._require_intact_inputs(loaded)
+        return why_too_slow(call_us, budget_s)
 
-        def check_result(result: Any) -> None:
-            with context.paused():
-                loaded.check_timed(result)
+    def _require_stream_order(self, job: JobId) -> None:
+        if self._timer == "event" and isinstance(self.device, Accelerator) and not self._is_copy(job):
+            function = partial(self._variants[job.variant].call, self._functions[job])
+            self._loaded[job.case].require_stream_order(function, self.device)
 
+    def _end_to_end_us(self, job: JobId) -> float | None:
+        if self._timer == "wall":
+            return None
+        arguments = (
+            self.device,
+            self._call_of(job),
+            self._settings.cache,
+            self._loaded[job.case].reset_updated,
+        )
+        return self._variants[job.variant].run(end_to_end_us, *arguments)
+
+    def time(self, job: JobId) -> Sample:
+        loaded, check_result = self._loaded[job.case], partial(self._check_timed, job)
         with self._timing(job):
             call, cache = self._call_of(job), self._settings.cache
-            return take_sample(
+            return take_device_sample(
                 self.device, call, cache, loaded.overwrite_outputs, check_result, loaded.reset_updated
             )
 
     def start_capture(self, group: str | None) -> None:
-        # The markers are made first: filling one is itself a kernel on it, and would read as a mark.
-        self._markers = Markers(self.device)
+        markers, self._marked_calls = self._markers, []
         with ExitStack() as opening:
             self._folder = opening.enter_context(capture_folder())
             self._recording = opening.enter_context(ExitStack())
             self._recording.enter_context(self.device.profiling(self._folder, group))
-            self._markers.lead_in()
+            markers.begin()
             self._capture = opening.pop_all()
 
     def mark(self, job: JobId) -> Sample:
         """Call a job between markers. Its time comes with the capture's end."""
         call, loaded = self._call_of(job), self._loaded[job.case]
         start_s = time.perf_counter()
-
-        def prepare() -> None:
+        with self._timing(job):
             loaded.overwrite_outputs()
             prepare_cache(self.device, call, self._settings.cache, loaded.reset_updated)
-
-        with self._timing(job):
-            result = self._markers.around(call, before=prepare)
+            result = self._markers.around(call)
             spent_s = time.perf_counter() - start_s
-            with self._variants[job.variant].paused():
-                loaded.check_timed(result)
+            self._check_timed(job, result)
+        self._marked_calls.append(self._markers.calls - 1)
         return Sample(math.nan, spent_s)
 
-    def finish_capture(self, calls: int) -> list[pd.DataFrame]:
+    def finish_capture(self) -> tuple[list[Kernels], str]:
+        """Return the kernels of each call that `mark` finished, and how the markers were found."""
         with self._capture:
             self._recording.close()
-            return split_by_call(self.device.read_recording(self._folder), calls)
+            calls = self._markers.split(self.device.read_recording(self._folder))
+        return [calls[number] for number in self._marked_calls], self._markers.method
 
     def files_read(self) -> dict[str, str]:
         """Return a digest of each file that the variants and cases here have read."""
@@ -203,6 +248,17 @@ class Worker:
 
     def file_digests(self, paths: Collection[str]) -> dict[str, str]:
         return {path: dependencies.path_digest(path) for path in paths}
+
+    def free_bytes(self) -> tuple[int, int]:
+        """Return the free memory of the device and of its host."""
+        return self.device.free_bytes(), find_device("cpu").free_bytes()
+
+    def saw_others(self) -> bool | None:
+        """Return whether another program used the device since the last call. The first call cannot tell."""
+        if self._watch:
+            return self._watch.saw_others()
+        self._watch = Watch(self.device)
+        return None
 
     def probe(self) -> None:
         """Raises if the device has faulted, after which every call in this process would fail."""
@@ -243,6 +299,14 @@ class Worker:
 
     def _call_of(self, job: JobId) -> Callable[[], Any]:
         return partial(self._functions[job], **self._loaded[job.case].inputs)
+
+    def _is_copy(self, job: JobId) -> bool:
+        return self._variants[job.variant].value[0].function is plain_copy
+
+    def _check_timed(self, job: JobId, result: Any) -> None:
+        if not self._is_copy(job):
+            with self._variants[job.variant].paused():
+                self._loaded[job.case].check_timed(result)
 
     def _case_context(self, number: int) -> AbstractContextManager[None]:
         return self._cases[number].active() if self._cases[number].has_globals else nullcontext()

@@ -5,11 +5,13 @@ import random
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.stats import binom
 
 import perfkit as pk
 from perfkit.devices.sampling import Sample, take_sample, warm_up
-from perfkit.measure.rounds import sample_in_rounds
+from perfkit.measure.rounds import Rounds, sample_in_rounds
 from perfkit.stats.intervals import estimate
 
 pytestmark = pytest.mark.usefixtures("no_waiting")
@@ -27,6 +29,12 @@ class ScriptedDevice:
         self.log.append("flush")
 
 
+def sampled(run_block, costs_s, effort, rounds_per_block=1):
+    rounds = Rounds(costs_s, effort, seed=0)
+    sample_in_rounds(run_block, [rounds], lambda done: rounds_per_block)
+    return rounds.series
+
+
 def counts(noise, spent_s, effort):
     rng, orders = random.Random(0), []
 
@@ -34,7 +42,7 @@ def counts(noise, spent_s, effort):
         orders.append(tuple(order))
         return [Sample(rng.gauss(100, noise), spent_s[job]) for job in order]
 
-    series = sample_in_rounds(run_round, list(spent_s), effort, seed=0)
+    series = sampled(run_round, dict.fromkeys(spent_s, 0), effort)
     return [len(own.samples_us) for own in series.values()], orders
 
 
@@ -57,7 +65,7 @@ def test_a_slow_variant_gets_enough_rounds_for_a_verdict_unless_fewer_are_asked_
 
 @pytest.mark.parametrize(("wait_us", "rounds"), [(0.5, 10), (50, 200)])
 def test_equal_times_that_waited_are_not_precise(wait_us, rounds):
-    series = sample_in_rounds(lambda _: [Sample(100, 0, wait_us=wait_us)], "a", pk.Effort(), seed=0)
+    series = sampled(lambda _: [Sample(100, 0, wait_us=wait_us)], {"a": 0}, pk.Effort())
     assert series["a"].waits_us == [wait_us] * rounds
 
 
@@ -68,9 +76,36 @@ def test_a_block_holds_whole_rounds():
         blocks.append(order)
         return [Sample(len(blocks) * place + 1, 0) for place in range(len(order))]
 
-    sample_in_rounds(run_block, "ab", pk.Effort(max_rounds=25), seed=0, rounds_per_block=lambda jobs: 20)
+    sampled(run_block, {"a": 0, "b": 0}, pk.Effort(max_rounds=25), rounds_per_block=20)
     assert [len(block) for block in blocks] == [40, 10]
     assert all(set(blocks[0][start : start + 2]) == {"a", "b"} for start in range(0, 40, 2))
+
+
+@given(st.lists(st.sampled_from([0, 0.0625, 0.25, 2]), min_size=1, max_size=4), st.integers(2, 60))
+def test_blocks_give_each_job_the_rounds_that_single_rounds_do(costs_s, rounds_per_block):
+    rng = random.Random(0)
+
+    def lengths(rounds_per_block):
+        def run_block(order):
+            return [Sample(rng.uniform(1, 100), costs_s[job]) for job in order]
+
+        effort = pk.Effort(precision=0, max_rounds=50)
+        series = sampled(run_block, dict(enumerate(costs_s)), effort, rounds_per_block)
+        return [len(own.samples_us) for own in series.values()]
+
+    assert lengths(rounds_per_block) == lengths(1)
+
+
+def test_groups_share_blocks_and_stop_on_their_own():
+    rng, blocks = random.Random(0), []
+
+    def run_block(order):
+        blocks.append(set(order))
+        return [Sample(rng.gauss(100, 20) if job == "noisy" else 100, 0) for job in order]
+
+    groups = [Rounds({job: 0}, pk.Effort(max_rounds=30), seed=0) for job in ("noisy", "steady")]
+    sample_in_rounds(run_block, groups, lambda done: 20)
+    assert ([group.done for group in groups], blocks) == ([30, 20], [{"noisy", "steady"}, {"noisy"}])
 
 
 def test_rounds_are_shuffled():
