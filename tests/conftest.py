@@ -10,6 +10,8 @@ from perfkit.core.registry import CASE_TYPES, KERNELS, load_built_ins
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.doubles.board.fixture"]
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 
