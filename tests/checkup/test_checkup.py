@@ -99,8 +99,9 @@ def test_the_flush_is_sized_to_the_chip(monkeypatch, chip, reported, mib):
     assert Npu("npu", 0).cache_bytes == mib * 2**20
 
 
-def test_selftest_passes_the_built_in_variants_and_fails_a_wrong_one(monkeypatch):
-    monkeypatch.setattr(selftest, "_timer", lambda device, timer: 1 / 0)
+def test_selftest_passes_the_built_in_variants_and_fails_a_wrong_one(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(selftest, "_timer", lambda *_: 1 / 0)
     pk.register(
         pk.Polar, "swapped", lambda abs, angle, out=None: torch.polar(angle.expand_as(abs * angle), abs)
     )
@@ -118,15 +119,21 @@ def test_selftest_passes_the_built_in_variants_and_fails_a_wrong_one(monkeypatch
     }
     assert "wrong on Polar(" in shown.stdout
     assert "ZeroDivisionError" in shown.stdout
+    (file,) = tmp_path.iterdir()
+    assert file.name in shown.stdout
+    assert "wrong on Polar(" in file.read_text()
+    assert "3 failed" in file.read_text()
+    again = CliRunner().invoke(cli.app, ["selftest", "--device", "cpu", "-o", file.name])
+    assert "expected a new file" in str(again.exception) + again.output
 
 
 @pytest.mark.parametrize(("timer_us", "agrees"), [(1, False), (900, True), (1e6, False)])
 def test_a_timer_in_the_wrong_unit_fails(monkeypatch, timer_us, agrees):
-    row, ticks = {"status": "ok", "samples_us": [timer_us]}, iter(range(10))
+    row = {"status": "ok", "samples_us": [timer_us], "time_us": timer_us}
     monkeypatch.setattr(selftest, "_long_case", lambda: pk.Polar(8, 8))
     monkeypatch.setattr(selftest, "sweep", lambda *_, **__: SimpleNamespace(iloc=[row]))
-    monkeypatch.setattr(selftest, "time", SimpleNamespace(perf_counter=lambda: next(ticks) / 1e3))
-    assert (next(selftest._timer(find_device("cpu"), "wall")).state == "ok") == agrees
+    monkeypatch.setattr(type(find_device("cpu")), "time_us", lambda *_: 1000)
+    assert (next(selftest._timer(find_device("cpu"), "wall", {})).state == "ok") == agrees
 
 
 def test_selftest_leaves_out_only_what_a_chips_contract_refuses():

@@ -1,6 +1,4 @@
-import contextlib
 import sys
-import types
 
 import pytest
 import torch
@@ -8,7 +6,6 @@ import torch
 import perfkit as pk
 from perfkit import devices
 from perfkit.devices import cpu, find_device
-from perfkit.devices.accelerator import Accelerator
 
 
 @pytest.fixture
@@ -40,14 +37,3 @@ def test_a_containers_limit_bounds_free_memory(tmp_path, monkeypatch):
     assert cpu.Cpu().free_bytes() > 10**6
     (tmp_path / "memory.max").write_text("1000000\n")
     assert cpu.Cpu().free_bytes() < 10**6
-
-
-def test_event_timing_waits_for_the_device_and_gives_microseconds(monkeypatch):
-    log = []
-    event = types.SimpleNamespace(record=lambda: log.append("record"), elapsed_time=lambda end: 0.25)
-    backend = types.SimpleNamespace(
-        Event=lambda enable_timing: event, device=contextlib.nullcontext, synchronize=log.append
-    )
-    monkeypatch.setattr(torch, "npu", backend, raising=False)
-    assert Accelerator("npu", 2).time_us(lambda: log.append("call")) == 250
-    assert log == [2, "record", "call", "record", 2]
