@@ -23,6 +23,14 @@ def shared():
     return SHARED
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_lock_folder(tmp_path_factory):
+    """Test processes must not wait for each other, or for the user's sweeps."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PERFKIT_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def forget_registered_variants_and_operators():
     load_built_ins()

@@ -9,8 +9,9 @@ from typing import Any
 
 from perfkit.core.kernel import DEVICE_KINDS
 from perfkit.errors import ContractError, Refused, require_among
-from perfkit.workers.handle import POLL_S, Cancelled, Channel, DeviceLost, Env, Launcher, RequestFailed
+from perfkit.workers.handle import Channel, DeviceLost, Env, Launcher, RequestFailed
 from perfkit.workers.process import WorkerProcess
+from perfkit.workers.turns import POLL_S, Cancelled
 
 PREFIX = "ray:"
 WAIT_FOR_DEVICE_S = 600

@@ -12,10 +12,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from perfkit.files import expanded
 from perfkit.plain import digest
 from perfkit.snapshot.libraries import is_users_library, loaded_libraries
 from perfkit.snapshot.origins import STACK, file_of, is_third_party, package_of
 from perfkit.workers.operator_packages import package_files
+from perfkit.workers.turns import FOLDER_VARIABLE
 
 A_PROGRAM = "(whatever a program that it started has read)"
 _PACKAGE = Path(__file__).parents[1]
@@ -23,7 +25,8 @@ _PACKAGE = Path(__file__).parents[1]
 _LARGEST_HASHED_BYTES = 2**28
 # These differ between two shells or notebook kernels that are otherwise the same.
 _OF_THE_SHELL = re.compile(
-    r"_|SHLVL|OLDPWD|COLUMNS|LINES|DISPLAY|WINDOWID|STY|PYTEST_CURRENT_TEST|(JPY|SSH|TERM|TMUX|RAY|XDG_SESSION).*"
+    rf"_|SHLVL|OLDPWD|COLUMNS|LINES|DISPLAY|WINDOWID|STY|PYTEST_CURRENT_TEST|{FOLDER_VARIABLE}"
+    r"|(JPY|SSH|TERM|TMUX|RAY|XDG_SESSION).*"
 )
 # What these read and run follows from the kernel's code and from their own versions.
 _TOOLS = ("perfkit", "triton", "numba", "llvmlite", "torch_npu", "torch._inductor", "torch._dynamo")
@@ -104,11 +107,12 @@ class Reads:
 
     def digests(self) -> dict[str, str]:
         """Return each file's digest, including the libraries and third-party packages that were loaded."""
-        self.add(filter(is_users_library, loaded_libraries().keys() - self._libraries))
+        paths = list(filter(is_users_library, loaded_libraries().keys() - self._libraries))
         for package in filter(is_third_party, set(map(package_of, sys.modules.keys() - self._modules))):
             file = Path(file_of(sys.modules[package]))
             if file.name:
-                self.add([str(file.parent if file.name == "__init__.py" else file)])
+                paths.append(str(file.parent if file.name == "__init__.py" else file))
+        self.add(path for path in paths if not _is_built_by_triton(path))
         return self._named | self._digests
 
     def note(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -130,6 +134,13 @@ class Reads:
             return
         if path.endswith(".py") or not _is_by_a_tool():
             self.add([path])
+
+
+def _is_built_by_triton(path: str) -> bool:
+    """Triton compiles a launcher for each kernel. Clearing its cache does not change any result."""
+    home = os.environ.get("TRITON_HOME") or "~"
+    folder = expanded(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache")
+    return path.endswith(".so") and Path(path).resolve().is_relative_to(folder.resolve())
 
 
 def _is_by_a_tool() -> bool:

@@ -2,20 +2,21 @@
 
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from perfkit.errors import ContractError
 from perfkit.snapshot.placeholders import NotCopied
 from perfkit.workers.outcome import Outcome, outcome_of
+from perfkit.workers.turns import Cancelled as Cancelled
+from perfkit.workers.turns import turn
 from perfkit.workers.worker import Worker
 
 Env = tuple[tuple[str, str], ...]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-POLL_S = 0.2
 # For steps that run no variant: starting, making inputs, and a profiler's export.
 HOUSEKEEPING_S = 900
 
@@ -34,10 +35,6 @@ class WorkerLost(RequestFailed):
 
 class DeviceLost(RuntimeError):
     """A cluster lost the device. What replaces it may be another, so the case has to start again."""
-
-
-class Cancelled(Exception):
-    """The sweep no longer wants this device."""
 
 
 class Channel(ABC):
@@ -119,9 +116,8 @@ class InProcess(Launcher):
     def __init__(self, device: str) -> None:
         self.device = device
 
-    @contextmanager
-    def claim(self, is_wanted: Callable[[], bool]) -> Iterator[None]:
-        yield
+    def claim(self, is_wanted: Callable[[], bool]) -> AbstractContextManager[None]:
+        return turn(self.device, is_wanted, runs_variants_here=True)
 
     def launch(self, env: Env) -> None:
         if env:

@@ -21,19 +21,19 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from perfkit.core.results import ReasonCode
-from perfkit.workers.handle import POLL_S, Cancelled, Channel, Env, Launcher, WorkerLost
+from perfkit.devices.sharing import SERVER_MODULE
+from perfkit.workers.handle import Channel, Env, Launcher, WorkerLost
 from perfkit.workers.operator_packages import variables_with
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.output import Output
+from perfkit.workers.turns import FOLDER_VARIABLE, POLL_S, Cancelled, turn
 
 KEPT_SERVERS = 4
 _EXIT_WAIT_S = 10
 # The path is an argument and not PYTHONPATH, which would reach every program that a kernel starts.
-_START = (
-    "import sys; sys.path[:] = sys.argv[2:]; from perfkit.workers.server import main; main(int(sys.argv[1]))"
-)
-# pytest sets this for each test, and it would cost a new server every time.
-_IGNORED_VARIABLE = "PYTEST_CURRENT_TEST"
+_START = f"import sys; sys.path[:] = sys.argv[2:]; from {SERVER_MODULE} import main; main(int(sys.argv[1]))"
+# No worker needs these, and each change would cost a new server. pytest sets the first for each test.
+_IGNORED_VARIABLES = ("PYTEST_CURRENT_TEST", FOLDER_VARIABLE)
 
 _servers: dict[Env, "_Server"] = {}
 _servers_lock = threading.Lock()
@@ -53,7 +53,8 @@ class LocalLauncher(Launcher):
                 raise Cancelled
         try:
             self._is_wanted = is_wanted
-            yield
+            with turn(self.device, is_wanted):
+                yield
         finally:
             self._lock.release()
 
@@ -65,7 +66,8 @@ class WorkerProcess(Channel):
     def __init__(self, env: Env, is_wanted: Callable[[], bool]) -> None:
         self._is_wanted, self._has_answered = is_wanted, False
         variables, path = variables_with(dict(env)), search_path(env)
-        variables.pop(_IGNORED_VARIABLE, None)
+        for name in _IGNORED_VARIABLES:
+            variables.pop(name, None)
         self._connection, their_connection = Pipe()
         self._monitor_socket, their_monitor_socket = socket.socketpair()
         self._output = Output()
