@@ -32,4 +32,24 @@ def cann_version() -> str:
 
 
 def custom_op_path() -> str:
-    return os.environ.get("ASCEND_CUSTOM_OPP_PATH", "")
+    """Return the packages that replace CANN's operators, in the order in which torch_npu searches them."""
+    exported = os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":")
+    return ":".join(dict.fromkeys(filter(None, [*exported, *_packages_installed_into_cann()])))
+
+
+def _packages_installed_into_cann() -> list[str]:
+    if not (opp := os.environ.get("ASCEND_OPP_PATH")):
+        return []
+    vendors = Path(opp, "vendors")
+    try:
+        config = (vendors / "config.ini").read_text(errors="replace")
+    except OSError:
+        return []
+    priority = re.search(r"^load_priority=(.*)", config, re.MULTILINE)
+    names = [name.strip() for name in priority[1].split(",")] if priority else []
+    return [str(vendors / name) for name in names if name and os.path.isdir(vendors / name)]  # noqa: PTH112
+
+
+def has_trusted_owner(path: Path) -> bool:
+    """Return whether torch_npu accepts the owner of a library or a program: root, or the current user."""
+    return path.stat().st_uid in (0, os.getuid())

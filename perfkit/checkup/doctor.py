@@ -4,7 +4,9 @@ import importlib
 import os
 import platform
 import shutil
+import stat
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -21,6 +23,7 @@ from perfkit.kernels import vendor
 from perfkit.kernels.triton.target import INSTALL_TRITON, why_no_triton
 
 _SOURCE_CANN = "install CANN's toolkit and ops packages, then source its set_env.sh"
+_MSPROF_SCRIPT = "tools/profiler/profiler_tool/analysis/msprof/msprof.py"
 
 
 def examine() -> list[Check]:
@@ -35,7 +38,7 @@ def examine() -> list[Check]:
         _listing("cuda", gpus, "only for a GPU: install its driver and a CUDA build of torch"),
         npu_check,
         _present("CANN", software.cann_version(), _SOURCE_CANN),
-        _present("msprof", shutil.which("msprof") or "", "it comes with CANN: source its set_env.sh"),
+        _msprof(),
         torch_npu_check,
         _triton(npus, gpus),
         *(
@@ -99,6 +102,23 @@ def _torch_npu() -> Check:
         fix = install if os.environ.get("ASCEND_HOME_PATH") else _SOURCE_CANN
         fix += ". Until then, set TORCH_DEVICE_BACKEND_AUTOLOAD=0, or `import torch` fails too"
         return Check(MISSING, "torch_npu", f"{version} does not load: {_first_line(error)}", fix)
+
+
+def _msprof() -> Check:
+    """Check what torch_npu checks before an export. 2.7.1.post2 refuses each fault, and 2.13.0 the first."""
+    if not (program := shutil.which("msprof")):
+        return _present("msprof", "", "it comes with CANN: source its set_env.sh")
+    script = Path(os.path.realpath(program).split("tools")[0], _MSPROF_SCRIPT)
+    effect = "so torch_npu may refuse to export a profile"
+    if not os.path.exists(script):  # noqa: PTH110
+        return Check(MISSING, "msprof", f"there is no {script}, {effect}", _SOURCE_CANN)
+    for path in (Path(program), script):
+        if not software.has_trusted_owner(path):
+            fix = "run as its owner, or give CANN's folder to root or to yourself with chown -R"
+            return Check(MISSING, "msprof", f"{path} belongs to another user, {effect}", fix)
+    if script.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        return Check(MISSING, "msprof", f"others can write to {script}, {effect}", f"chmod go-w {script}")
+    return Check(OK, "msprof", program)
 
 
 def _triton(npus: list[Device], gpus: list[Device]) -> Check:

@@ -1,6 +1,7 @@
 """A case says what is computed. It makes inputs, checks a result, and counts the work."""
 
 import dataclasses
+import importlib
 import inspect
 import math
 import sys
@@ -14,6 +15,7 @@ import pandas as pd
 import torch
 from typing_extensions import Self
 
+from perfkit.chips import Family
 from perfkit.core import registry
 from perfkit.core.checker import Checker, checked_tolerance
 from perfkit.core.default_limits import Tolerance
@@ -65,6 +67,8 @@ class Case:
     atol: ClassVar[Tolerance] = None
     operators: ClassVar[tuple[Operator, ...]] = ()
     """The vendor's operators that a built-in case calls, with their contracts."""
+    composite_kernels: ClassVar[Mapping[Family, tuple[str, ...]]] = {}
+    """For chips that have no kernel for the vendor's operator, the kernels that run in its place."""
     derived: ClassVar[tuple[str, ...]] = ()
     """Properties that a results table shows beside the fields."""
     free_fields: ClassVar[tuple[str, ...]] = ("name",)
@@ -202,6 +206,8 @@ class Case:
             seed: The same seed gives the same values on every device.
         """
         seed = require_integer(self.op, "seed", seed, 0)
+        if str(device) != "cpu":
+            _require_usable(self.op, device)
         if self.given:
             for name, value in self.describing(self.given.arguments).fields().items():
                 if name not in self.free_fields and getattr(self, name) != value:
@@ -347,6 +353,25 @@ class Case:
 
     def _integer(self, name: str, least: int) -> None:
         self._set(name, require_integer(type(self).__name__, name, getattr(self, name), least))
+
+
+def _require_usable(op: str, device: str | torch.device) -> None:
+    if str(device).startswith("npu"):
+        # With TORCH_DEVICE_BACKEND_AUTOLOAD=0, torch does not know the name until this import.
+        try:
+            importlib.import_module("torch_npu")
+        except (ImportError, OSError, RuntimeError) as error:
+            reason = (
+                f"the NPU needs torch_npu, which failed to load ({error}). "
+                "Install it and source CANN's set_env.sh, or pass device='cpu'"
+            )
+            raise ContractError(op, "device", device, reason) from error
+    try:
+        torch.empty(0).to(device)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        said = str(error).strip().partition("\n")[0]
+        reason = f"expected a device that torch can use, such as 'cpu', 'cuda' or 'npu:0' ({said})"
+        raise ContractError(op, "device", device, reason) from error
 
 
 def _as_field(op: str, name: str, value: Any) -> Any:

@@ -160,7 +160,8 @@ def _for_each_item(change: Callable[[str], str]) -> Change:
 
 def _dtype(name: str) -> str:
     name = name.lower().removeprefix("dt_")
-    return _DTYPES.get(name, name)
+    # A Triton launch may leave any number where a dtype should be, and another in its next call.
+    return "" if name.lstrip("-").isdigit() else _DTYPES.get(name, name)
 
 
 def _format(name: str) -> str:

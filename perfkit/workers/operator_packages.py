@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from perfkit.errors import ContractError
+from perfkit.software import has_trusted_owner
 
 PATH_VARIABLE = "ASCEND_CUSTOM_OPP_PATH"
 _LIBRARIES = "op_api/lib"
@@ -27,9 +28,10 @@ def _library_folders(env: Mapping[str, str]) -> list[str]:
         if not (entry and any(Path(entry, _LIBRARIES).glob("*.so"))):
             reason = (
                 f"expected {PATH_VARIABLE} to name operator packages, which have a library in {_LIBRARIES}, "
-                "as in opp/vendors/<name>_math. With this path the built-in operator would run"
+                "as in <folder>/vendors/<name>_math. With this path the built-in operator would run"
             )
             raise ContractError("Variant", "env", entry, reason)
+        _require_trusted_owner(entry, "Variant", "env")
     return [str(Path(entry, _LIBRARIES)) for entry in entries]
 
 
@@ -40,10 +42,21 @@ def require_exported_packages() -> None:
             any(Path(entry).glob(pattern)) for pattern in (f"{_LIBRARIES}/*.so", "op_impl", "op_proto")
         ):
             reason = (
-                "expected an operator package, as in opp/vendors/<name>_math. With this path the built-in "
-                "operator would run: correct the variable, or unset it"
+                "expected an operator package, as in <folder>/vendors/<name>_math. With this path the "
+                "built-in operator would run: correct the variable, or unset it"
             )
             raise ContractError("sweep", PATH_VARIABLE, entry, reason)
+        _require_trusted_owner(entry, "sweep", PATH_VARIABLE)
+
+
+def _require_trusted_owner(package: str, op: str, argument: str) -> None:
+    library = Path(package, _LIBRARIES, "libcust_opapi.so")
+    if library.exists() and not has_trusted_owner(library):
+        reason = (
+            f"expected {library.name} to belong to you or to root. torch_npu skips another user's library, "
+            "also when run as root, so the built-in operator would run: copy the package, or use chown"
+        )
+        raise ContractError(op, argument, package, reason)
 
 
 def package_files() -> list[Path]:

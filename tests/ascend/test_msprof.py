@@ -5,12 +5,14 @@ import os
 import shlex
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
 import perfkit as pk
+from perfkit.ascend.tools import msprof
 from perfkit.devices.folders import capture_folder, is_accepted
 
 STAND_IN = Path(__file__).parents[1] / "doubles/msprof.py"
@@ -38,6 +40,25 @@ def test_a_case_names_its_kernel_and_its_output_can_be_kept(calls, tmp_path):
     assert not Path(output.removeprefix("--output=")).exists()
     assert pk.read_profile(keep).cores["time_us"].tolist() == [6]
     assert not list(keep.rglob("*.pickle"))
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel": "Polar"}, {"mode": "simulator", "soc": "Ascend910B3"}])
+def test_a_kernel_that_the_chip_lacks_is_refused_before_msprof_runs(options, monkeypatch, tmp_path):
+    monkeypatch.setattr(msprof, "find_device", lambda *_: SimpleNamespace(soc="Ascend910B4"))
+    with pytest.raises(pk.ContractError, match=r"'Sin', 'Cos', 'Mul' or 'Complex'.*mode='app'"):
+        pk.profile_kernel(CASE, **options)
+    assert not (tmp_path / "calls").exists()
+
+
+@pytest.mark.parametrize(
+    ("soc", "kernel", "packages"),
+    [("Ascend950PR_9589", None, ""), ("Ascend910B4", "Sin", ""), ("Ascend910B4", None, "/x/own_math")],
+)
+def test_a_kernel_that_may_run_is_not_refused(soc, kernel, packages, monkeypatch):
+    monkeypatch.setattr(msprof, "find_device", lambda *_: SimpleNamespace(soc=soc))
+    monkeypatch.setattr(msprof, "_collect", lambda options, *_: options)
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", packages)
+    assert pk.profile_kernel(CASE, kernel=kernel) == ["op", f"--kernel-name={kernel or 'Polar'}"]
 
 
 def test_a_registered_variant_runs_in_the_child_and_is_checked_there():

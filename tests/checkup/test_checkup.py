@@ -71,6 +71,32 @@ def test_doctor_blames_an_unusable_npu_and_not_its_operators(monkeypatch, chip, 
     assert check.detail.endswith(detail)
 
 
+@pytest.mark.parametrize(
+    ("mode", "foreign", "words"),
+    [
+        (0o755, "", ""),
+        (None, "", "there is no"),
+        (0o775, "", "others can write"),
+        (0o755, "msprof", "msprof belongs to another user"),
+        (0o755, "msprof.py", "msprof.py belongs to another user"),
+    ],
+)
+def test_doctor_checks_msprof_as_an_export_does(tmp_path, monkeypatch, mode, foreign, words):
+    program = tmp_path / "tools/profiler/bin/msprof"
+    script = tmp_path / "tools/profiler/profiler_tool/analysis/msprof/msprof.py"
+    for path, path_mode in [(program, 0o755), (script, mode)]:
+        path.parent.mkdir(parents=True)
+        if path_mode:
+            path.touch()
+            path.chmod(path_mode)
+    (tmp_path / "msprof").symlink_to(program)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(software, "has_trusted_owner", lambda path: path.name != foreign)
+    check = doctor._msprof()
+    assert (check.state, bool(check.fix)) == (("missing", True) if words else ("ok", False))
+    assert words in check.detail
+
+
 def test_a_check_prints_no_home_path():
     assert str(Check("ok", "msprof", f"{Path.home()}/bin/msprof")).endswith(" ~/bin/msprof")
 

@@ -1,12 +1,15 @@
 """The vendor's calls against older installs. `tests/devices/test_torch_npu.py` binds them to a real wheel."""
 
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import perfkit as pk
+from perfkit import software
 from perfkit.core.registry import find_kernel
 from perfkit.errors import Unavailable
 from perfkit.kernels import vendor
@@ -83,6 +86,8 @@ def test_an_operator_that_cann_lacks_is_told_from_one_that_fails(install, messag
 )
 def test_a_named_build_never_runs_another(monkeypatch, soc, build, env, runs):
     monkeypatch.setattr(polar, "soc_holding", lambda tensor: soc)
+    for name in ("ASCEND_CUSTOM_OPP_PATH", "ASCEND_OPP_PATH"):
+        monkeypatch.delenv(name, raising=False)
     inputs, variant = pk.Polar(4, 4).inputs(), pk.Variant("vendor", build=build, env=env)
     kernel = find_kernel(pk.Polar, "vendor", "npu", "polar")
     if runs:
@@ -90,3 +95,60 @@ def test_a_named_build_never_runs_another(monkeypatch, soc, build, env, runs):
     else:
         with pytest.raises(Unavailable, match="build"):
             kernel.launch(variant, "polar", inputs)
+
+
+@pytest.mark.parametrize(
+    ("exported", "config", "visible"),
+    [
+        ("", None, ""),
+        (":", "load_priority=\n", ""),
+        ("", "#load_priority=a\nload_priority=removed\n", ""),
+        ("/x/simd_math:", None, "/x/simd_math"),
+        ("", "load_priority=a\n", "{0}/a"),
+        ("/x/simd_math", "load_priority=b,a\n", "/x/simd_math:{0}/b:{0}/a"),
+    ],
+)
+def test_canns_own_build_is_refused_beside_a_custom_package(monkeypatch, tmp_path, exported, config, visible):
+    monkeypatch.setattr(polar, "soc_holding", lambda tensor: "Ascend950PR_9589")
+    monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", exported)
+    monkeypatch.setenv("ASCEND_OPP_PATH", str(tmp_path))
+    for name in "ab":
+        (tmp_path / "vendors" / name).mkdir(parents=True)
+    if config:
+        (tmp_path / "vendors/config.ini").write_text(config)
+    assert software.custom_op_path() == visible.format(tmp_path / "vendors")
+    inputs = pk.Polar(4, 4).inputs()
+    polar.require_build(pk.Variant("vendor", build="simt", env={"ASCEND_CUSTOM_OPP_PATH": "/x"}), inputs)
+    with pytest.raises(Unavailable, match="custom package may replace") if visible else nullcontext():
+        polar.require_build(pk.Variant("vendor", build="simt"), inputs)
+
+
+class OnNpu(torch.Tensor):
+    device = SimpleNamespace(type="npu")
+
+
+@pytest.mark.parametrize(
+    ("abs", "angle", "ranks"),
+    [
+        ((2, 3, 4), (4,), (3, 3)),
+        ((), (2, 1, 3, 4), (4, 4)),
+        ((1,) * 6, (2, 3, 4), (6, 6)),
+        ((3, 4), (4,), (2, 1)),
+    ],
+)
+def test_an_npu_gets_polars_inputs_in_one_format(monkeypatch, abs, angle, ranks):
+    inputs = pk.Polar(abs, angle).inputs()
+    expected = torch.polar(**inputs)
+    monkeypatch.setattr(torch, "polar", spy := mock.Mock(wraps=torch.polar))
+    result = polar.vendor(*(tensor.as_subclass(OnNpu) for tensor in inputs.values()))
+    assert torch.equal(result, expected)
+    assert tuple(tensor.ndim for tensor in spy.call_args.args) == ranks
+    assert [tensor.data_ptr() for tensor in spy.call_args.args] == [t.data_ptr() for t in inputs.values()]
+
+
+def test_inputs_for_an_npu_load_torch_npu_or_say_why_not(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+    for device, words in [("npu:0", "needs torch_npu.*set_env.sh"), ("gpu", "a device that torch can use")]:
+        with pytest.raises(pk.ContractError, match=words) as raised:
+            pk.Polar(4, 4).inputs(device)
+        assert raised.value.argument == "device"

@@ -279,3 +279,12 @@ def test_a_310p_launch_has_no_block_columns(tmp_path):
 def test_a_users_own_column_may_hold_anything(tmp_path):
     text = as_text([[*row, note] for row, note in zip([HEADER, *ROWS], ["Note", "slow", "2"], strict=True)])
     assert read(tmp_path, text)["note"].tolist() == ["slow", "2"]
+
+
+def test_junk_dtypes_of_triton_launches_do_not_split_a_summary(tmp_path):
+    # The first is from a real capture.
+    dtypes = ["1769422848;65535;INT32", "-1207959552;0;INT32", "1769422848;65535;INT64"]
+    rows = [[*ROWS[0], dtype] for dtype in dtypes]
+    (tmp_path / "op_summary_1.csv").write_text(as_text([[*HEADER, "Input Data Types"], *rows]))
+    summary = pk.read_profile(tmp_path).summary()
+    assert summary[["input_dtypes", "calls"]].to_numpy().tolist() == [[";;int32", 2], [";;int64", 1]]

@@ -5,6 +5,7 @@ import itertools
 import os
 import queue
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,6 +23,8 @@ from perfkit.core.tensors import checksum
 from perfkit.devices import find_device
 from perfkit.devices.cpu import Cpu
 from perfkit.workers import worker
+from perfkit.workers.dependencies import Reads
+from perfkit.workers.operator_packages import require_exported_packages
 from perfkit.workers.output import SHOWN_BYTES
 from perfkit.workers.process import LocalLauncher
 from tests.brief import CASE, CASES, has_ended, sweep, wait_until
@@ -190,6 +193,70 @@ def test_an_npu_refuses_an_exported_path_without_a_package(tmp_path, monkeypatch
     assert (caught.value.argument, caught.value.value) == ("ASCEND_CUSTOM_OPP_PATH", str(tmp_path / "typo"))
     monkeypatch.setenv("ASCEND_CUSTOM_OPP_PATH", real)
     assert sweep(CASE, "vendor", isolate=False)["status"][0] == "ok"
+
+
+def test_a_library_that_torch_npu_would_skip_is_refused(tmp_path, monkeypatch):
+    library = package(tmp_path) / "op_api/lib/libcust_opapi.so"
+    env = {"ASCEND_CUSTOM_OPP_PATH": str(tmp_path)}
+    if os.getuid() == 0:
+        os.chown(library, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "getuid", lambda: 0)
+    with pytest.raises(pk.ContractError, match="belong to you or to root"):
+        sweep(CASE, pk.Variant("vendor", env=env))
+    monkeypatch.setenv(*env.popitem())
+    with pytest.raises(pk.ContractError, match="belong to you or to root"):
+        require_exported_packages()
+    monkeypatch.setattr(os, "getuid", lambda: library.stat().st_uid)
+    require_exported_packages()
+
+
+def other_python():
+    """Return a Python 3 of another minor version, and that version."""
+    folders = [*os.get_exec_path(), "/usr/bin"]
+    folders += Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv").glob("versions/3.*/bin")
+    for minor in sorted(set(range(8, 20)) - {sys.version_info.minor}):
+        for program in (Path(folder, f"python3.{minor}") for folder in folders):
+            # A shim of pyenv exists even if it cannot run.
+            if (
+                os.access(program, os.X_OK)
+                and not subprocess.run([program, "-V"], capture_output=True).returncode
+            ):
+                return str(program), minor
+    pytest.skip("no Python of another minor version on PATH, in /usr/bin or in pyenv")
+
+
+def test_a_variant_can_start_a_python_of_another_version():
+    """msprof's export runs whichever python3 is on PATH."""
+    program, minor = other_python()
+    command = [program, "-c", "import json, re, sys; print(sys.version_info.minor)"]
+
+    def starts_python(abs, angle):
+        ran = subprocess.run(command, capture_output=True, text=True)
+        assert ran.stdout.strip() == str(minor), ran.stderr
+        return torch.polar(abs, angle)
+
+    assert sweep(CASE, starts_python, effort=pk.Effort(max_rounds=1), cache="cold")["reason"].item() == ""
+
+
+@pytest.mark.skipif(not shutil.which("gcc"), reason="no gcc")
+def test_a_stored_row_does_not_depend_on_tritons_launcher(tmp_path, monkeypatch):
+    build = pytest.importorskip("triton.runtime.build")
+    if not hasattr(build, "compile_module_from_src"):
+        pytest.skip("this Triton builds its launchers in another way")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    source = """#include <Python.h>
+    static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "__triton_launcher", NULL, -1};
+    PyMODINIT_FUNC PyInit___triton_launcher(void) { return PyModule_Create(&module); }"""
+    reads = Reads()
+    try:
+        with reads.recording():
+            launcher = build.compile_module_from_src(source, "__triton_launcher")
+        own_library = shutil.copy(launcher.__file__, tmp_path / "own.so")
+        ctypes.CDLL(own_library)
+        assert [path for path in reads.digests() if path.startswith(str(tmp_path))] == [str(own_library)]
+    finally:
+        sys.modules.pop("__triton_launcher", None)
 
 
 def test_a_worker_that_cannot_start_and_an_env_without_one_are_refused(tmp_path):

@@ -11,20 +11,23 @@ from typing import NamedTuple
 
 from perfkit.ascend.tools import child
 from perfkit.ascend.tools.process import run_msprof
+from perfkit.chips import family_of
 from perfkit.core.case import Case
 from perfkit.core.registry import kernel_for, kernels_of
 from perfkit.core.variant import Variant, VariantLike, as_variant
+from perfkit.devices import find_device
 from perfkit.devices.folders import capture_folder
 from perfkit.devices.logs import cause
-from perfkit.errors import CaptureError, ContractError, Refused, require_among, require_real
+from perfkit.errors import CaptureError, ContractError, Refused, format_choices, require_among, require_real
 from perfkit.files import with_home
 from perfkit.measure.rows import without_env_values
 from perfkit.profiles.passes import Counters, counter_groups, merge_passes
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.read import read_profile
 from perfkit.snapshot.caller import Caller
+from perfkit.software import custom_op_path
 from perfkit.workers.handle import RequestFailed
-from perfkit.workers.operator_packages import variables_with
+from perfkit.workers.operator_packages import PATH_VARIABLE, variables_with
 from perfkit.workers.process import LocalLauncher, search_path
 from perfkit.workers.settings import checked_settings
 from perfkit.workers.snapshots import Snapshots, env_of
@@ -78,8 +81,12 @@ def profile_kernel(
             as_variant(_default_variant(case_or_argv) if variant is None else variant, case_or_argv.op),
         )
         job = _job(case, chosen, device, APP_CALLS if mode == "app" else 1)
-        if kernel is None and chosen.name == "vendor" and case.operators and mode != "app":
-            kernel = case.operator.kernel_type
+        if chosen.name == "vendor" and case.operators:
+            if kernel is None and mode != "app":
+                kernel = case.operator.kernel_type
+            # A custom package may bring the kernel that CANN lacks.
+            if kernel == case.operator.kernel_type and not (PATH_VARIABLE in chosen.env or custom_op_path()):
+                _require_own_kernel(case, mode, soc, device)
     argv = [] if job else _argv(case_or_argv, variant)
     passes = [
         _collect(options, argv, job, kernel, keep, timeout_s)
@@ -92,6 +99,22 @@ def profile_kernel(
 
 def _default_variant(case: Case) -> str:
     return "vendor" if any(kernel.name == "vendor" for kernel in kernels_of(case)) else "reference"
+
+
+def _require_own_kernel(case: Case, mode: str, soc: str | None, device: str) -> None:
+    if not case.composite_kernels:
+        return
+    try:
+        soc = soc if mode == "simulator" else find_device(device, _OP).soc
+        names = case.composite_kernels.get(family_of(soc, _OP)) if soc else None
+    except ContractError:
+        return  # The run itself reports a missing device or an unknown chip.
+    if names:
+        reason = (
+            f"expected a kernel that {soc} runs for {case.op}: {format_choices(dict.fromkeys(names))}. "
+            "mode='app' with no kernel captures them all"
+        )
+        raise ContractError(_OP, "kernel", case.operator.kernel_type, reason)
 
 
 def _job(case: Case, variant: Variant, device: str, calls: int) -> _Job:

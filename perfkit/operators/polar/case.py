@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from perfkit.chips import Family
 from perfkit.core.case import Case
 from perfkit.core.checker import Checker
 from perfkit.core.rules import Arguments
@@ -18,6 +19,7 @@ from perfkit.operators.polar.contract import POLAR, Shape, broadcast_shape
 
 # The range for which the vendor documents its vector sine and cosine.
 MAX_ANGLE = 65504.0
+COMPOSITE_KERNELS = ("Sin", "Cos", "Mul", "Mul", "Complex")
 _HARD_ANGLE_COUNT = 2**13
 
 
@@ -34,6 +36,7 @@ class Polar(Case):
     """
 
     operators = (POLAR,)
+    composite_kernels: ClassVar = {Family.A2_A3: COMPOSITE_KERNELS}
     derived = ("elements", "rank")
     free_fields = ("name", "max_angle")
 

@@ -27,11 +27,10 @@ from perfkit.core.tiling import knob, require_fields
 from perfkit.core.variant import Variant
 from perfkit.errors import Unavailable
 from perfkit.operators.polar.broadcast import aligned_shapes, merged_shapes
-from perfkit.operators.polar.case import Polar
+from perfkit.operators.polar.case import COMPOSITE_KERNELS, Polar
 from perfkit.operators.polar.contract import MAX_RANK, Shape, broadcast_shape
 
 BUILDS = ("simd", "simt")
-COMPOSITE_KERNELS = ("Sin", "Cos", "Mul", "Mul", "Complex")
 SIMD_WORKSPACE_BYTES = 16 * 2**20
 # A schedule's tiling key is the index of its mode in this list.
 MODES = (1, 2, 101, 102, 103, 104, 109, 201, 202)
