@@ -155,6 +155,18 @@ def test_events_include_launch_gaps_unless_the_device_is_busy(board):
     assert board.run(timed_us, 1000, host_s=0.005)[0] > 4000
 
 
+def test_the_hosts_clock_has_the_devices_time_and_not_the_stand_ins(board):
+    def elapsed_us(clock, per_us):
+        start = getattr(time, clock)()
+        torch.empty(2**20, device="npu").sin_()
+        torch.npu.synchronize()
+        return (getattr(time, clock)() - start) / per_us
+
+    board.set(noise=0, launch_us=20, kernel_us={"sin": 3e6})
+    assert board.run(elapsed_us, "perf_counter", 1e-6) == pytest.approx(3e6 + 20, abs=1)
+    assert board.run(elapsed_us, "perf_counter_ns", 1e3) == pytest.approx(3e6 + 20, abs=1)
+
+
 def test_a_graph_runs_only_when_replayed_and_reads_new_values(board):
     def replayed():
         inputs, graph = CASE.inputs("npu"), torch.npu.NPUGraph()

@@ -22,8 +22,9 @@ time of its bytes and flops. Of perfkit, only the call into Triton is replaced, 
 
 A launch is queued at the host's time, and starts when its stream is free. This host is slow and shared, so
 that time is simulated too: it advances by `launch_us` for each launch or event, by each `time.sleep`, and by
-waiting for the device. Python's own time counts only with `counts_python`. On the board, `time.perf_counter`
-is the real clock, plus the launches and waits, less the time that the stand-in spent computing.
+waiting for the device or an export. Python's own CPU time counts only with `counts_python`. Between two
+readings, `time.perf_counter` gives that time if the process used the board, and otherwise the real time. So
+events, end-to-end times and verdicts do not depend on the machine's load.
 
 `site/` has `torch_npu`, written from the source of its 2.13.0 wheel, and `msprof`. The tables' headers, cells
 and noise come from the real captures in `shared/profiles`.
@@ -103,6 +104,8 @@ class Board:
                 map(str, [SITE / "bin", Path(sys.executable).parent, *os.get_exec_path()])
             ),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+            # Two boards are two devices, so their sweeps need not take turns.
+            "PERFKIT_LOCK_DIR": str(folder),
             "OMP_NUM_THREADS": "1",
             "MPLBACKEND": "agg",
         }

@@ -189,6 +189,7 @@ class profile:
 
     def _export(self):
         command = [shutil.which("msprof"), "--export=on", f"--output={self._raw}"]
+        board.spend(board.settings.export_s * 1e6)
         if subprocess.run(command, capture_output=True).returncode:
             raise RuntimeError("Failed to export CANN TEXT Profiling data.")
 

@@ -53,7 +53,7 @@ def next_number(log):
 class _Board:
     def __init__(self):
         self.host_us = 0.0
-        self.clock_offset_s = 0.0
+        self.uses = 0
         self.free_at_us = {}
         self.stream = DEFAULT_STREAM
         self.recorded = None
@@ -75,7 +75,7 @@ class _Board:
 
     def spend(self, host_us):
         self.host_us += host_us
-        self.clock_offset_s += host_us / 1e6
+        self.uses += 1
 
     def wait_until(self, time_us):
         self.refuse_in_graph("synchronize")
@@ -132,11 +132,10 @@ _lock = threading.RLock()
 
 
 def on_the_board(function):
-    """Keep the real time that a function of the stand-in takes out of the host's clocks."""
+    """Keep the real time that a function of the stand-in takes out of the simulated time."""
 
     @wraps(function)
     def wrapper(*args, **kwargs):
-        start_s = _real_clock()
         with _lock:
             if board.is_inside:
                 return function(*args, **kwargs)
@@ -147,19 +146,40 @@ def on_the_board(function):
                 return function(*args, **kwargs)
             finally:
                 board.is_inside, board.left_at_s = False, time.thread_time()
-                board.clock_offset_s -= _real_clock() - start_s
 
     return wrapper
 
 
+class _Clock:
+    """Gives simulated time for a span in which the host used the board, and real time for any other."""
+
+    def __init__(self):
+        self._now_s = self._real_s = _real_clock()
+        self._host_us, self._uses = board.host_us, board.uses
+
+    @on_the_board
+    def read_s(self):
+        real_s = _real_clock()
+        was_used = board.uses != self._uses
+        self._now_s += (board.host_us - self._host_us) / 1e6 if was_used else real_s - self._real_s
+        self._real_s, self._host_us, self._uses = real_s, board.host_us, board.uses
+        return self._now_s
+
+
 def install():
+    clock = _Clock()
+
     @wraps(_real_clock)
     def perf_counter():
-        return _real_clock() + board.clock_offset_s
+        return clock.read_s()
+
+    @wraps(time.perf_counter_ns)
+    def perf_counter_ns():
+        return round(clock.read_s() * 1e9)
 
     @wraps(_real_sleep)
     def sleep(seconds):
         board.host_us += seconds * 1e6
         _real_sleep(seconds)
 
-    time.perf_counter, time.sleep = perf_counter, sleep
+    time.perf_counter, time.perf_counter_ns, time.sleep = perf_counter, perf_counter_ns, sleep
