@@ -1,9 +1,12 @@
 """The versions of installed software, read without importing it. A missing one gives empty text."""
 
+import importlib
 import os
 import re
 from importlib import metadata
 from pathlib import Path
+
+from perfkit.errors import ContractError
 
 
 def version_of(distribution: str) -> str:
@@ -48,6 +51,17 @@ def _packages_installed_into_cann() -> list[str]:
     priority = re.search(r"^load_priority=(.*)", config, re.MULTILINE)
     names = [name.strip() for name in priority[1].split(",")] if priority else []
     return [str(vendors / name) for name in names if name and os.path.isdir(vendors / name)]  # noqa: PTH112
+
+
+def import_torch_npu(op: str, device: object) -> None:
+    try:
+        importlib.import_module("torch_npu")
+    except (ImportError, OSError, RuntimeError) as error:
+        reason = (
+            f"the NPU needs torch_npu, which failed to load ({error}). "
+            "Install it and source CANN's set_env.sh, or pass device='cpu'"
+        )
+        raise ContractError(op, "device", device, reason) from error
 
 
 def has_trusted_owner(path: Path) -> bool:

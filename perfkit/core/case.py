@@ -1,7 +1,6 @@
 """A case says what is computed. It makes inputs, checks a result, and counts the work."""
 
 import dataclasses
-import importlib
 import inspect
 import math
 import sys
@@ -35,6 +34,7 @@ from perfkit.core.tensors import (
 )
 from perfkit.display import as_html
 from perfkit.errors import ContractError, Refused, require_among, require_integer
+from perfkit.software import import_torch_npu
 
 # Beyond this, a size in bytes could overflow torch's int64.
 MAX_ELEMENTS = 2**56
@@ -358,14 +358,7 @@ class Case:
 def _require_usable(op: str, device: str | torch.device) -> None:
     if str(device).startswith("npu"):
         # With TORCH_DEVICE_BACKEND_AUTOLOAD=0, torch does not know the name until this import.
-        try:
-            importlib.import_module("torch_npu")
-        except (ImportError, OSError, RuntimeError) as error:
-            reason = (
-                f"the NPU needs torch_npu, which failed to load ({error}). "
-                "Install it and source CANN's set_env.sh, or pass device='cpu'"
-            )
-            raise ContractError(op, "device", device, reason) from error
+        import_torch_npu(op, device)
     try:
         torch.empty(0).to(device)
     except (AssertionError, RuntimeError, TypeError) as error:

@@ -1,6 +1,5 @@
 """Where a variant runs: `cpu`, `cuda` or `npu`."""
 
-import importlib
 import re
 from functools import cache
 from pathlib import Path
@@ -12,6 +11,7 @@ from perfkit.devices.base import Device
 from perfkit.devices.cpu import Cpu
 from perfkit.devices.npu import Npu
 from perfkit.errors import ContractError
+from perfkit.software import import_torch_npu
 
 __all__ = ["Device", "find_device", "has_npu"]
 
@@ -28,14 +28,7 @@ def find_device(device: str | torch.device | None = None, op: str = "sweep") -> 
     kind = match[1]
     index = int(match[2] or 0)
     if kind == "npu":
-        try:
-            importlib.import_module("torch_npu")
-        except (ImportError, OSError, RuntimeError) as error:
-            reason = (
-                f"the NPU needs torch_npu, which failed to load ({error}). "
-                "Install it and source CANN's set_env.sh, or pass device='cpu'"
-            )
-            raise ContractError(op, "device", name, reason) from error
+        import_torch_npu(op, name)
     count = getattr(torch, kind).device_count()
     if index >= count:
         raise ContractError(

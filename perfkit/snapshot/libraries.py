@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from perfkit.files import expanded
 from perfkit.snapshot.origins import INSTALLED
 from perfkit.snapshot.shared import Opaque, SharedState
 
@@ -61,7 +62,15 @@ def is_address(value: Any) -> bool:
 
 
 def is_users_library(path: str) -> bool:
-    return not path.startswith((*INSTALLED, "/usr/local/cuda", "/usr/local/Ascend/", "/memfd:"))
+    is_installed = path.startswith((*INSTALLED, "/usr/local/cuda", "/usr/local/Ascend/", "/memfd:"))
+    return not (is_installed or is_built_by_triton(path))
+
+
+def is_built_by_triton(path: str) -> bool:
+    """Triton compiles a launcher for each kernel. Clearing its cache does not change any result."""
+    home = os.environ.get("TRITON_HOME") or "~"
+    folder = expanded(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache")
+    return path.endswith(".so") and Path(path).resolve().is_relative_to(folder.resolve())
 
 
 def path_of(library: ctypes.CDLL) -> str | None:

@@ -12,9 +12,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from perfkit.files import expanded
 from perfkit.plain import digest
-from perfkit.snapshot.libraries import is_users_library, loaded_libraries
+from perfkit.snapshot.libraries import is_built_by_triton, is_users_library, loaded_libraries
 from perfkit.snapshot.origins import STACK, file_of, is_third_party, package_of
 from perfkit.workers.operator_packages import package_files
 from perfkit.workers.turns import FOLDER_VARIABLE
@@ -112,7 +111,7 @@ class Reads:
             file = Path(file_of(sys.modules[package]))
             if file.name:
                 paths.append(str(file.parent if file.name == "__init__.py" else file))
-        self.add(path for path in paths if not _is_built_by_triton(path))
+        self.add(path for path in paths if not is_built_by_triton(path))
         return self._named | self._digests
 
     def note(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -134,13 +133,6 @@ class Reads:
             return
         if path.endswith(".py") or not _is_by_a_tool():
             self.add([path])
-
-
-def _is_built_by_triton(path: str) -> bool:
-    """Triton compiles a launcher for each kernel. Clearing its cache does not change any result."""
-    home = os.environ.get("TRITON_HOME") or "~"
-    folder = expanded(os.environ.get("TRITON_CACHE_DIR") or f"{home}/.triton/cache")
-    return path.endswith(".so") and Path(path).resolve().is_relative_to(folder.resolve())
 
 
 def _is_by_a_tool() -> bool:

@@ -52,7 +52,7 @@ def test_two_stored_runs(reviewed, tmp_path):
 
 def test_the_run_on_a_board_gives_each_build_its_own_package(monkeypatch):
     swept = []
-    monkeypatch.setenv("ASCEND_HOME_PATH", "/cann")
+    monkeypatch.setenv("HOME", "/me")
     real = pk.sweep
     monkeypatch.setattr(pk, "sweep", lambda *given, **options: swept.append((given, options)), False)
     monkeypatch.setattr(pk, "report", lambda results, path: None, False)
@@ -61,7 +61,7 @@ def test_the_run_on_a_board_gives_each_build_its_own_package(monkeypatch):
     assert inspect.signature(real).bind(cases, builds, **options).arguments["device"] == "npu"
     assert cases == [CASE]
     assert [(variant.build, *variant.env.values()) for variant in builds] == [
-        (name, f"/cann/opp/vendors/{name}_math") for name in ("simt", "simd")
+        (name, f"/me/operator-builds/vendors/{name}_math") for name in ("simt", "simd")
     ]
 
 

@@ -252,7 +252,7 @@ def settling_run(cases: Sequence[Case], variants: Sequence[Variant], of_a_change
         sweeps.insert(0, "builds")
         env = f"env={{{PATH_VARIABLE!r}: vendors + '/%s_math'}}"
         lines += [
-            "vendors = os.environ['ASCEND_HOME_PATH'] + '/opp/vendors'",
+            "vendors = os.path.expanduser('~/operator-builds/vendors')",
             reproduce.listing(
                 "builds",
                 (
