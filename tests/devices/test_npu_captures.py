@@ -206,10 +206,10 @@ def test_a_profile_has_all_of_its_block_and_none_of_the_lead_in(exact, quirk):
 
 def test_a_block_takes_one_group_and_a_function_several(exact):
     def profiled():
-        inputs, both = CASE.inputs("npu"), pk.profile("npu", ["pipe", "memory"])
+        inputs, both = CASE.inputs("npu"), pk.profile("npu", ["pipe", "arithmetic"])
         with pytest.raises(pk.ContractError, match=r"\.run\(function\)"), both:
             pass
         return both.run(lambda: torch.polar(**inputs)).kernels
 
     (kernel,) = exact.run(profiled).dropna(axis=1).to_dict("records")
-    assert {"aiv_vec_ratio", "aiv_ub_read_bw_gib_per_s"} <= kernel.keys()
+    assert {"aiv_vec_ratio", "aiv_vec_fp32_ratio"} <= kernel.keys()
