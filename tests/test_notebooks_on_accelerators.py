@@ -1,58 +1,158 @@
-"""Notebooks 01 and 02 with an accelerator's variants, tilings and refusals. The times are made up."""
+"""The notebooks with `device="npu"`, on the stand-in board and through the real sweep.
 
-import zlib
-from pathlib import Path
+The host must compute and check every result, so the tests put in smaller sizes and fewer cases. All other
+code is the notebook's. `python -m benchmarks.exports notebook` runs notebook 01 at its own sizes.
+"""
+
+from itertools import product
 
 import matplotlib.pyplot as plt
-import nbformat
 import pytest
 
 import perfkit as pk
-from perfkit.chips import Family
 from perfkit.core.registry import find_kernel
 from perfkit.core.results import results_table
 from perfkit.core.variant import as_variant
 from perfkit.errors import as_list
 from perfkit.kernels.triton.target import Target, aiming_at
-from perfkit.workers.outcome import outcome_of
+from tests.doubles.board.notebooks import NOTEBOOKS, code_cells, run_notebook
 
-NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
-TARGETS = [
-    Target("Ascend910B4", Family.A2_A3, 20, 40, id),
-    Target("Ascend950PR_9589", Family.ASCEND_950, 32, 64, id),
-    Target("H100", None, 132, 1056, id, 227 * 1024, True),
-]
-
-
-def dry_row(case, variant, device, target):
-    row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns(), "status": "ok"}
-    row |= {"device": device, "chip": target.name, "origin": "measured", "cache": "cold", "run": "one"}
-    row["definition"] = variant.definition
-    try:
-        arguments = case.check_inputs(case.outline(), target.name if target.is_npu else None, False)
-        with aiming_at(target):
-            launch = find_kernel(type(case), variant.name, device, case.op).launch(
-                variant, case.op, arguments
-            )
-    except pk.ContractError as error:
-        return row | {
-            "status": outcome_of(error).status,
-            "reason": str(error),
-            "tiling": {},
-            "samples_us": [],
-        }
-    time_us = 5 + case.bytes / 1e6 * (1 + zlib.crc32(variant.label.encode()) % 5)
-    row |= dict.fromkeys(("time_us", "time_lo_us", "time_hi_us"), time_us) | {"samples_us": [time_us] * 9}
-    return row | {"tiling": launch.tiling, "reason": "", "max_error": 0.0, "bytes": case.bytes}
+POLAR, ATTENTION = "01_polar_simd_vs_simt", "02_sparse_attention"
+SMALL_POLAR = {"2**24": "2**12", "2**20": "2**12", "22 - 2 * rank": "16 - 2 * rank", "(2048, ": "(32, "}
+SMALL_ATTENTION = {
+    "range(11, 17)": "(9, 12)",
+    "[1, 2, 4, 8],": "[1, 2],",
+    "kv_len=8192": "kv_len=512",
+    "kv_len=16384": "kv_len=512",
+    "[256, 512, 1024, 2048]": "[128, 256]",
+    "[8, 16, 32, 64], [4, 8, 16, 32, 64, 128]": "[8, 64], [4, 128]",
+    "q_len=4, kv_len=[8192, 32768]": "heads=8, kv_len=[4096, 8192]",
+}
 
 
-@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.name)
-@pytest.mark.parametrize("name", ["01_polar_simd_vs_simt", "02_sparse_attention"])
-def test_only_the_device_parameter_changes(name, target, monkeypatch):
-    def dry_sweep(cases, variants, device, **_):
-        cases = cases if isinstance(cases, list) else [cases]
+@pytest.fixture
+def run(board, tmp_path):
+    """Runs a notebook beside workload files that have only their smallest cases."""
+    (tmp_path / "notebooks").mkdir()
+    (tmp_path / "data/workloads").mkdir(parents=True)
+    for path in (NOTEBOOKS.parent / "data/workloads").glob("*.csv"):
+        header, *lines = path.read_text().splitlines()
+        kept = [line for line, case in zip(lines, pk.read_cases(path), strict=True) if is_small(case, line)]
+        text = "\n".join([header, *kept]).replace(",8,1,8192,", ",1,1,2048,")
+        (tmp_path / "data/workloads" / path.name).write_text(text)
+
+    def run(name, edits=None, **parameters):
+        tables, shown = board.run(
+            run_notebook, name, parameters | {"device": "npu"}, edits, tmp_path / "notebooks"
+        )
+        assert "profiler.py" not in board.printed
+        return tables, shown
+
+    return run
+
+
+def is_small(case, line):
+    return case.elements <= 65 * 65 if case.op == "polar" else " decode 8x8K," in line
+
+
+def assert_timed_on_the_board(rows):
+    assert set(rows["status"]) == {"ok"}, set(rows["reason"])
+    assert set(rows["device"] + " " + rows["timer"]) == {"npu:0 kernel"}
+    assert (rows["time_us"] > 0).all()
+
+
+def test_start_here(board, run):
+    board.set(kernel_us={"polar": 40, "polar_simd": 10, "polar_simt": 80})
+    edits = {"(1024, 1024)": "(64, 1024)", "(1, 16, 256, 4096)": "(1, 16, 64)"}
+    tables, shown = run("00_start_here", edits)
+    assert_timed_on_the_board(tables["sizes"])
+    assert pk.compare(tables["results"])["verdict"].tolist() == ["same", "slower", "faster"]
+    assert tables["results"]["time_us"][0] == pytest.approx(40, rel=0.05)
+    assert "Against vendor, simt is slower in 3 of 3" in shown
+    assert "Profile(captures=1" in shown
+
+
+def test_polar_on_a_950_with_both_builds(board, run):
+    packages = {"simd_package": board.package("simd", 0.5), "simt_package": board.package("simt")}
+    tables, shown = run(POLAR, SMALL_POLAR, **packages)
+    for name in ("everything", "built", "floor"):
+        assert_timed_on_the_board(tables[name])
+    simd = tables["built"].query("variant == 'upstream simd'")
+    assert set(simd["custom_op_path"]) == {packages["simd_package"]}
+    assert simd["verdict"].tolist() == ["faster"] * 18
+    assert simd["speedup"].median() == pytest.approx(2, rel=0.05)
+    assert "upstream simd is faster in 18 of 18" in shown
+    # On the stand-in, a kernel that moves this little takes 2 µs. Events would add the launch.
+    assert tables["floor"]["floor_us"].tolist() == pytest.approx([2] * 18, rel=0.2)
+    assert board.exports <= 60
+
+
+def test_polar_on_an_a2_has_no_simt(board, run):
+    board.set(chip="Ascend910B4")
+    tables, shown = run(POLAR, SMALL_POLAR | {"max_rounds=25": "max_rounds=7"})
+    everything = tables["everything"]
+    is_simt = everything["variant"].str.startswith("simt")
+    assert set(everything["status"][is_simt]) == {"skipped"}
+    assert everything["reason"][is_simt].str.contains("no SIMT unit").all()
+    assert_timed_on_the_board(everything[~is_simt])
+    assert tables["floor"].groupby("variant")["floor_ratio"].count().to_dict() == {"simd": 9, "simt": 0}
+    assert "no SIMT unit" in shown
+
+
+def test_sparse_attention(board, run):
+    tables, shown = run(ATTENTION, SMALL_ATTENTION | {"max_rounds=20": "max_rounds=7"})
+    everything = tables["everything"]
+    assert_timed_on_the_board(everything)
+    assert everything["op"].nunique() == 5
+    kernels = tables["attentions"].query("batch == 1").set_index("variant")["kernels"]
+    assert kernels["vendor"] == ("SparseFlashAttention",)
+    assert kernels["tiled(kv_splits=1)"] == ("attention_tiles",)
+    assert kernels["tiled(kv_splits=4)"] == ("attention_tiles", "attention_merge")
+    assert "pipeline (vendor) is faster in 2 of 2" in shown
+
+
+def test_tune_a_kernel(board, run):
+    edits = {"tokens=1024": "tokens=64, heads=8", "[16, 128, 512, 4096]": "[16, 32], heads=8"}
+    tables, shown = run(
+        "05_tune_a_kernel", edits | {"[4, 16, 64, 256, 1024]": "[16, 64]", "[2, 8, 32]": "[4, 8]"}
+    )
+    assert tables["first"]["status"].tolist() == ["ok", "ok", "wrong"]
+    assert_timed_on_the_board(tables["elsewhere"])
+    # One block has the fewest launches.
+    tuned = tables["elsewhere"].query("variant == 'tuned'")
+    assert {(tiling["rows"], tiling["group"]) for tiling in tuned["tiling"]} == {(64, 8)}
+    assert "7 tilings were tried, in a space of 8" in shown
+
+
+def test_design_review(board, run):
+    board.set(kernel_us={"polar_simd": 20, "polar_simt": 80})
+    tables, shown = run("06_design_review", {"2**24, 12": "2**24, 2"})
+    assert_timed_on_the_board(tables["measured"])
+    assert tables["measured"].query("variant == 'simd'")["verdict"].tolist() == ["faster"] * 2
+    assert "Measured: polar, measured on npu:0 (Ascend950PR_9589)" in shown
+
+
+@pytest.mark.parametrize("name", [POLAR, ATTENTION])
+def test_a_gpu_accepts_every_tiling(name, monkeypatch):
+    """There is no stand-in GPU, so this sweep only works out each tiling, at the notebook's own sizes."""
+
+    def dry_row(case, variant):
+        with aiming_at(Target("H100", None, 132, 1056, id, 227 * 1024, True)):
+            kernel = find_kernel(type(case), variant.name, "cuda", case.op)
+            tiling = kernel.launch(variant, case.op, case.check_inputs(case.outline(), None, False)).tiling
+        row = {"case": repr(case), "op": case.op, "variant": variant.label, **case.columns(), "status": "ok"}
+        row |= {"device": "cuda", "chip": "H100", "origin": "measured", "cache": "cold", "run": "one"}
+        row |= dict.fromkeys(("time_us", "time_lo_us", "time_hi_us"), 5.0) | {"samples_us": [5.0] * 9}
+        return row | {"definition": variant.definition, "tiling": tiling, "reason": "", "bytes": case.bytes}
+
+    def dry_sweep(cases, variants, **_):
         chosen = [as_variant(variant, "sweep") for variant in as_list(variants)]
-        return results_table(dry_row(case, variant, device, target) for case in cases for variant in chosen)
+        jobs = product(cases if isinstance(cases, list) else [cases], chosen)
+        return results_table(
+            dry_row(case, variant)
+            for case, variant in jobs
+            if (case.op, variant.name) != ("pipeline", "dense")
+        )
 
     def small_loss(cases, *rest, real=pk.quantisation_loss):
         return real(pk.Pipeline(kv_len=8192, heads=8), *rest)
@@ -62,15 +162,8 @@ def test_only_the_device_parameter_changes(name, target, monkeypatch):
     for attribute, double in doubles.items():
         monkeypatch.setitem(vars(pk), attribute, double)
     monkeypatch.chdir(NOTEBOOKS)
-    cells = [cell.source for cell in nbformat.read(f"{name}.ipynb", 4).cells if cell.cell_type == "code"]
     names = {}
-    for source in [cells[0], f"device = {'npu' if target.is_npu else 'cuda'!r}", *cells[1:]]:
-        exec(source, names)
+    for cell in code_cells(name, {"device": "cuda"}, {}):
+        exec(cell, names)
         plt.close("all")
-
-    everything = names["everything"]
-    lacks_simt = everything["variant"].str.startswith("simt") & (target.family == Family.A2_A3)
-    assert set(everything["status"][~lacks_simt]) == {"ok"}
-    assert all("no SIMT unit" in reason for reason in everything["reason"][lacks_simt])
-    if "attentions" in names:
-        assert ("vendor" in set(names["attentions"]["variant"])) == target.is_npu
+    assert any("warps" in tiling for tiling in names["everything"]["tiling"])
