@@ -3,7 +3,8 @@
 `python -m benchmarks.exports [SECTION ...] [--trials N]`
 
 It runs on the tests' stand-in board, which needs the folder `shared` beside the checkout. The counts are the
-library's own. No time in it was measured on an NPU.
+library's own. No time in it was measured on an NPU. The host computes every kernel, so the sections
+`notebook` and `verdicts` take about a quarter of an hour each.
 """
 
 import argparse
@@ -95,7 +96,7 @@ def verdicts(board: Board, trials: int) -> None:
         print(
             f"  {workers} worker(s), {drift:.0%} drift: false verdicts {twin['faster'] + twin['slower']:>3}, "
             f"5% found {slower['slower']:>3}, called the same {slower['same']:>3}, "
-            f"wrong direction {slower['faster']:>3}, of {trials}; {board.exports / trials:.1f} exports a trial"
+            f"wrong direction {slower['faster']:>3}, of {trials}; {board.exports / trials:.1f} exports each"
         )
 
 
@@ -111,7 +112,7 @@ def main() -> None:
     if not (IS_SUPPORTED and PROFILES.is_dir()):
         parser.error("the stand-in needs a recent torch, and the folder `shared` beside the checkout")
     print("These figures come from a stand-in board, and not from an NPU.")
-    with tempfile.TemporaryDirectory() as folder, closing(Board(Path(folder), PROFILES)) as board:
+    with tempfile.TemporaryDirectory() as folder, closing(Board(Path(folder), PROFILES, None)) as board:
         for section in arguments.sections or sections:
             print(section)
             board.reset()

@@ -50,7 +50,6 @@ SITE = Path(__file__).parent / "site"
 ROOT = Path(__file__).parents[3]
 IS_SUPPORTED = hasattr(torch._C, "_acc")
 """Older releases of torch cannot have a device that is written in Python."""
-_TIMEOUT_S = 900
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,8 @@ class Settings:
 
 
 class Board:
-    def __init__(self, folder: Path, profiles: Path) -> None:
-        self._folder, self._profiles = folder, profiles
+    def __init__(self, folder: Path, profiles: Path, timeout_s: float | None = 900) -> None:
+        self._folder, self._profiles, self._timeout_s = folder, profiles, timeout_s
         self._caller: subprocess.Popen[bytes] | None = None
         self.printed = ""
         """What the last `run` wrote to stdout and stderr."""
@@ -137,7 +136,9 @@ class Board:
 
     def python(self, *arguments: str) -> subprocess.CompletedProcess[str]:
         command = [sys.executable, *arguments]
-        return subprocess.run(command, env=self.variables, capture_output=True, text=True, timeout=_TIMEOUT_S)
+        return subprocess.run(
+            command, env=self.variables, capture_output=True, text=True, timeout=self._timeout_s
+        )
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._caller is None:
@@ -147,7 +148,7 @@ class Board:
         request = _pickled_with_its_code(function, args, kwargs)
         try:
             self._connection.send_bytes(request)
-            if not self._connection.poll(_TIMEOUT_S):
+            if not self._connection.poll(self._timeout_s):
                 raise TimeoutError("the board did not answer")
             reply = self._connection.recv_bytes()
         except BaseException:

@@ -7,7 +7,8 @@ from collections import defaultdict
 from functools import cache, lru_cache
 from pathlib import Path
 
-_LEAST_SAMPLES = 25
+# The model has 28 layers. A longer series mixes several calls of each layer, and has two peaks.
+_SERIES_LENGTHS = range(14, 29)
 _CAPTURE = "torch-910b-cann83-llm/rank_0_ascend_pt/ASCEND_PROFILER_OUTPUT/kernel_details.csv"
 
 
@@ -33,4 +34,4 @@ def _series(profiles):
         for row in csv.DictReader(file):
             if row["Input Shapes"] != "N/A":
                 series[row["Name"], row["Input Shapes"], row["Input Data Types"]].append(row["Duration(us)"])
-    return [sorted(map(float, times)) for times in series.values() if len(times) >= _LEAST_SAMPLES]
+    return [sorted(map(float, times)) for times in series.values() if len(times) in _SERIES_LENGTHS]
