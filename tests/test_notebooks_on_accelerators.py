@@ -113,6 +113,8 @@ def test_sparse_attention(board, run):
 
 def test_tune_a_kernel(board, run):
     edits = {"tokens=1024": "tokens=64, heads=8", "[16, 128, 512, 4096]": "[16, 32], heads=8"}
+    # The search ends when it has tried every tiling, however slow the machine is.
+    edits |= {'"quick": (8,': '"quick": (600,'}
     tables, shown = run(
         "05_tune_a_kernel", edits | {"[4, 16, 64, 256, 1024]": "[16, 64]", "[2, 8, 32]": "[4, 8]"}
     )
