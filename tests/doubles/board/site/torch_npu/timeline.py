@@ -122,8 +122,8 @@ class _Board:
             is_cached = self._cached.pop(address, 0) >= size
             cost_bytes += size / (self.settings.cache_speedup if is_cached else 1)
             self._cached[address] = size
-        while len(self._cached) > 256 or sum(self._cached.values()) > self.chip.l2_bytes:
-            self._cached.popitem(last=False)
+            while len(self._cached) > 256 or sum(self._cached.values()) > self.chip.l2_bytes:
+                self._cached.popitem(last=False)
         return cost_bytes / (self.chip.hbm_gb_per_s * 1e3)
 
 
