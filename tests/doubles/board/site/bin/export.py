@@ -79,12 +79,13 @@ def templates_of(raw, real_rows):
     group = raw["group"]
     counter_rows = real_rows(COUNTER_TABLES.get(group, f"op-910b-mix-gemv/*/{group}.csv"))
     templates = {}
-    for index, core in enumerate(["AI_CORE", "AI_VECTOR_CORE"]):
+    for core, cycles in (("AI_CORE", "aic_total_cycles"), ("AI_VECTOR_CORE", "aiv_total_cycles")):
         row = next(row for row in real_rows(f"{MLP}/op_summary_*.csv") if row["Task Type"] == core)
         names = list(row)[: list(row).index("Context ID") + 1]
         if raw["level"] == "Level0" or not raw["settings"]["has_shapes"]:
             names = [name for name in names if not name.startswith(("Input", "Output"))]
-        counters = row if group == "PipeUtilization" else counter_rows[min(index, len(counter_rows) - 1)]
+        busy_rows = (one for one in counter_rows if one.get(cycles, "0") not in ("0", "N/A", "NA"))
+        counters = next(busy_rows, counter_rows[0])
         templates[core] = {name: row[name] for name in names} | {
             name: cell for name, cell in counters.items() if name.startswith(("aic", "aiv", "cube_"))
         }
