@@ -40,7 +40,7 @@ _ANY_HOME = re.compile(
     rf"""(?:(?<![\w.-])(?:/[\w.-]+)*?)?/(?:home|Users)/(?!\.)[^/\s'"`\\:,;)]+|{_PATH_START}/root(?![\w.(-])"""
 )
 _ANY_CAPTURE_HOST = re.compile(r"(?<![\w.<>-])[\w.<>-]+(?=_\d+_\d{14,}_ascend_(?:pt|ms))")
-_FOLDERS = re.compile(r"""(?<![\w.])~?/(?:[^/\s'"`:,;]+/)+""")
+_FOLDERS = re.compile(rf"""(?:(?<![\w.])|{_AFTER_PREFIX})~?/(?:[^/\s'"`:,;]+/)+""")
 _IP_ADDRESS = re.compile(r"(?<![\w.])(?:10|127|172|192)(?:\.\d{1,3}){3}(?![\w.])")
 
 

@@ -108,6 +108,8 @@ def sweep(
     compared = compared.assign(verdict=verdicts.where(compared["status"] == "ok"))
     for case, rows in compared.groupby("case", sort=False):
         columns = ["variant", "status", "time_us", "speedup", "speedup_lo", "speedup_hi", "verdict"]
+        if (rows["end_to_end_us"] > rows["time_us"]).any():
+            columns.append("end_to_end_us")
         show(f"{case}\n{as_text(rows, columns)}\n")
     show(pk.findings.status(results), *why_withheld(compared))
     if (results["reason_code"] == "too_slow").any():

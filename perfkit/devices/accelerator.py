@@ -18,6 +18,10 @@ BUSY_US = 2000
 LEAST_FLUSH_BYTES = 2**28
 
 
+class GraphRefused(Unavailable):
+    """torch does not clean up after a failed capture, so the process should not be used again."""
+
+
 class Accelerator(Device):
     timers = ("event", "kernel", "graph")
     graph_class = "CUDAGraph"
@@ -78,8 +82,8 @@ class Accelerator(Device):
                 result = call()
         except RuntimeError as error:
             cause = str(error.__context__ or error).strip().partition("\n")[0]
-            reason = f"the call cannot be captured in a graph, as when it reads a value on the host: {cause}"
-            raise Unavailable("sweep", "timer", "graph", reason) from error
+            reason = f"the call cannot be captured in a graph: {cause}"
+            raise GraphRefused("sweep", "timer", "graph", reason) from error
 
         def replay(**_inputs: Any) -> Any:
             graph.replay()

@@ -82,7 +82,8 @@ class Markers:
         if not (is_complete and (starts <= stops).all() and (stops[:-1] < starts[1:]).all()):
             reason = (
                 f"expected {pairs} pairs of marker kernels, and found {len(starts)} opening and {len(stops)} "
-                f"closing by their {self.method}: the capture is incomplete. timer='event' needs no markers"
+                f"closing by their {self.method}. The profiler lost some, or a call launches kernels "
+                "like them. timer='event' needs no markers"
             )
             # A lost launch makes a few markers too few. None or too many means that the method is at fault.
             if not all(0 < len(found) <= pairs for found in (starts, stops)):

@@ -81,11 +81,13 @@ class Npu(Accelerator):
         try:
             kernels = read_profile(folder).kernels
         except ContractError as error:
+            if any(folder.rglob("kernel_details.csv")):
+                raise CaptureError(f"the profiler's kernel table cannot be read: {error.reason}") from error
             # The profiler hides its exceptions, so missing files are the only sign.
             log = "\n".join(file.read_text(errors="replace") for file in sorted(folder.rglob("*.log")))
             raise CaptureError(
                 "torch_npu's profiler left no kernel table. Either no kernel ran, another capture held the "
-                f"device, or the export failed. Reading said: {error.reason}. {cause(log)}"
+                f"device, or the export failed. {cause(log)}"
             ) from error
         copies = [read_copies(path).assign(device=self.name) for path in folder.rglob("task_time*.csv")]
         tables = [kernels, *(table for table in copies if len(table))]

@@ -15,7 +15,7 @@ from perfkit.devices.waiting import active_threads, has_running_threads, read_th
 
 CACHE_MODES = ("cold", "warm")
 WARM_UP_CALLS = 5
-END_TO_END_SAMPLES, END_TO_END_S = 5, 0.1
+END_TO_END_SAMPLES, END_TO_END_S = 9, 0.1
 # Warm-up goes on while calls still get this much faster than any before.
 STILL_SPEEDING_UP = 0.8
 # Intel's OpenMP spins for 0.2 s.

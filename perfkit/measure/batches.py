@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from perfkit.core.case import Case
 from perfkit.core.results import ReasonCode
+from perfkit.devices.npu import EXPORT_S
 from perfkit.measure.recorder import Recorder, Run
 from perfkit.measure.run import Prepared, measure
 from perfkit.workers.handle import Launcher
@@ -16,8 +17,8 @@ Group = list[Case]
 """Cases that are sampled in the same rounds."""
 
 MOST_GROUPS = 24
-# Nothing is stored until the groups have been measured, so no more are added after this much work.
-MOST_WORK_S = 60
+# Nothing is stored until the groups have been measured, so no more are added after this long.
+MOST_PREPARING_S = 60
 MOST_MEMORY_SHARE = 0.25
 
 
@@ -42,9 +43,9 @@ def measure_some(
     taken: list[Group] = []
     runs: list[tuple[Run, Prepared]] = []
     for group in list(batch):
-        if runs and (
-            time.perf_counter() - start_s + sampling_s > MOST_WORK_S or _is_full(session, free_at_start)
-        ):
+        is_late = time.perf_counter() - start_s > MOST_PREPARING_S
+        # With more calls, an export's time would grow with its kernels, and sharing it would gain little.
+        if runs and (is_late or sampling_s > EXPORT_S or _is_full(session, free_at_start)):
             break
         run = begin(group)
         if recorder.reuse(run):

@@ -20,7 +20,7 @@ Costs = Mapping[Job, float]
 
 # So the second capture reaches the default `max_rounds`.
 FIRST_ROUNDS, GROWTH = 40, 4
-CALLS_PER_TURN = 9
+LEAST_CALLS_PER_TURN = 9
 
 
 def sample_by_capture(
@@ -29,11 +29,13 @@ def sample_by_capture(
     """Return each job's samples of the `kernel` timer."""
     costs_s = {job: cost_s for group in groups for job, cost_s in group.items()}
     takes_turns = session.worker_count(costs_s) > 1
+    calls = {job: _calls_per_turn(cost_s, effort) for job, cost_s in costs_s.items()}
     if takes_turns:
-        effort = replace(effort, max_rounds=min(effort.max_rounds, MIN_PAIRS))
+        # Each round costs an export for each worker, so there are only as many as were asked for.
+        turns = effort.min_rounds if effort.min_rounds > Effort.min_rounds else MIN_PAIRS
+        effort = replace(effort, max_rounds=min(effort.max_rounds, turns))
     all_rounds = [Rounds(group, effort, session.settings.seed, staying) for group in groups]
     if takes_turns:
-        calls = {job: _calls_per_turn(cost_s, effort) for job, cost_s in costs_s.items()}
         sample_in_rounds(partial(_take_turns, session, calls), all_rounds)
     else:
         first = max(FIRST_ROUNDS, effort.min_rounds)
@@ -42,7 +44,8 @@ def sample_by_capture(
 
 
 def _calls_per_turn(cost_s: float, effort: Effort) -> int:
-    return int(np.clip(effort.budget_s / MIN_PAIRS / cost_s, 1, CALLS_PER_TURN))
+    most = max(LEAST_CALLS_PER_TURN, min(effort.max_rounds, Effort.max_rounds) // MIN_PAIRS)
+    return int(np.clip(effort.budget_s / max(MIN_PAIRS, effort.min_rounds) / cost_s, 1, most))
 
 
 def _take_turns(session: Session, calls: Mapping[Job, int], jobs: Sequence[Job]) -> list[Sample]:
@@ -54,7 +57,7 @@ def _take_turns(session: Session, calls: Mapping[Job, int], jobs: Sequence[Job])
     order = []
     for _, same_case in groupby(jobs, key=lambda job: job[0]):
         case_jobs = list(same_case)
-        order += [job for number in range(CALLS_PER_TURN) for job in case_jobs if number < calls[job]]
+        order += [job for number in range(max(calls.values())) for job in case_jobs if number < calls[job]]
     taken = defaultdict(list)
     for job, sample in zip(order, session.capture(order), strict=True):
         taken[job].append(sample)

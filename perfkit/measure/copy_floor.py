@@ -1,5 +1,6 @@
 """The copy floor: how long the device takes just to move a case's bytes."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -13,6 +14,7 @@ from perfkit.core.text import parse_call
 from perfkit.core.variant import Variant
 from perfkit.devices import find_device
 from perfkit.errors import ContractError, Refused
+from perfkit.measure.recorder import keeping_last_results
 from perfkit.measure.rows import RememberedTiling
 from perfkit.measure.sweep import sweep
 from perfkit.stats.judging import judge_paired
@@ -32,7 +34,7 @@ def copy_floor(results: pd.DataFrame, effort: Effort | None = None) -> pd.DataFr
 
     Args:
         results: Rows that were measured on this machine.
-        effort: When the sampling stops.
+        effort: When the sampling stops. Unset, as in the rows' sweep.
     """
     require_columns(OP, results, ("case", "variant", "device", "chip", "cache", "timer", "time_us"))
     rows = results.to_dict("records")
@@ -41,9 +43,16 @@ def copy_floor(results: pd.DataFrame, effort: Effort | None = None) -> pd.DataFr
     for number in jobs:
         by_options[tuple(_options_of(rows[number]).items())].append(number)
     floors_us = np.full(len(rows), np.nan)
+    reasons = [row.get("reason", "") for row in rows]
     for options, numbers in by_options.items():
-        ratios = _ratios([jobs[number] for number in numbers], dict(options) | {"effort": effort})
-        floors_us[numbers] = [rows[number]["time_us"] / ratios[jobs[number]] for number in numbers]
+        with keeping_last_results():
+            given = {"effort": effort} if effort else {}
+            ratios = _ratios([jobs[number] for number in numbers], dict(options) | given)
+        for number in numbers:
+            ratio, reason = ratios[jobs[number]]
+            floors_us[number] = rows[number]["time_us"] / ratio
+            reasons[number] = "; ".join(filter(None, (reasons[number], reason)))
+    results = results.assign(reason=reasons)
     return results.assign(floor_us=floors_us, floor_ratio=results["time_us"].to_numpy() / floors_us)
 
 
@@ -72,8 +81,8 @@ def _options_of(row: Row) -> dict[str, Any]:
     return options | getattr(row.get("tiling"), "options", {})
 
 
-def _ratios(jobs: list[Job], options: dict[str, Any]) -> dict[Job, float]:
-    """Return each job's time over that of a copy in the same rounds."""
+def _ratios(jobs: list[Job], options: dict[str, Any]) -> dict[Job, tuple[float, str]]:
+    """Return each job's time over that of a copy in the same rounds, and why not if that is NaN."""
     variants_of: dict[Case, list[Variant]] = defaultdict(list)
     for case, variant in dict.fromkeys(jobs):
         variants_of[case].append(variant)
@@ -92,12 +101,12 @@ def _ratios(jobs: list[Job], options: dict[str, Any]) -> dict[Job, float]:
         for case in cases:
             copy_row = next(rows)
             for variant in variants:
-                ratios[case, variant] = _ratio(next(rows), copy_row, variant)
+                ratios[case, variant] = _ratio(next(rows), copy_row)
     return ratios
 
 
-def _ratio(row: Row, copy_row: Row, variant: Variant) -> float:
-    for label, timed in ((variant.label, row), (COPY, copy_row)):
+def _ratio(row: Row, copy_row: Row) -> tuple[float, str]:
+    for timed in (row, copy_row):
         if timed["status"] != Status.OK:
-            raise Refused(OP, f"{label} could not be timed on {row['case']}: {timed['reason']}")
-    return judge_paired(samples_in(row), samples_in(copy_row), margin=1).speedup
+            return math.nan, f"it could not be timed beside a copy: {timed['reason']}"
+    return judge_paired(samples_in(row), samples_in(copy_row), margin=1).speedup, ""

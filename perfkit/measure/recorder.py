@@ -3,7 +3,8 @@
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -27,6 +28,17 @@ _last_records: list[Record] = []
 def last_results() -> pd.DataFrame:
     """Return the finished rows of the latest sweep or tuning, also if it was interrupted."""
     return table_of(_last_records)
+
+
+@contextmanager
+def keeping_last_results() -> Iterator[None]:
+    """Keep the sweeps of a block out of `last_results`."""
+    global _last_records
+    before = _last_records
+    try:
+        yield
+    finally:
+        _last_records = before
 
 
 @dataclass
@@ -131,7 +143,8 @@ class Recorder:
 
     def _keep(self, run: Run, record: Record, is_new: bool) -> Record:
         settings = run.session.settings
-        options = {"seed": settings.seed, "soc": settings.soc, "isolate": run.session.is_isolated}
+        options = {"seed": settings.seed, "soc": settings.soc, "effort": settings.effort}
+        options["isolate"] = run.session.is_isolated
         rows = [
             row | {"tiling": RememberedTiling(row["tiling"], job, options)}
             for job, row in zip(run.jobs, record.rows, strict=True)

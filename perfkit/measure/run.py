@@ -13,7 +13,6 @@ from perfkit.devices.markers import kernel_columns
 from perfkit.measure.captures import Costs, Staying, sample_by_capture
 from perfkit.measure.rounds import Rounds, Series, sample_in_rounds
 from perfkit.measure.rows import row_of
-from perfkit.stats.samples import MIN_PAIRS
 from perfkit.workers.limits import why_too_slow
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.session import Job, Session
@@ -86,7 +85,7 @@ def _problem_with(session: Session, job: Job, series: Series) -> Outcome | None:
     if series.failure:
         # A profiler that fails later says nothing against the rounds that it gave before.
         is_profilers_fault = session.failures[job].code == ReasonCode.CAPTURE_FAILED
-        if not (is_profilers_fault and len(series.samples_us) >= MIN_PAIRS):
+        if not (is_profilers_fault and series.samples_us):
             return session.failures[job]
     if idle := series.captured.count([]):
         # Zero would rank an operator that fell back to the host as the fastest of all.

@@ -25,6 +25,7 @@ from perfkit.show.series import (
 )
 from perfkit.stats.codes import why_withheld
 from perfkit.stats.contenders import cell_text
+from perfkit.stats.host_time import host_time_note
 
 if TYPE_CHECKING:
     from perfkit.ascend.model.predict import Prediction
@@ -71,6 +72,8 @@ def status(results: pd.DataFrame) -> Finding:
         sentences.append(
             f"{len(run)} of {len(results)} rows passed the result check{error}. They were {origin_of(run)}."
         )
+    if note := host_time_note(run):
+        sentences.append(note)
     if not run["device"].str.startswith("npu").all():
         sentences.append(NOT_AN_NPU)
     if len(quoted):

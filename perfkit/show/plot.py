@@ -29,6 +29,7 @@ from perfkit.show.series import (
 )
 from perfkit.show.style import BESIDE, finish, interval, legend, looks, new_axes, safe_text
 from perfkit.show.tuning_plots import field_importance, tiling_map
+from perfkit.stats.host_time import host_time_note
 
 __all__ = [
     "bars", "core_balance", "field_importance", "panels", "parity", "pipes", "predicted_pipes", "roofline",
@@ -181,7 +182,7 @@ def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str, note: str) -
         ax.set(xticks=[], yticks=[])
         lines = [note or "nothing was timed"]
     else:
-        lines = [listed(rows["op"]), origin_of(rows), note]
+        lines = [listed(rows["op"]), origin_of(rows), host_time_note(rows), note]
     return finish(ax, "\n".join(textwrap.fill(line, 60) for line in lines if line), xlabel, ylabel)
 
 

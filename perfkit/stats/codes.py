@@ -27,8 +27,8 @@ _REASONS: dict[str, str] = {
     ),
     VerdictCode.SAME_RUN: "both rows are the same measurement, which was reused and not measured again",
     VerdictCode.HOST_TIME: (
-        "the side that is faster on the device is slower end to end: see end_to_end_us, and time both with "
-        "timer='graph' if they will run in a graph"
+        "time on the host changes the result: see end_to_end_us, or use timer='graph' if they will run in "
+        "a graph"
     ),
 }
 

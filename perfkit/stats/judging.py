@@ -39,11 +39,10 @@ class Judgement(NamedTuple):
 
 
 def with_host_time(judgement: Judgement, baseline: Row, row: Row) -> Judgement:
-    """Withhold a win that the winner's time on the host reverses."""
-    winner, loser = (row, baseline) if judgement.verdict == "faster" else (baseline, row)
-    if judgement.verdict in ("faster", "slower") and loses_on_the_host(winner, loser):
-        return judgement.withheld(VerdictCode.HOST_TIME)
-    return judgement
+    """Withhold a verdict if the side that it does not call slower loses on the host."""
+    row_is_favoured = judgement.verdict in ("faster", "same") and loses_on_the_host(row, baseline)
+    baseline_is_favoured = judgement.verdict in ("slower", "same") and loses_on_the_host(baseline, row)
+    return judgement.withheld(VerdictCode.HOST_TIME) if row_is_favoured or baseline_is_favoured else judgement
 
 
 def verdict_of(speedup_lo: float, speedup_hi: float, margin: float) -> str:

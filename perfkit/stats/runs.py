@@ -150,7 +150,7 @@ def _judge(old: Row, new: Row, margin: float, allowance: float) -> Judgement:
     if _shown(old.get("run")) == _shown(new.get("run")) != "none" and len(new["samples_us"]):
         return judgement.withheld(VerdictCode.SAME_RUN)
     # A change that is slower on the device stays a regression, whatever it saves on the host.
-    return with_host_time(judgement, old, new) if judgement.verdict == "faster" else judgement
+    return judgement if judgement.verdict == "slower" else with_host_time(judgement, old, new)
 
 
 def _differences(old: Row, new: Row) -> str:

@@ -77,7 +77,10 @@ class Search:
         if len(default_points) == 1 and (point := default_points.pop()) is not None:
             points[self._default] = point
         exploring = NEWCOMERS // 2
-        while (left_s := self._racing_s() - self._spent_s) > 0:
+        least_s = 0.0
+        while (left_s := self._racing_s() - self._spent_s) > least_s:
+            # After the first race, begin another only if there is time for its export.
+            least_s = self._runner.export_s
             ranked = [points[variant] for variant in self._ranked() if variant in points]
             chosen: list[Point] = []
             for _ in range(MOST_NEWCOMER_SETS if self._runner.export_s else 1):
@@ -101,10 +104,7 @@ class Search:
         while self._scores:
             default = [self._default] if self._default in self._scores else []
             final = self._run(FINAL, [*self._ranked()[:FINALISTS], *default], self._choosing_s())
-            host_bound = [variant for variant in final if self._loses_on_the_host(variant)]
-            for variant in host_bound:
-                del self._scores[variant], final[variant]
-            if not final or (host_bound and set(final) == {self._default} and len(self._scores) > 1):
+            if not final:
                 continue
             challenger = self._challenger(final)
             confirmed = self._run(CONFIRM, [*default, challenger], max(self._left_s(), LEAST_CONFIRMING_S))
@@ -126,10 +126,6 @@ class Search:
             speedup = math.exp(base - self._scores.get(variant, math.nan))
             rows.append({"variant": variant.label, **fields, "speedup": speedup, **outcome})
         return pd.DataFrame(rows)
-
-    def _loses_on_the_host(self, variant: Variant) -> bool:
-        pairs = zip(self._rows[variant], self._rows[self._default], strict=True)
-        return any(loses_on_the_host(row, default) for row, default in pairs)
 
     def _challenger(self, final: Timed) -> Variant:
         """Return the final's winner. If that is the default, return a close second, to test that too."""
@@ -234,7 +230,20 @@ class Search:
                 self._scores.pop(variant, None)
         if timed:
             self._score(timed)
-        return timed
+            self._drop_host_bound()
+        return {variant: samples for variant, samples in timed.items() if variant in self._scores}
+
+    def _drop_host_bound(self) -> None:
+        """Drop the tilings that are ahead of the one that is fastest end to end only by their host time."""
+        ranked = self._ranked()
+        best = min(
+            ranked, key=lambda variant: sum(row.get("end_to_end_us", 0) for row in self._rows[variant])
+        )
+        for variant in ranked[: ranked.index(best)]:
+            if variant != self._default and any(
+                map(loses_on_the_host, self._rows[variant], self._rows[best])
+            ):
+                del self._scores[variant]
 
 
 def _why_unconfirmed(default: Samples, challenger: Samples) -> Inconclusive:

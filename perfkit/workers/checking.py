@@ -82,13 +82,23 @@ class LoadedCase:
         The inputs arrive late on that stream, and the result is copied at once. So work on another stream,
         which does not wait or is not waited for, gives a wrong result.
         """
-        values = {path: value.to(device.name) for path, value in self._timed.values.items()}
+        values = {
+            path: value.to(device.name)
+            for path, value in self._timed.values.items()
+            if path not in self._updated_values
+        }
 
         def call_in_queue(**inputs: Any) -> Any:
             self._memory.write(self._hard.values)
+            self._memory.reset_updated(self._hard.values)
             device.keep_busy()
             self._memory.write(values)
-            return map_tensors(torch.clone, function(**inputs))
+            self.reset_updated()
+            result = map_tensors(torch.clone, function(**inputs))
+            updated = self._memory.updated_values()
+            device.synchronise()
+            self._memory.reset_updated(updated)
+            return result
 
         try:
             self._check_on(self._timed, call_in_queue)

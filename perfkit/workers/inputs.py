@@ -58,6 +58,10 @@ class InputMemory:
             else:
                 memory.copy_(values[path])
 
+    def updated_values(self) -> dict[Path, Tensor]:
+        """Return a copy of the inputs that each call updates, as `reset_updated` takes them."""
+        return {path: memory.clone() for path, memory in self._updated.items()}
+
     def overwrite_outputs(self, use_threads: bool = False) -> None:
         for view in self._output_views:
             fill_with_garbage(view, use_threads)

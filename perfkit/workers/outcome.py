@@ -6,6 +6,7 @@ from typing import Any
 
 from perfkit.core.checker import Mismatch
 from perfkit.core.results import ReasonCode, Status
+from perfkit.devices.accelerator import GraphRefused
 from perfkit.errors import CaptureError, ContractError, TooLarge, Unavailable
 from perfkit.snapshot.placeholders import NotCopied
 
@@ -38,6 +39,7 @@ class Outcome:
     call_us: float | None = None
     """One call's end-to-end time. It is measured only on an accelerator."""
     moved_bytes: int | None = None
+    needs_new_worker: bool = False
 
     @property
     def status(self) -> Status:
@@ -51,5 +53,5 @@ class Outcome:
 def outcome_of(error: BaseException, tiling: dict[str, Any] | None = None) -> Outcome:
     for kind, code in _CODE_OF.items():
         if isinstance(error, kind):
-            return Outcome(code, str(error), tiling or {})
+            return Outcome(code, str(error), tiling or {}, needs_new_worker=isinstance(error, GraphRefused))
     return Outcome(ReasonCode.RAISED, f"{type(error).__name__}: {error}", tiling or {})

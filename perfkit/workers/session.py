@@ -325,6 +325,8 @@ class Session:
     def _with_fault(self, job: Job, outcome: Outcome) -> Outcome:
         """After a failure, stop a worker whose device has faulted, and say so."""
         worker = self._workers.get(self._key_of(job[1]))
+        if worker and outcome.needs_new_worker:
+            self._stop(worker)
         if outcome.status != Status.FAILED or not worker:
             return outcome
         try:

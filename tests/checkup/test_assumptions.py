@@ -52,6 +52,7 @@ def test_timers_must_agree(event_us, state):
 
 def test_the_file_for_a_bug_report_has_no_folder_name_or_address():
     text = f"{socket.gethostname()} (10.2.3.4): /data/secret-model/vendors/my_math, {Path.home()}/plans/a.so"
+    assert anonymous("cc -I/data/alice/include") == "cc -I.../include"
     assert anonymous(f"{text}; CANN 8.3.0.1, npu:0").endswith(
         "> (<address>): .../my_math, .../a.so; CANN 8.3.0.1, npu:0"
     )

@@ -3,6 +3,7 @@
 import itertools
 import os
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -165,6 +166,18 @@ def test_drift_between_two_workers_captures_is_no_speedup(board):
     assert compared["verdict"].tolist() == ["same", "faster"]
 
 
+def test_two_workers_keep_their_rounds_if_a_later_capture_fails(exact):
+    variants = ["vendor", pk.Variant("vendor", label="other", env={"SECOND": "1"})]
+    exact.set(failing_exports=list(range(22, 30)))
+    results = exact.run(sweep, variants, effort=pk.Effort(min_rounds=12))
+    assert (results["status"].tolist(), results["samples_us"].map(len).tolist()) == (["ok"] * 2, [11, 11])
+
+
+def test_cases_with_long_calls_do_not_share_a_capture(exact):
+    exact.set(kernel_us={"polar": 0.3e6})
+    assert (set(exact.run(sweep, "vendor", CASES)["status"]), exact.exports) == ({"ok"}, 3)
+
+
 def tiled(abs, angle, rows=8, columns=8, host_ms=0):
     import torch_npu
 
@@ -182,9 +195,12 @@ def test_a_race_has_many_tilings_and_one_export(exact):
 
 
 def test_a_tiling_that_moves_its_work_to_the_host_does_not_win(exact):
-    space = {"rows": [3, 8], "host_ms": [0, 5]}
-    tuning = exact.run(lambda: pk.tune(CASE, tiled, "npu", space=space, budget_s=600, progress=False))
+    # The default is slower end to end than they are, and only a few of them fit in a final.
+    space = {"rows": [3, 900], "host_ms": [0, *range(1, 13)]}
+    slow = partial(tiled, rows=900)
+    tuning = exact.run(lambda: pk.tune(CASE, slow, "npu", space=space, budget_s=600, progress=False))
     assert tuning.best.tiling == {"rows": 3, "host_ms": 0}
+    assert tuning.trials[tuning.trials["stage"] == "final"]["run"].nunique() == 1
 
 
 @pytest.mark.parametrize(

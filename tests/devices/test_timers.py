@@ -1,10 +1,12 @@
 """What each of an accelerator's timers counts, and what it refuses. They run on the stand-in board."""
 
+import os
 import pickle
 import time
 
 import pytest
 import torch
+from matplotlib.text import Text
 
 import perfkit as pk
 
@@ -76,6 +78,82 @@ def test_time_on_the_host_does_not_win_unnoticed(board, timer, variant):
     assert pk.compare_runs(old, new)["verdict_code"].tolist() == ["host_time"]
 
 
+def test_a_host_fallback_is_named_wherever_it_would_look_fastest(board, tmp_path):
+    def slowest(x):
+        import torch_npu
+
+        torch_npu.run_for(5000)
+        return x * 2
+
+    board.set(noise=0, kernel_us={"mul": 100})
+    results = board.run(sweep, [slowest, three_kernels, one_kernel, on_the_host, sleeping], "kernel")
+    note = "Faster only on the device, and slower end to end: on_the_host, sleeping."
+    assert note in pk.findings.status(results)
+    axes = pk.plot.bars(results, "variant")
+    assert any(
+        "on_the_host, sleeping" in " ".join(text.get_text().split()) for text in axes.figure.findobj(Text)
+    )
+    pk.report(results, tmp_path / "report.md")
+    page = (tmp_path / "report.md").read_text().replace("\\", "")
+    assert "one_kernel is the fastest" in page
+    assert note in page
+    assert pk.compare(results, "one_kernel")["verdict_code"][4] == "host_time"
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+@pytest.mark.parametrize("fault", ["none", "starts early", "ends late"])
+def test_events_refuse_work_that_is_out_of_the_streams_order(board, fault, is_in_place):
+    def swept():
+        from unittest import mock
+
+        from perfkit.devices import find_device
+
+        # The stand-in computes each launch at once, so another stream's timing is played here.
+        device, tensors, seen_early, late = find_device("npu"), [], [], []
+        keep_busy, synchronise = device.keep_busy, device.synchronise
+
+        def kernel(x):
+            tensors[:] = [x]
+            result = (seen_early.pop() if seen_early and fault == "starts early" else x) * 2
+            out = x if is_in_place else torch.zeros_like(x)
+            late.append(lambda: out.copy_(result))
+            if fault != "ends late":
+                late.pop()()
+            return out
+
+        def when_busy():
+            seen_early[:] = [x.clone() for x in tensors]
+            keep_busy()
+
+        def when_waiting():
+            while late:
+                late.pop()()
+            synchronise()
+
+        @pk.operator(reference=lambda x: x.mul_(2) if is_in_place else x * 2)
+        def Twice(elements):
+            return {"x": torch.randn(elements)}
+
+        with mock.patch.multiple(device, keep_busy=when_busy, synchronise=when_waiting):
+            return pk.sweep(Twice(64), kernel, "npu", timer="event", effort=FEW, isolate=False).iloc[0]
+
+    row = board.run(swept)
+    assert row["status"] == ("ok" if fault == "none" else "skipped")
+    assert ("another stream" in row["reason"]) == (fault != "none")
+
+
+def test_a_failed_graph_capture_spoils_no_other_variant(board, tmp_path):
+    def spoiling(x):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        return x.cpu().to(x.device) * 2
+
+    def innocent(x):
+        return x * (3 if (tmp_path / "pid").read_text() == str(os.getpid()) else 2)
+
+    results = board.run(sweep, [one_kernel, spoiling, innocent], "graph")
+    assert results["status"].tolist() == ["ok", "skipped", "ok"]
+
+
 def test_a_graph_leaves_the_host_out_and_refuses_a_call_that_needs_it(board):
     board.set(noise=0, kernel_us={"mul": 100})
     compared = pk.compare(board.run(sweep, [three_kernels, on_the_host, sleeping], "graph"))
@@ -111,5 +189,8 @@ def test_the_copy_floor_of_rows_from_a_file():
     results = pk.sweep(pk.Polar(64, 64), variants, "cpu", "warm", effort=FEW, isolate=False)
     saved = pickle.loads(pickle.dumps(results))
     assert pk.copy_floor(saved[:1], FEW)["floor_us"][0] > 0
+    assert pk.last_results()["variant"].tolist() == ["small", "mine"]
+    floor = pk.copy_floor(results[:1], pk.Effort(budget_s=0)).iloc[0]
+    assert "could not be timed beside a copy" in floor["reason"]
     with pytest.raises(pk.ContractError, match="Pass the table"):
         pk.copy_floor(saved, FEW)

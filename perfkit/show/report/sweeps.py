@@ -18,6 +18,7 @@ from perfkit.show.report.recorded import case_columns_in, variants_in
 from perfkit.show.series import mention, origin_of, title
 from perfkit.stats.codes import why_withheld
 from perfkit.stats.contenders import cell_text
+from perfkit.stats.host_time import is_faster_only_on_the_device
 from perfkit.stats.verdicts import compare
 
 _WORDS = ("op", "reason", "device", "chip", "origin", "timer", "cache", "run")
@@ -122,13 +123,16 @@ def _case_names(rows: pd.DataFrame, fields: list[str]) -> pd.Series:
 
 def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
     """Yield sentences on which variant is fastest where. It must be clearly faster than the next one."""
-    ordered = timed.sort_values("time_us", kind="stable")
+    ordered = timed[~is_faster_only_on_the_device(timed)].sort_values("time_us", kind="stable")
     rank = ordered.groupby("at").cumcount()
     pairs = ordered[(rank < 2) & ordered.duplicated("at", keep=False)]
     if pairs.empty:
         ends = ordered.iloc[[0, -1]].drop_duplicates("at").to_dict("records")
         times = (f"{text(end['time_us'])} µs ({end['variant']} at {end['at']})" for end in ends)
-        yield f"The time is {' to '.join(times)}. No two variants were timed in one run, so none is ranked."
+        unranked = (
+            "No two variants were timed in one run, so none is ranked." if len(ordered) == len(timed) else ""
+        )
+        yield f"The time is {' to '.join(times)}. {unranked}".strip()
         return
     best_two = compare(pairs.assign(**{_RANK: rank[pairs.index]}), by=_RANK, baseline=1, at="at")
     second_best = best_two[best_two[_RANK] == 1].set_index("at")["variant"]
@@ -201,6 +205,8 @@ def _tables(rows: pd.DataFrame) -> list[Block]:
     shown = rows[rows["status"] == Status.OK]
     is_baseline = shown["variant"] == shown["baseline"]
     names = ["variant", "time_us", "time_lo_us", "time_hi_us"]
+    if (shown.get("end_to_end_us", 0) > shown["time_us"]).any():
+        names.append("end_to_end_us")
     if rows["at"].nunique() > 1:
         names.insert(0, "at")
     if shown["speedup"][~is_baseline].isna().all():
