@@ -131,6 +131,9 @@ def test_real_tables_of_tasks_have_no_copies_until_a_task_is_one(shared, tmp_pat
     assert copies[["start_ns", "duration_us"]].to_dict("records") == [
         {"start_ns": 1780295077845035330, "duration_us": 2.7}
     ]
+    (tmp_path / "tasks.csv").write_text(real.replace("kernel_type", "type"))
+    with pytest.raises(pk.CaptureError, match="kernel_type"):
+        read_copies(tmp_path / "tasks.csv")
 
 
 @given(st.lists(st.integers(0, 3), max_size=4), st.integers(1, 2), st.data())
