@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from perfkit.show.explorer import explore
     from perfkit.show.magic import load_ipython_extension
     from perfkit.show.report import report, review
+    from perfkit.stats.dispatch import dispatch_rule
     from perfkit.stats.runs import compare_runs
     from perfkit.stats.verdicts import compare
     from perfkit.store.file import load
@@ -87,6 +88,7 @@ _NAMES = {
     "show.explorer": ("explore",),
     "show.magic": ("load_ipython_extension",),
     "show.report": ("report",),
+    "stats.dispatch": ("dispatch_rule",),
     "stats.runs": ("compare_runs",),
     "stats.verdicts": ("compare",),
     "store.file": ("load",),
