@@ -57,9 +57,7 @@ def dispatch_rule(
         )
     regret, notes = fitter.cross_validate()
     if unproven_gain > min_effect:
-        notes.append(
-            f"More leaves may gain {unproven_gain:.1%}, but no verdict supports them. Try more rounds."
-        )
+        notes.append(f"More leaves may gain {unproven_gain:.1%}, but no verdict supports them.")
     if note := host_time_note(shapes.timed):
         notes.append(note)
     source = provenance(shapes.timed) if "origin" in results else "of unknown origin"

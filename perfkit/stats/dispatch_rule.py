@@ -17,7 +17,7 @@ from perfkit.stats.contenders import cell_text
 
 OP = "dispatch_rule"
 Value = bool | float | str | None
-_RELATIONS = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
+_RELATIONS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
 
 
 def as_value(cell: Any) -> Value:
