@@ -4,6 +4,7 @@ Each checks its contract, picks a kernel for the tensors' device, and calls it. 
 arguments:
 
 - `variant`: which implementation runs. The default is the vendor's on an NPU, and perfkit's elsewhere.
+  `Variant("vendor", cores=n)` limits the vendor's operator to n cores of an NPU.
   A variant with an `env` is refused, since it needs a new process.
 - `soc`: the chip whose rules apply. The default is the tensors' NPU. On other devices, a call then has to
   meet the rules of at least one chip family.

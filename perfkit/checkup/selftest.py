@@ -17,6 +17,7 @@ from perfkit.core.variant import Variant
 from perfkit.devices import Device, find_device
 from perfkit.devices.capture import profile
 from perfkit.errors import CaptureError, ContractError
+from perfkit.kernels.core_limit import CoreLimit
 from perfkit.measure.sweep import sweep
 from perfkit.profiles.columns import counter_names
 from perfkit.workers.settings import Effort
@@ -47,6 +48,8 @@ def self_test(device_name: str | None = None) -> Iterator[Check]:
         yield assumptions.timer_agreement(times_us)
     yield from _attempt("default sweep", partial(_default_sweep, device))
     yield from _attempt("capture", partial(_capture, device))
+    if device.kind == "npu":
+        yield from _attempt("core limit", partial(_core_limit, device, allowed))
     if device.kind != "cpu":
         for check in (
             assumptions.markers,
@@ -87,6 +90,15 @@ def _default_sweep(device: Device) -> Iterator[Check]:
         for case, variant in built_in.examples.timed:
             rows = sweep(case, variant, device.name, effort=_ONCE, progress=False)
             yield _outcome(f"cold sweep of {variant}", rows)
+
+
+def _core_limit(device: Device, allowed: Sequence[Case]) -> Iterator[Check]:
+    """Run one case of each of the vendor's operators on two cores. The sweep checks the block counts."""
+    first_cases = {case.op: case for case in reversed(allowed)}.values()
+    tilings = {case: find_kernel(case, "vendor", "npu", case.op).tiling for case in first_cases}
+    cases = [case for case, tiling in tilings.items() if tiling and issubclass(tiling, CoreLimit)]
+    variant = Variant("vendor", cores=2)
+    yield _outcome("core limit", sweep(cases, variant, device.name, "warm", effort=_ONCE, progress=False))
 
 
 def _outcome(subject: str, rows: pd.DataFrame) -> Check:

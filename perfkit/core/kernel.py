@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from perfkit.core.rules import Arguments
-from perfkit.core.tiling import build_tiling, keyword_fields, require_fields
+from perfkit.core.tiling import OuterTiling, build_tiling, keyword_fields, require_fields
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError
 
@@ -54,9 +54,13 @@ class Kernel:
                     op, "build", variant.build, "expected None, since this operator has one build"
                 )
             self.require_build(variant, arguments)
+        if self.tiling and issubclass(self.tiling, OuterTiling) and not variant.tiling:
+            return Launch(self.function, {})
         tiling = self.checked_tiling(variant, op)
         if not self.tiling:
             return self._launch_with_keywords(tiling, op, arguments)
+        if isinstance(tiling, OuterTiling):
+            return Launch(tiling.around(self.function, op, arguments), variant.tiling)
         if hasattr(tiling, "resolved"):
             tiling = tiling.resolved(arguments)
         # A built-in field that is still unset is one that this device does not have.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from perfkit.core.kernel import DEVICE_KINDS, Kernel
 from perfkit.core.rules import Arguments
 from perfkit.core.variant import Variant
-from perfkit.errors import ContractError, as_list, format_choices, require_among
+from perfkit.errors import ContractError, Unavailable, as_list, format_choices, require_among
 
 if TYPE_CHECKING:
     from perfkit.core.case import Case
@@ -162,11 +162,26 @@ def find_kernel(case: "Case | type[Case]", name: str, device_kind: str, op: str)
 def kernel_for(case: "Case | type[Case]", variant: Variant, device_kind: str, op: str) -> Kernel:
     """Return the kernel that runs a variant: its function, or else the one registered under its name."""
     if variant.function is None:
-        return find_kernel(case, variant.name, device_kind, op)
+        kernel = find_kernel(case, variant.name, device_kind, op)
+        if variant.tiling and kernel.built_in and not kernel.tiling:
+            _refuse_other_devices_fields(case, variant, device_kind, op)
+        return kernel
     _require_free_name(
         op, "variant", case if isinstance(case, type) else type(case), variant.name, variant.function
     )
     return Kernel(variant.name, variant.function)
+
+
+def _refuse_other_devices_fields(
+    case: "Case | type[Case]", variant: Variant, device_kind: str, op: str
+) -> None:
+    for kernel in kernels_of(case):
+        for field in kernel.fields() if kernel.name == variant.name else ():
+            if field.name in variant.tiling:
+                reason = (
+                    f"{variant.name!r} has it only on {', '.join(kernel.devices)}, and not on {device_kind}"
+                )
+                raise Unavailable(op, field.name, variant.tiling[field.name], reason)
 
 
 def _require_free_name(op: str, argument: str, case_type: "type[Case]", name: str, function: object) -> None:

@@ -2,11 +2,22 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Collection
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, require_among
+
+
+class OuterTiling(ABC):
+    """A tiling that is set around the call. The function does not get it, and it has no default values."""
+
+    @abstractmethod
+    def around(
+        self, function: Callable[..., Any], op: str, arguments: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        """Return a function that calls `function` with this tiling in effect. Raises if it cannot be set."""
 
 
 def knob(choices: Collection[Any], default: Any = None, *, search: Collection[Any] | None = None) -> Any:

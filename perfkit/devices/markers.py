@@ -19,7 +19,7 @@ from perfkit.profiles.columns import counter_names
 from perfkit.profiles.summary import launches
 
 Kernels = list[dict[str, Any]]
-"""One call's kernels in the order of their start, each with its name, times and counters."""
+"""One call's kernels in the order of their start, each with its name, times, blocks and counters."""
 
 # A marker is `neg_` on an int32 vector of a reserved length, and is known by that shape. Where that fails,
 # the markers are sinh and cosh, and are known by their names.
@@ -91,7 +91,7 @@ class Markers:
             raise CaptureError(reason)
         markers_own_rows = stops[0] - starts[0]
         counters = [name for name in counter_names(kernels) if kernels[name].notna().any()]
-        rows = kernels[["name", "start_ns", "duration_us", *counters]].to_dict("records")
+        rows = kernels[["name", "start_ns", "duration_us", "core", "block_dim", *counters]].to_dict("records")
         return [rows[start + markers_own_rows : stop] for start, stop in zip(starts, stops, strict=True)][1:]
 
     def _positions(self, kernels: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:

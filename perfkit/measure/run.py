@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from perfkit.core.results import ReasonCode, Row
-from perfkit.devices.markers import kernel_columns
+from perfkit.devices.markers import Kernels, kernel_columns
+from perfkit.kernels.core_limit import core_limit_of, has_block_count
 from perfkit.measure.captures import Costs, Staying, sample_by_capture
 from perfkit.measure.rounds import Rounds, Series, sample_in_rounds
 from perfkit.measure.rows import row_of
@@ -44,8 +45,13 @@ def measure(
         for job, series in timed.items()
         if outcomes[job].is_ok and series.captured
     }
+    calls = {job: list(series.captured) for job, series in timed.items()}
     for group in session.counter_passes:
-        _add_counters(session, group, outcomes, captured)
+        for job, series in _add_counters(session, group, outcomes, captured).items():
+            calls[job] += series.captured
+    for job in timed:
+        if outcomes[job].is_ok:
+            outcomes[job] = _with_core_limit_checked(session, job, outcomes[job], calls[job])
     shared = {
         "origin": "measured",
         "other_process": other_process,
@@ -100,10 +106,25 @@ def _problem_with(session: Session, job: Job, series: Series) -> Outcome | None:
     return None
 
 
+def _with_core_limit_checked(
+    session: Session, job: Job, outcome: Outcome, calls: Sequence[Kernels]
+) -> Outcome:
+    """A kernel may ignore a core limit without an error. Only its block count shows that."""
+    if not (limit := core_limit_of(*job, session.kind)):
+        return outcome
+    kernels = [kernel for call in calls for kernel in call]
+    if reason := limit.why_exceeded(kernels):
+        return replace(outcome, code=ReasonCode.UNAVAILABLE, reason=reason)
+    if any(map(has_block_count, kernels)):
+        return outcome
+    remark = "the core limit was not checked, since no capture gave a block count"
+    return replace(outcome, reason=f"{outcome.reason}; {remark}" if outcome.reason else remark)
+
+
 def _add_counters(
     session: Session, group: str | None, outcomes: dict[Job, Outcome], captured: dict[Job, dict[str, Any]]
-) -> None:
-    """Collect counters in a separate pass, so that this cannot disturb the times."""
+) -> dict[Job, Series]:
+    """Collect counters in a separate pass, so that this cannot disturb the times. Returns its samples."""
     rounds = Rounds(_costs_s(outcomes), Effort(max_rounds=COUNTER_ROUNDS), session.settings.seed)
     sample_in_rounds(partial(session.capture, group=group), [rounds], lambda _: COUNTER_ROUNDS)
     for job, series in rounds.series.items():
@@ -116,3 +137,4 @@ def _add_counters(
             outcomes[job] = replace(
                 outcomes[job], reason=f"timed, but its counters were lost: {series.failure}"
             )
+    return rounds.series

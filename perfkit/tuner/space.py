@@ -7,10 +7,13 @@ import random
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from perfkit import chips
+from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
 from perfkit.core.tiling import has_default, require_fields
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, is_among, is_integer, is_real
+from perfkit.kernels.core_limit import CoreLimit
 
 Point = tuple[int, ...]
 """An index into the values of each axis."""
@@ -130,6 +133,23 @@ def with_required_fields(default: Variant, kernel: Kernel, space: Space) -> Vari
         if field.name in space.axes and not has_default(field)
     }
     return default.with_tiling(**required | default.tiling)
+
+
+def core_limit_space(kernel: Kernel, base: Variant, cases: Sequence[Case], chip_name: str) -> Space | None:
+    """Return the core counts that every case can run with, or None if the kernel has no limit to search."""
+    if base.tiling or not (kernel.tiling and issubclass(kernel.tiling, CoreLimit)):
+        return None
+    if chip_name not in {chip.name for chip in chips.known_chips()}:
+        reason = (
+            f"expected the counts to try, as in {{'cores': [8, 16]}}, since {chip_name} is not a known chip"
+        )
+        raise ContractError("tune", "space", None, reason)
+    chip = chips.chip(chip_name)
+    counts = [
+        set(kernel.tiling.valid_counts(case.outline(), chip.name, chip.cube_cores, chip.vector_cores))
+        for case in cases
+    ]
+    return Space(base, {"cores": set.intersection(*counts)})
 
 
 def default_space(

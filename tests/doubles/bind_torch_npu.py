@@ -3,6 +3,7 @@
 import inspect
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -88,4 +89,42 @@ for wanted, is_set in ((before, False), (callers, True)):
     assert torch_settings.read() == wanted
 inspect.signature(npu.set_stream_limit).bind("stream", 1, 2)
 inspect.signature(npu.get_stream_limit).bind("stream")
+
+
+class Stream:
+    """The real class needs a device."""
+
+    stream_id, device_index, device_type = 5, 0, 20
+
+
+def limits_around_a_call(case, own_limits):
+    """Run the wheel's three functions on a table in place of the runtime. Type 0 is cube, and 1 is vector."""
+    limits, seen = dict(own_limits), []
+    runtime = {
+        "_npu_set_stream_res_limit": lambda type, value, **_: limits.update({type: value}),
+        "_npu_get_stream_res_limit": lambda type, **_: limits.get(type, (24, 48)[type]),
+        "_npu_reset_stream_res_limit": lambda **_: limits.clear(),
+    }
+    chip = SimpleNamespace(name="Ascend910B1", cube_core_num=24, vector_core_num=48)
+    with (
+        mock.patch.multiple(torch_npu._C, **runtime),
+        mock.patch.multiple(npu, Stream=Stream, _lazy_init=mock.DEFAULT, device=mock.DEFAULT),
+        mock.patch.object(npu, "current_stream", autospec=True, return_value=Stream()),
+        mock.patch.object(npu, "get_device_properties", autospec=True, return_value=chip),
+    ):
+        limit = find_kernel(type(case), "vendor", "npu", case.op).tiling(cores=10)
+        limit.around(
+            lambda: seen.extend([dict(limits), torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT")]),
+            case.op,
+            case.outline(),
+        )()
+    return [*seen, limits]
+
+
+for wanted in (before, callers):
+    torch_settings.update(wanted, torch_settings.read())
+    for own in ({}, {0: 4, 1: 8}):
+        assert limits_around_a_call(pk.Indexer(kv_len=9), own) == [{0: 10, 1: 20}, b"disable", own]
+    assert limits_around_a_call(pk.Polar(8, 8), {}) == [{1: 10}, b"disable", {}]
+    assert torch_settings.read() == wanted
 print("bound")

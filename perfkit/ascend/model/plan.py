@@ -19,7 +19,7 @@ def plan(case: Case, variant: str | Variant = "vendor", soc: str | Chip = DEFAUL
     Args:
         case: One case of a built-in operator.
         variant: `"vendor"`, or a `Variant` of it. Its tiling fields are what-if values: the plan uses them,
-            but the vendor's kernel cannot be run with them.
+            but the vendor's kernel can be run only with `cores`.
         soc: The chip's full name, or a `pk.Chip`.
     """
     model = checked_model(case, "plan")

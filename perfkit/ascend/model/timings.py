@@ -99,7 +99,8 @@ def runnable_variants(variants: Any) -> list[Variant] | None:
     variants = [vendor_variant(variant, OP) for variant in as_list(variants)]
     for variant in variants:
         if variant.tiling:
-            raise ContractError(OP, "variants", variant, "expected no tiling fields: no board can run them")
+            reason = "expected no tiling fields, since the model is fitted only to the vendor's own tiling"
+            raise ContractError(OP, "variants", variant, reason)
     return variants
 
 

@@ -20,6 +20,7 @@ from perfkit.devices.folders import capture_folder
 from perfkit.devices.logs import cause
 from perfkit.errors import CaptureError, ContractError, Refused, format_choices, require_among, require_real
 from perfkit.files import with_home
+from perfkit.kernels.core_limit import core_limit_of
 from perfkit.measure.rows import without_env_values
 from perfkit.profiles.passes import Counters, counter_groups, merge_passes
 from perfkit.profiles.profile import Profile
@@ -74,13 +75,14 @@ def profile_kernel(
     """
     require_among(_OP, "mode", mode, MODES)
     require_real(_OP, "timeout_s", timeout_s, 0)
-    job = None
+    job = limit = None
     if isinstance(case_or_argv, Case):
         case, chosen = (
             case_or_argv,
             as_variant(_default_variant(case_or_argv) if variant is None else variant, case_or_argv.op),
         )
         job = _job(case, chosen, device, APP_CALLS if mode == "app" else 1)
+        limit = core_limit_of(case, chosen, device.partition(":")[0])
         if chosen.name == "vendor" and case.operators:
             if kernel is None and mode != "app":
                 kernel = case.operator.kernel_type
@@ -92,6 +94,8 @@ def profile_kernel(
         _collect(options, argv, job, kernel, keep, timeout_s)
         for options in _options(mode, kernel, counter_groups(counters, _OP), soc)
     ]
+    if limit and (reason := limit.why_exceeded(passes[0].kernels.to_dict("records"))):
+        raise CaptureError(reason)
     if len(passes) == 1:
         return passes[0]
     return dataclasses.replace(passes[0], kernels=merge_passes([profile.kernels for profile in passes]))

@@ -10,7 +10,7 @@ from perfkit.operators.attention.costs import MODEL
 from perfkit.operators.attention.dense import dense, dense_flops, dense_scratch_bytes
 from perfkit.operators.attention.profile_rows import read_launch
 from perfkit.operators.attention.reference import reference
-from perfkit.operators.attention.vendor import vendor
+from perfkit.operators.attention.vendor import AttentionCoreLimit, vendor
 from perfkit.operators.batch.examples import checked_cases, smallest_cases
 
 EXAMPLES = Examples(
@@ -24,7 +24,7 @@ EXAMPLES = Examples(
 
 def register_operator() -> None:
     register(SparseAttention, "reference", reference)
-    register(SparseAttention, "vendor", vendor, devices=["npu"])
+    register(SparseAttention, "vendor", vendor, AttentionCoreLimit, devices=["npu"])
     register(SparseAttention, "tiled", cpu.tiled, cpu.AttentionTiling, devices=["cpu"])
     register(
         SparseAttention,

@@ -2,6 +2,7 @@
 
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
+from perfkit.kernels.core_limit import CoreLimit
 from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.operators.batch.examples import checked_cases, smallest_cases
 from perfkit.operators.indexer import cpu, triton_launch
@@ -22,7 +23,7 @@ EXAMPLES = Examples(
 
 def register_operator() -> None:
     register(Indexer, "reference", reference)
-    register(Indexer, "vendor", vendor, devices=["npu"])
+    register(Indexer, "vendor", vendor, CoreLimit, devices=["npu"])
     register(Indexer, "tiled", cpu.tiled, cpu.IndexerTiling, devices=["cpu"], scratch_bytes=cpu.scratch_bytes)
     register(
         Indexer,

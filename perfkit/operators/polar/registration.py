@@ -3,6 +3,7 @@
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.core.variant import Variant
+from perfkit.kernels.core_limit import VectorCoreLimit
 from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.operators.polar import cpu_simd, cpu_simt, triton_launch
 from perfkit.operators.polar.case import Polar
@@ -27,7 +28,8 @@ EXAMPLES = Examples(
 
 def register_operator() -> None:
     register(Polar, "reference", reference, scratch_bytes=lambda case, _: 12 * case.elements)
-    register(Polar, "vendor", vendor, require_build=require_build)
+    register(Polar, "vendor", vendor, devices=["cpu", "cuda"], require_build=require_build)
+    register(Polar, "vendor", vendor, VectorCoreLimit, devices=["npu"], require_build=require_build)
     for simd, devices in ((cpu_simd, ["cpu"]), (triton_launch, TRITON_DEVICES)):
         register(
             Polar, "simd", simd.simd, simd.SimdTiling, devices=devices, scratch_bytes=cpu_simd.scratch_bytes

@@ -20,6 +20,9 @@ computed by torch's CPU kernel. Settings name a launch as torch does, without a 
 "npu_lightning_indexer", or for Triton "polar_simd". A launch takes `kernel_us[name]`, or else 2 µs plus the
 time of its bytes and flops. Of perfkit, only the call into Triton is replaced, so tilings and refusals apply.
 
+The vendor's five operators take their blocks from the stream's core limit when they are launched or captured
+in a graph, as upstream's tilings do. Their time grows with the square root of the cores that they lose.
+
 A launch is queued at the host's time, and starts when its stream is free. This host is slow and shared, so
 that time is simulated too: it advances by `launch_us` for each launch or event, by each `time.sleep`, and by
 waiting for the device or an export. Python's own CPU time counts only with `counts_python`. Between two
@@ -85,6 +88,8 @@ class Settings:
     """Launches whose shapes are N/A. Those of Triton always have N/A shapes, or else junk dtypes."""
     overlapping: list[str] = field(default_factory=list)
     """Launches that become three rows on three streams. Their union is the launch's time."""
+    ignoring_limits: list[str] = field(default_factory=list)
+    """Launches that use the whole chip under any core limit."""
     copy_after_in_place: str = ""
     """What follows each in-place operator: "kernel" for a TensorMove row, or "task" for an SDMA task."""
 

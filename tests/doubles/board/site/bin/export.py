@@ -113,6 +113,9 @@ def kernel_row(task, templates, settings):
     row.update({"Task ID": task["id"], "Stream ID": task["stream"], "Task Type": task["kind"]})
     row["Task Start Time(us)"] = microseconds(task["start_ns"]) + "\t"
     row["Task Duration(us)"] = microseconds(task["duration_ns"])
+    if task["blocks"]:
+        row["Block Num"] = task["blocks"]
+        row["Mix Block Num"] = 2 * task["blocks"] if task["kind"] == "MIX_AIC" else 0
     has_junk = task["is_triton"] and task["id"] % 2 and task["Input"]["Formats"]
     is_shapeless = task["name"] in settings["shapeless"] or (task["is_triton"] and not has_junk)
     for side in ("Input", "Output") if "Input Shapes" in row else ():

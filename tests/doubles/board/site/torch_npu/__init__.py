@@ -2,10 +2,10 @@
 
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from torch_npu import kernels, npu, profiler, tensors, timeline
+from torch_npu import _C, kernels, npu, profiler, tensors, timeline
 from torch_npu.kernels import run_for
 
-__all__ = ["get_npu_format", "hifloat8", "npu", "profiler", "run_for"]
+__all__ = ["_C", "get_npu_format", "hifloat8", "npu", "profiler", "run_for"]
 __version__ = "2.13.0+standin"
 
 hifloat8 = 290

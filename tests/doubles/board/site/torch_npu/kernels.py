@@ -15,10 +15,10 @@ from torch_npu.tensors import (
     mapped,
     on_device,
     on_host,
-    package_factor,
     submit,
     task_of,
     tensors_in,
+    vendor_launch,
 )
 from torch_npu.timeline import Task, board, on_the_board
 
@@ -94,7 +94,9 @@ def _vendor(name, *args, **kwargs):
     arguments = {name: value for name, value in arguments.items() if value is not None}
     reference = indexer if name.endswith("indexer") else attention
     outputs = [on_device(torch.zeros_like(value)) for value in _remembered(reference, arguments)]
-    task = task_of(name, tensors_in(arguments), outputs, kind="MIX_AIC", factor=package_factor())
+    task = task_of(
+        name, tensors_in(arguments), outputs, kind="MIX_AIC", **vendor_launch(name, arguments["query"])
+    )
     submit([task], partial(_write, reference, arguments, outputs), outputs)
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

@@ -1,4 +1,4 @@
-"""`torch.npu`, with the signatures of the wheel's npu/__init__.py, utils.py, streams.py and graphs.py."""
+"""`torch.npu`, with the signatures of the wheel's npu/ folder."""
 
 import itertools
 from contextlib import contextmanager
@@ -10,7 +10,6 @@ from torch_npu.tensors import on_host
 from torch_npu.timeline import DEFAULT_STREAM, Task, board, on_the_board
 
 _stream_numbers = itertools.count(100)
-_stream_limits = {}
 
 
 def is_available():
@@ -75,14 +74,19 @@ def device(device):
 
 
 def get_stream_limit(stream):
-    return _stream_limits.get(stream) or {
-        "cube_core_num": board.chip.cube_cores,
-        "vector_core_num": board.chip.vector_cores,
-    }
+    return board.cores_of(stream.stream_id)
 
 
 def set_stream_limit(stream, cube_num=-1, vector_num=-1):
-    _stream_limits[stream] = {"cube_core_num": cube_num, "vector_core_num": vector_num}
+    for name, count in {"cube_core_num": cube_num, "vector_core_num": vector_num}.items():
+        if count > board.cores_of(None)[name]:
+            raise RuntimeError(f"EE1003: {name} {count} is more than the chip has")
+        if count != -1:
+            board.stream_limits.setdefault(stream.stream_id, {})[name] = count
+
+
+def reset_stream_limit(stream):
+    board.stream_limits.pop(stream.stream_id, None)
 
 
 class Stream:

@@ -159,7 +159,7 @@ class profile:
                     "start_ns": round((start_us - self._start_us) * 1e3),
                     "duration_ns": round(duration_us * 1e3),
                 }
-                | {"Input": _cells(task.inputs), "Output": _cells(task.outputs)}
+                | {"Input": _cells(task.inputs), "Output": _cells(task.outputs), "blocks": task.blocks}
                 for task, stream, start_us, duration_us in recorded
             ],
         }

@@ -1,5 +1,6 @@
 """Tensors of the device type "npu". Each one's storage points to a host storage, which it keeps as `host`."""
 
+import math
 import os
 import zlib
 from functools import cache
@@ -139,7 +140,7 @@ def _run(operator, *args, **kwargs):
         return value
     result, work = _computed(operator, name, args, kwargs, written)
     outputs = written or tensors_in(result)
-    more = {"factor": package_factor()} if name == "polar" else {}
+    more = vendor_launch(name, outputs[0]) if name == "polar" else {}
     if name in _PRODUCTS:
         more = {"kind": "AI_CORE", "flops": 2 * outputs[0].numel() * inputs[-2].shape[-1]}
     tasks = (
@@ -202,6 +203,19 @@ def _computed(operator, name, args, kwargs, written):
 
 def _is_large_buffer(tensor):
     return _LAZY_FILL_BYTES <= tensor.nbytes == tensor.untyped_storage().nbytes() and tensor.is_contiguous()
+
+
+def vendor_launch(name, first_tensor):
+    """Return the `blocks` and `factor` of a vendor's operator. The tensor is its query, or polar's output."""
+    cube, vector = board.cores_of(None if name in board.settings.ignoring_limits else board.stream).values()
+    if name == "polar":
+        blocks, share = min(first_tensor.numel(), vector), vector / board.chip.vector_cores
+    else:
+        blocks = math.ceil(vector / (vector // cube)) if name.endswith("indexer") else cube
+        if blocks > cube:
+            raise RuntimeError(f"{name} launched {blocks} blocks on a workspace for {cube}")
+        share = blocks / board.chip.cube_cores
+    return {"blocks": blocks, "factor": package_factor() / math.sqrt(share)}
 
 
 def package_factor():

@@ -38,6 +38,8 @@ class Task(NamedTuple):
     duration_us: float | None = None
     factor: float = 1.0
     is_triton: bool = False
+    blocks: int | None = None
+    """None keeps the count of the real row."""
 
 
 def next_number(log):
@@ -56,6 +58,7 @@ class _Board:
         self.uses = 0
         self.free_at_us = {}
         self.stream = DEFAULT_STREAM
+        self.stream_limits = {}
         self.recorded = None
         """The tasks of the running profiler capture."""
         self.graph = None
@@ -72,6 +75,10 @@ class _Board:
         self.chip = next(chip for chip in known_chips() if chip.name == self.settings.chip)
         self.random = random.Random(f"{self.settings.seed} {salt}")
         self.drift = 1.0
+
+    def cores_of(self, stream):
+        whole = {"cube_core_num": self.chip.cube_cores, "vector_core_num": self.chip.vector_cores}
+        return whole | self.stream_limits.get(stream, {})
 
     def spend(self, host_us):
         self.host_us += host_us
