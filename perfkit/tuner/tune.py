@@ -17,7 +17,13 @@ from perfkit.snapshot.caller import Caller
 from perfkit.store.file import StorePath
 from perfkit.tuner.runner import Runner
 from perfkit.tuner.search import Search
-from perfkit.tuner.space import SpaceArgument, default_space, users_space, with_required_fields
+from perfkit.tuner.space import (
+    SpaceArgument,
+    core_limit_space,
+    default_space,
+    users_space,
+    with_required_fields,
+)
 from perfkit.tuner.tuning import Tuning
 from perfkit.workers.session import open_session
 from perfkit.workers.settings import Effort, checked_settings
@@ -94,7 +100,12 @@ def tune(
         if timeout_s is None:
             # The kernel is compiled now, so use a shorter timeout. One hang must not take several budgets.
             session.timeout_s = min(session.timeout_s, max(LEAST_TIMEOUT_S, budget_s / 2))
-        searched = given or default_space(kernel.fields(), default, tilings)
+        chip_name = session.description(default).columns["chip"]
+        searched = (
+            given
+            or core_limit_space(kernel, default, cases, chip_name)
+            or default_space(kernel.fields(), default, tilings)
+        )
         for share in search.races(searched, tilings, random.Random(seed)):
             bar.update(int(100 * share) - bar.n)
         verdict = search.finish()
