@@ -91,6 +91,8 @@ def verdicts(board: Board, trials: int) -> None:
         # One sweep for each trial, because cases that share a capture also share its drift.
         for trial in trange(trials, leave=False):
             table = pk.compare(board.run(sweep, CASE, variants, seed=trial), "base").set_index("variant")
+            if set(table["status"]) != {"ok"}:
+                raise RuntimeError(f"a row has no time: {set(table['reason'])}")
             twin[table["verdict"]["twin"]] += 1
             slower[table["verdict"]["slower"]] += 1
         print(
