@@ -1,7 +1,7 @@
 """`pk.dispatch_rule`: fitting a few thresholds to a sweep, and testing them on shapes left out of the fit."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,9 @@ class _Fitter:
     def fit(self, shapes: np.ndarray) -> tuple[Tree, float]:
         """Return the best tree that verdicts support, and how much lower the best tree's regret is."""
         features, ratios = self.features[shapes], self._shapes.ratios[shapes]
-        costs = self._weights[shapes, None] * np.nan_to_num(ratios - 1, posinf=0)
+        # The shapes that were left out may have all the weight.
+        weights = self._weights[shapes] if self._weights[shapes].any() else np.ones(len(shapes))
+        costs = weights[:, None] / weights.sum() * np.nan_to_num(ratios - 1, posinf=0)
         # One unusable row costs more than any choice of usable rows, whatever its weight.
         unusable_cost = 1 + costs.max(axis=1).sum()
         costs[np.isinf(ratios)] = unusable_cost
@@ -130,11 +132,10 @@ class _Fitter:
             )
         return regret, notes
 
-    def leaves(self, tree: Tree, conditions: tuple[Condition, ...]) -> Iterator[Leaf]:
-        """Yield the leaves in the order in which they are tried, so that no condition has to be negated."""
+    def leaves(self, tree: Tree, conditions: tuple[Condition, ...]) -> list[Leaf]:
+        """Return the leaves in the order in which they are tried, so that no condition has to be negated."""
         if isinstance(tree, int):
-            yield Leaf(conditions, self._shapes.labels[tree])
-            return
+            return [Leaf(conditions, self._shapes.labels[tree])]
         condition = self._conditions[tree.feature]
         if condition.relation == "<":
             # `_rounded` writes "up to x" as "below the next float after x".
@@ -147,8 +148,11 @@ class _Fitter:
             )
         # A later condition on a column is narrower than an earlier one.
         others = (other for other in conditions if other.column.name != condition.column.name)
-        yield from self.leaves(tree.below, (*others, condition))
-        yield from self.leaves(tree.other, conditions)
+        first, rest = self.leaves(tree.below, (*others, condition)), self.leaves(tree.other, conditions)
+        # Avoid "a below 4K, else a".
+        while first and len(rest) == 1 and first[-1].label == rest[0].label:
+            first.pop()
+        return first + rest
 
     def _is_better(self, tree: Tree, rival: Tree, shapes: np.ndarray) -> bool:
         features = self.features[shapes]

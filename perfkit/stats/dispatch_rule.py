@@ -5,12 +5,12 @@ import operator
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from perfkit.core.case import Case
-from perfkit.core.case_data import case_columns
+from perfkit.core.case import Case, field_text
 from perfkit.errors import ContractError, is_integer, is_real
 from perfkit.plain import plain
 from perfkit.stats.contenders import cell_text
@@ -24,7 +24,7 @@ def as_value(cell: Any) -> Value:
     """Return a cell or a field as a rule tests it: None, a bool, a number, or else text."""
     if pd.isna(cell) is True:
         return None
-    value = plain(cell)
+    value = field_text(cell) if callable(cell) else plain(cell)
     return value if isinstance(value, int | float | str) else str(value)
 
 
@@ -48,6 +48,15 @@ class Column(NamedTuple):
     def is_numeric(self) -> bool:
         return self.cpp_type in ("std::int64_t", "double")
 
+    def read(self, cell: Any) -> Value:
+        """Return a field or a keyword in the form that the table has."""
+        # pandas may keep only an enum's value, and a store keeps its text.
+        is_by_value = isinstance(cell, Enum) and (self.is_numeric or cell.value in self.values)
+        value = as_value(cell.value if is_by_value else cell)
+        if self.is_numeric and not (is_real(value) or value in self.values):
+            raise ContractError(OP, self.name, cell, "expected a number, as in the rule's table")
+        return value
+
 
 class Condition(NamedTuple):
     column: Column
@@ -55,11 +64,7 @@ class Condition(NamedTuple):
     value: Any
 
     def holds(self, value: Value) -> bool:
-        if value is None and None in self.column.values:
-            return self.value is None
-        if self.column.is_numeric and not is_real(value):
-            raise ContractError(OP, self.column.name, value, "expected a number, as in the rule's table")
-        return _RELATIONS[self.relation](value, self.value)
+        return self.value is None if value is None else _RELATIONS[self.relation](value, self.value)
 
     def words(self) -> str:
         name = self.column.name
@@ -76,9 +81,9 @@ class Condition(NamedTuple):
         if self.value is None:
             return f"{name} is None"
         guard = f"{name} is not None and " if None in self.column.values else ""
-        return (
-            f"{guard}{f'str({name})' if isinstance(self.value, str) else name} {self.relation} {self.value!r}"
-        )
+        if isinstance(self.value, str):
+            return f"{guard}{self.value!r} in ({name}, str({name}))"
+        return f"{guard}{name} {self.relation} {self.value!r}"
 
     def cpp(self, name: str) -> str:
         if self.value is None:
@@ -118,24 +123,25 @@ class DispatchRule:
             case: A case, or a row of a results table.
             values: Values by column, such as those of a column that you added to the table.
         """
+        names = [column.name for column in self.columns]
+        if unknown := sorted(values.keys() - names):
+            raise ContractError(OP, "keyword", unknown[0], f"expected one of the rule's columns {names}")
         if isinstance(case, Case):
-            values = case_columns(case) | values
+            attributes = {name: getattr(case, name) for name in names if hasattr(case, name)}
+            values = attributes | case.columns() | values
         elif isinstance(case, Mapping | pd.Series):
             values = dict(case) | values
         elif case is not None:
             raise ContractError(OP, "case", case, "expected a case, or a row of a results table")
-
-        def value_of(name: str) -> Value:
-            if name in values:
-                return as_value(values[name])
-            if isinstance(case, Case) and hasattr(case, name):
-                return as_value(getattr(case, name))
-            raise ContractError(OP, "case", case, f"expected a value for {name!r}; pass it as a keyword")
-
+        tested = {test.column.name: test.column for leaf in self.leaves for test in leaf.conditions}
+        for name, column in tested.items():
+            if name not in values:
+                raise ContractError(OP, "case", case, f"expected a value for {name!r}; pass it as a keyword")
+            values[name] = column.read(values[name])
         return next(
             label
             for conditions, label in self.leaves
-            if all(condition.holds(value_of(condition.column.name)) for condition in conditions)
+            if all(condition.holds(values[condition.column.name]) for condition in conditions)
         )
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ from perfkit.stats.samples import require_samples, samples_in
 
 # A verdict takes about half a millisecond, so only the shapes with the largest gains get one.
 _MAX_JUDGED = 64
-_JUDGED_COLUMNS = ["origin", "time_us", "time_lo_us", "time_hi_us", "end_to_end_us", "samples_us", "waits_us"]
+_TIMES = ["time_us", "time_lo_us", "time_hi_us", "end_to_end_us"]
 
 
 class Shapes:
@@ -35,7 +35,7 @@ class Shapes:
         variant_of, self.labels = pd.factorize(timed["variant"].map(str), sort=True)
         # `_timed_rows` has checked that each shape has one run.
         is_usable = ~is_faster_only_on_the_device(timed.assign(run=0)).to_numpy()
-        rows = timed.reindex(columns=_JUDGED_COLUMNS).to_dict("records")
+        rows = timed.reindex(columns=[*_TIMES, "origin", "samples_us", "waits_us"]).to_dict("records")
         self._rows = dict(zip(zip(self._shape_of, variant_of, strict=True), rows, strict=True))
         times_us = np.full((len(self.cases), len(self.labels)), np.inf)
         times_us[self._shape_of, variant_of] = np.where(is_usable, timed["time_us"], np.inf)
@@ -54,17 +54,15 @@ class Shapes:
         if on is not None:
             if not (names := as_list(on)):
                 raise ContractError(OP, "on", on, "expected at least one column")
-            return list({column.name: column for column in (self._column("on", n) for n in names)}.values())
-        others = {*RESERVED_COLUMNS, *conditions_among(self.timed), "name"}
+            return list(dict.fromkeys(self._column("on", name) for name in names))
+        others = {*RESERVED_COLUMNS, *_conditions(self.timed), "name"}
         fields = [name for name in takewhile(lambda name: name != "tiling", self.timed) if name not in others]
         # A test of a whole tuple of sizes says nothing about the shapes that were not measured.
         scalars = [name for name in fields if not any(isinstance(cell, tuple) for cell in self.timed[name])]
         columns = [self._column("on", name) for name in scalars]
         varying = [column for column in columns if len(set(column.values)) > 1]
         if not varying and len(self.cases) > 1:
-            reason = (
-                "expected a column, since the shapes differ in no number or category; add one with assign"
-            )
+            reason = "the shapes' fields differ in no number or category; add a column, and name it in on="
             raise ContractError(OP, "on", on, reason)
         return varying
 
@@ -132,8 +130,10 @@ def _timed_rows(results: pd.DataFrame) -> pd.DataFrame:
     require_columns(OP, results, ("case", "variant", "status", "time_us", "samples_us"))
     results = results.reset_index(drop=True)
     timed = results[results["status"] == Status.OK]
-    if timed.empty or not all(is_real(time_us) and 0 < time_us < math.inf for time_us in timed["time_us"]):
-        raise ContractError(OP, "results", "time_us", "expected `ok` rows, each with a time above 0")
+    if timed.empty:
+        raise Refused(OP, f"expected `ok` rows, but the table has none among its {len(results)} rows")
+    if not all(is_real(time_us) and 0 < time_us < math.inf for time_us in timed["time_us"]):
+        raise ContractError(OP, "results", "time_us", "expected a time above 0 in each `ok` row")
     require_samples(OP, "results", timed)
     _require_comparable(timed)
     if len(repeated := results[results.duplicated(["case", "variant"])]):
@@ -141,13 +141,18 @@ def _timed_rows(results: pd.DataFrame) -> pd.DataFrame:
         raise Refused(OP, f"the table has {point} several times; keep one run of each shape")
     if len(untimed := results["case"][~results["case"].isin(timed["case"])]):
         raise Refused(OP, f"no variant is `ok` on {untimed.iloc[0]}; add one, or filter that shape out")
-    return timed
+    return timed.astype({name: float for name in _TIMES if name in timed})
+
+
+def _conditions(timed: pd.DataFrame) -> list[str]:
+    """Return the columns that say how a row was measured. A field such as `api_version` is not one."""
+    return [name for name in conditions_among(timed) if f"{name}=" not in str(timed["case"].iloc[0])]
 
 
 def _require_comparable(timed: pd.DataFrame) -> None:
     """Raise unless the rows have one operator and one kind of time, and each shape has one run."""
     names = ["case", "variant", "op", "origin", "device", "chip", "timer", "cache", "run", "definition"]
-    table = timed.reindex(columns=list(dict.fromkeys([*names, *conditions_among(timed)])))
+    table = timed.reindex(columns=list(dict.fromkeys([*names, *_conditions(timed)])))
     table = table.astype(object).where(table.notna(), "None").astype(str)
     # One case class may have several `op`s, and one sweep may share its shapes among equal devices.
     table["op"] = table["case"].str.extract(r"^(\w+)\(", expand=False).fillna(table["op"])

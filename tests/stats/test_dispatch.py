@@ -1,5 +1,6 @@
 """Dispatch rules, fitted to tables with planted times and to real ones."""
 
+import enum
 import math
 import subprocess
 
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 import perfkit as pk
 from perfkit.core.case_data import case_columns
 from perfkit.core.results import NOT_AN_NPU, results_table
+from perfkit.plain import plain
 from tests.brief import sweep
 
 SIZES = [4**power for power in range(4, 12)]
@@ -58,6 +60,7 @@ def test_a_crossing_gives_one_round_threshold():
     assert "only 7 shapes" in repr(rule)
     shuffled = pk.dispatch_rule(CROSSING.sample(frac=1, random_state=0))
     assert (shuffled.code, shuffled.regret) == (rule.code, rule.regret)
+    assert pk.dispatch_rule(CROSSING.convert_dtypes()).code == rule.code
 
 
 @pytest.mark.parametrize(
@@ -209,6 +212,65 @@ def test_the_code_gives_the_same_labels(tmp_path):
     (tmp_path / "rule.cpp").write_text(f"{source}#include <cstdio>\nint main() {{\n{calls}}}\n")
     subprocess.run(["c++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "rule.cpp"], cwd=tmp_path, check=True)
     assert subprocess.check_output(tmp_path / "a.out").decode().split("|")[:-1] == expected
+
+
+Level = enum.IntEnum("Level", "LOW HIGH")
+Layout = enum.Enum("Layout", {"ROWS": "rows", "COLUMNS": "columns"}, type=str)
+Mode = enum.Enum("Mode", "EXACT FAST")
+
+
+@pytest.mark.parametrize("kind", [Level, Layout, Mode])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_an_enum_gives_the_same_label_everywhere(kind, is_stored):
+    cases = pk.grid(Scale, quant=list(kind))
+    results = table(cases, winner_takes(lambda case: "ab"[case == cases[1]], "ab"))
+    if is_stored:
+        results["quant"] = [plain(case.quant) for case in cases for _ in "ab"]
+    rule = pk.dispatch_rule(results)
+    exec(rule.code, namespace := {})
+    for row, case, label in zip((0, 2), cases, "ab", strict=True):
+        assert rule(case) == rule(results.iloc[row]) == namespace["dispatch"](case.quant) == label
+
+
+def test_a_function_is_the_same_as_a_field_and_as_a_keyword():
+    cases = pk.grid(Scale, quant=[torch.relu, torch.tanh])
+    rule = pk.dispatch_rule(table(cases, winner_takes(lambda case: "ab"[case == cases[1]])))
+    assert list(map(rule, cases)) == [rule(quant=case.quant) for case in cases] == ["a", "b"]
+
+
+def test_a_field_may_be_named_like_a_software_version():
+    @pk.operator(reference=lambda x: x)
+    def Versioned(api_version: int):
+        return {"x": torch.ones(1)}
+
+    results = table(
+        pk.grid(Versioned, api_version=[1, 2]), winner_takes(lambda case: "abc"[case.api_version])
+    )
+    assert str(pk.dispatch_rule(results)) == "b with api_version below 2, else c"
+
+
+def test_a_rule_has_no_leaf_without_an_effect():
+    cases = pk.grid(Scale, elements=[16, 64], causal=[False, True])
+    results = table(cases, winner_takes(lambda case: "ba"[case.elements == 16 and not case.causal]))
+    assert [leaf.label for leaf in pk.dispatch_rule(results).leaves] == ["a", "b"]
+
+
+def test_a_missing_or_misspelled_column_is_refused_for_every_case():
+    cases = pk.grid(Scale, elements=[16, 64], causal=[False, True])
+    results = table(cases, winner_takes(lambda case: "a" if case.elements == 16 else "bc"[case.causal]))
+    rule = pk.dispatch_rule(results.assign(masked=results["causal"]), on=["elements", "masked"])
+    for case in cases:
+        with pytest.raises(pk.ContractError, match="a value for 'masked'"):
+            rule(case)
+        with pytest.raises(pk.ContractError, match="one of the rule's columns"):
+            rule(case, masked=True, element=8)
+
+
+@pytest.mark.parametrize("other_weight", [0, 1e-12])
+def test_one_shape_with_all_the_weight_has_a_true_regret(other_weight):
+    results = table(CASES, winner_takes(lambda case: "c"), noise=0)
+    weights = dict.fromkeys(CASES, other_weight) | {CASES[0]: 1}
+    assert pk.dispatch_rule(results, weights=weights).regret == 0
 
 
 def as_cpp(value):
