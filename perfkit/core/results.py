@@ -103,6 +103,11 @@ def with_reason_code(row: Row) -> Row:
     return row | {"reason_code": ReasonCode.NONE.value}
 
 
+def with_remark(reason: object, remark: str) -> str:
+    """Return a row's `reason` with a remark after it. Either may be empty."""
+    return "; ".join(part for part in (reason, remark) if isinstance(part, str) and part)
+
+
 def results_table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     """Return the rows as a table. Missing values are NaN.
 

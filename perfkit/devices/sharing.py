@@ -9,7 +9,7 @@ import psutil
 
 from perfkit.devices.base import Device
 from perfkit.devices.drivers import physical_name, processes_on
-from perfkit.devices.waiting import BUSY_CORES, BUSY_SHARE, LOAD_WINDOW_S, _read_load
+from perfkit.devices.waiting import BUSY_CORES, BUSY_SHARE, LOAD_WINDOW_S, read_load
 
 # Fork servers and their workers have this in their command line.
 SERVER_MODULE = "perfkit.workers.server"
@@ -29,7 +29,7 @@ class Watch:
         self._can_tell = Path("/proc/thread-self/children").exists()
         if self._can_tell and self._is_cpu:
             self._cores = frozenset(os.sched_getaffinity(0))
-            self._load, self._cpu_s = _read_load(self._cores), _cpu_s_of_own_processes()
+            self._load, self._cpu_s = read_load(self._cores), _cpu_s_of_own_processes()
         elif self._can_tell:
             self._was_open = _is_open_in_others(self._name)
 
@@ -44,7 +44,7 @@ class Watch:
 
     def _saw_load(self) -> bool | None:
         load_before, cpu_before_s = self._load, self._cpu_s
-        self._load, self._cpu_s = _read_load(self._cores), _cpu_s_of_own_processes()
+        self._load, self._cpu_s = read_load(self._cores), _cpu_s_of_own_processes()
         elapsed_s = self._load.at_s - load_before.at_s
         if elapsed_s < LOAD_WINDOW_S:
             return None

@@ -133,7 +133,7 @@ def _cores_of(threads: Collection[int]) -> frozenset[int]:
 
 def _is_machine_busy(cores: frozenset[int], call_s: float) -> bool:
     """Return whether other processes used these cores around the call that has just ended."""
-    now = _read_load(cores)
+    now = read_load(cores)
     oldest_s = now.at_s - call_s - OLDEST_LOAD_READING_S
     while _load_readings and (_load_readings[0].at_s < oldest_s or _load_readings[0].cores != cores):
         _load_readings.popleft()
@@ -143,12 +143,12 @@ def _is_machine_busy(cores: frozenset[int], call_s: float) -> bool:
     first = _load_readings[0]
     if now.at_s - first.at_s < LOAD_WINDOW_S:
         time.sleep(LOAD_WINDOW_S - (now.at_s - first.at_s))
-        now = _read_load(cores)
+        now = read_load(cores)
     used_by_others = len(cores) - (now.idle_or_ours_s - first.idle_or_ours_s) / (now.at_s - first.at_s)
     return used_by_others > max(BUSY_CORES, BUSY_SHARE * len(cores))
 
 
-def _read_load(cores: frozenset[int]) -> _LoadReading:
+def read_load(cores: frozenset[int]) -> _LoadReading:
     names = {f"cpu{core}" for core in cores}
     idle_ticks = 0
     with suppress(OSError):

@@ -28,17 +28,16 @@ def sample_by_capture(
 ) -> dict[Job, Series]:
     """Return each job's samples of the `kernel` timer."""
     costs_s = {job: cost_s for group in groups for job, cost_s in group.items()}
-    takes_turns = session.worker_count(costs_s) > 1
-    calls = {job: _calls_per_turn(cost_s, effort) for job, cost_s in costs_s.items()}
-    if takes_turns:
+    if session.worker_count(costs_s) > 1:
+        calls = {job: _calls_per_turn(cost_s, effort) for job, cost_s in costs_s.items()}
         # Each round costs an export for each worker, so there are only as many as were asked for.
         turns = effort.min_rounds if effort.min_rounds > Effort.min_rounds else MIN_PAIRS
         effort = replace(effort, max_rounds=min(effort.max_rounds, turns))
-    all_rounds = [Rounds(group, effort, session.settings.seed, staying) for group in groups]
-    if takes_turns:
+        all_rounds = [Rounds(group, effort, session.settings.seed, staying) for group in groups]
         sample_in_rounds(partial(_take_turns, session, calls), all_rounds)
     else:
         first = max(FIRST_ROUNDS, effort.min_rounds)
+        all_rounds = [Rounds(group, effort, session.settings.seed, staying) for group in groups]
         sample_in_rounds(session.capture, all_rounds, lambda done: GROWTH * done or first)
     return {job: series for rounds in all_rounds for job, series in rounds.series.items()}
 

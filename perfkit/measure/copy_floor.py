@@ -9,7 +9,7 @@ import pandas as pd
 
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_data_of
-from perfkit.core.results import Row, Status, require_columns
+from perfkit.core.results import Row, Status, require_columns, with_remark
 from perfkit.core.text import parse_call
 from perfkit.core.variant import Variant
 from perfkit.devices import find_device
@@ -51,7 +51,7 @@ def copy_floor(results: pd.DataFrame, effort: Effort | None = None) -> pd.DataFr
         for number in numbers:
             ratio, reason = ratios[jobs[number]]
             floors_us[number] = rows[number]["time_us"] / ratio
-            reasons[number] = "; ".join(filter(None, (reasons[number], reason)))
+            reasons[number] = with_remark(reasons[number], reason)
     results = results.assign(reason=reasons)
     return results.assign(floor_us=floors_us, floor_ratio=results["time_us"].to_numpy() / floors_us)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns
-from perfkit.core.results import Row
+from perfkit.core.results import Row, with_remark
 from perfkit.core.variant import Variant, function_path
 from perfkit.measure.rounds import Series
 from perfkit.stats.host_time import is_host_bound
@@ -55,7 +55,7 @@ def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Ro
         row["end_to_end_us"] = outcome.call_us or time_us
         if is_host_bound(row):
             remark = "most of its end-to-end time is on the host, and is not in time_us"
-            row["reason"] = f"{row['reason']}; {remark}" if row["reason"] else remark
+            row["reason"] = with_remark(row["reason"], remark)
     return row
 
 

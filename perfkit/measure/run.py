@@ -8,7 +8,7 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import Any
 
-from perfkit.core.results import ReasonCode, Row
+from perfkit.core.results import ReasonCode, Row, with_remark
 from perfkit.devices.markers import Kernels, kernel_columns
 from perfkit.kernels.core_limit import core_limit_of, has_block_count
 from perfkit.measure.captures import Costs, Staying, sample_by_capture
@@ -118,7 +118,7 @@ def _with_core_limit_checked(
     if any(map(has_block_count, kernels)):
         return outcome
     remark = "the core limit was not checked, since no capture gave a block count"
-    return replace(outcome, reason=f"{outcome.reason}; {remark}" if outcome.reason else remark)
+    return replace(outcome, reason=with_remark(outcome.reason, remark))
 
 
 def _add_counters(

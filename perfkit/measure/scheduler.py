@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Generic, TypeVar
 
-from perfkit.workers.handle import Cancelled, DeviceLost
+from perfkit.workers.handle import DeviceLost
+from perfkit.workers.turns import Cancelled
 
 Task = TypeVar("Task")
 Device = TypeVar("Device")

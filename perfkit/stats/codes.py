@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from perfkit.core.results import with_remark
 from perfkit.enums import StrEnum
 
 
@@ -38,7 +39,7 @@ def with_verdict_reason(reason: object, code: str) -> str:
     text = reason if isinstance(reason, str) else ""
     for sentence in _REASONS.values():
         text = text.removesuffix(f"; {sentence}").removesuffix(sentence)
-    return "; ".join(part for part in (text, _REASONS.get(code)) if part)
+    return with_remark(text, _REASONS.get(code, ""))
 
 
 def why_withheld(comparison: pd.DataFrame) -> list[str]:

@@ -9,7 +9,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from perfkit.errors import ContractError
 from perfkit.snapshot.placeholders import NotCopied
 from perfkit.workers.outcome import Outcome, outcome_of
-from perfkit.workers.turns import Cancelled as Cancelled
 from perfkit.workers.turns import turn
 from perfkit.workers.worker import Worker
 

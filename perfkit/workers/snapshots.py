@@ -19,7 +19,6 @@ from perfkit.snapshot.take import Snapshotter
 from perfkit.snapshot.with_env import Imports
 from perfkit.workers.handle import (
     HOUSEKEEPING_S,
-    Cancelled,
     DeviceLost,
     Env,
     Launcher,
@@ -28,6 +27,7 @@ from perfkit.workers.handle import (
 )
 from perfkit.workers.outcome import Outcome, outcome_of
 from perfkit.workers.settings import Settings
+from perfkit.workers.turns import Cancelled
 from perfkit.workers.worker import Worker
 
 MODULE = "the module "

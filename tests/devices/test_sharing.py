@@ -122,7 +122,7 @@ def test_a_gpu_has_the_same_name_in_every_program(monkeypatch, visible):
 def test_the_cpu_load_of_own_processes_does_not_count(monkeypatch, elapsed_s, busy_s, own_after_s, expected):
     loads = iter([_LoadReading(0, {0}, 0), _LoadReading(elapsed_s, {0}, elapsed_s - busy_s)])
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
-    monkeypatch.setattr(sharing, "_read_load", lambda _: next(loads))
+    monkeypatch.setattr(sharing, "read_load", lambda _: next(loads))
     monkeypatch.setattr(sharing, "_cpu_s_of_own_processes", iter([{1: 5.0}, own_after_s]).__next__)
     monkeypatch.setattr(time, "sleep", None)
     assert Watch(find_device("cpu")).saw_others() is expected

@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from perfkit.measure.scheduler import ATTEMPTS, share
-from perfkit.workers.handle import Cancelled, DeviceLost
+from perfkit.workers.handle import DeviceLost
+from perfkit.workers.turns import Cancelled
 from tests.brief import wait_until
 
 

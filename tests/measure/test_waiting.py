@@ -101,7 +101,7 @@ def test_the_machine_is_busy_if_others_use_the_cores(monkeypatch, used_by_others
     def read_load(cores):
         return waiting._LoadReading(sum(now_s), cores, sum(now_s) * (len(cores) - used_by_others))
 
-    monkeypatch.setattr(waiting, "_read_load", read_load)
+    monkeypatch.setattr(waiting, "read_load", read_load)
     monkeypatch.setattr(waiting, "_load_readings", deque())
     monkeypatch.setattr(waiting, "time", types.SimpleNamespace(sleep=now_s.append))
     assert [waiting._is_machine_busy(frozenset({0, 1}), 0.01) for _ in range(3)] == [is_busy] * 3
