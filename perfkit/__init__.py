@@ -12,8 +12,11 @@ if TYPE_CHECKING:
     from perfkit.ascend.model.calibration import Calibration, calibrate
     from perfkit.ascend.model.plan import plan
     from perfkit.ascend.model.predict import predict, predictions
+    from perfkit.ascend.tools.checkout import Edit
     from perfkit.ascend.tools.compile_check import compile_check
     from perfkit.ascend.tools.msprof import profile_kernel
+    from perfkit.ascend.tools.package_builder import PackageBuilder
+    from perfkit.ascend.tools.upstream import register_upstream
     from perfkit.chips import Chip, chip, known_chips
     from perfkit.core.case import Case
     from perfkit.core.checker import Checker, Mismatch, Output
@@ -60,8 +63,11 @@ _NAMES = {
     "ascend.model.calibration": ("Calibration", "calibrate"),
     "ascend.model.plan": ("plan",),
     "ascend.model.predict": ("predict", "predictions"),
+    "ascend.tools.checkout": ("Edit",),
     "ascend.tools.compile_check": ("compile_check",),
     "ascend.tools.msprof": ("profile_kernel",),
+    "ascend.tools.package_builder": ("PackageBuilder",),
+    "ascend.tools.upstream": ("register_upstream",),
     "chips": ("Chip", "chip", "known_chips"),
     "core.case": ("Case",),
     "core.checker": ("Checker", "Mismatch", "Output"),

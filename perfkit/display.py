@@ -1,11 +1,13 @@
 """Showing perfkit's objects as text and in a notebook. Text is escaped, so it never becomes HTML."""
 
 import html
+import os
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
+from tqdm.auto import tqdm
 
 from perfkit.errors import is_integer, is_real
 
@@ -48,6 +50,11 @@ def short(words: str) -> str:
     if len(words) <= _LONGEST_TEXT:
         return words
     return f"{textwrap.shorten(words, _LONGEST_TEXT // 2)} {words[-_LONGEST_TEXT // 2 :]}"
+
+
+def progress_bar(is_shown: bool, **options: Any) -> tqdm:
+    # tqdm's notebook bar ignores this variable, which its terminal bar reads.
+    return tqdm(disable=not is_shown or bool(os.environ.get("TQDM_DISABLE")), **options)
 
 
 def _table(table: pd.Series | pd.DataFrame) -> str:

@@ -1,4 +1,5 @@
 import os
+import uuid
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,11 @@ def forget_registered_variants_and_operators():
 def no_waiting(monkeypatch):
     """For tests with scripted times, which the machine's real load must not change."""
     monkeypatch.setattr("perfkit.devices.sampling.wait_between", lambda *_: 0.0)
+
+
+@pytest.fixture(autouse=True)
+def build_folder(tmp_path_factory, monkeypatch):
+    """No test may use the user's builds, or another test's."""
+    folder = tmp_path_factory.getbasetemp() / "builds" / uuid.uuid4().hex
+    monkeypatch.setenv("PERFKIT_BUILD_DIR", str(folder))
+    return folder

@@ -33,6 +33,12 @@ Kernels = Annotated[
 Tolerance = Annotated[float | None, Option(help="The largest scaled error that the result check allows.")]
 Tag = Annotated[list[str] | None, Option(help="A note for each row, such as commit=a1b2c3d. Repeat it.")]
 Reuse = Annotated[bool, Option("--reuse", help="Also take your own kernels' rows from a finished run.")]
+Timeout = Annotated[
+    float | None,
+    Option(help="A variant that gives no answer for this long fails. Compiling in a call counts."),
+]
+BuildTimeout = Annotated[float, Option(help="The time limit of each build, for a kernel that has a builder.")]
+BuildWorkers = Annotated[int | None, Option(help="How many builds run at once. Unset, one for each core.")]
 
 
 def read(
@@ -84,6 +90,9 @@ def sweep(
     tolerance: Tolerance = None,
     tag: Tag = None,
     reuse: Reuse = False,
+    timeout_s: Timeout = None,
+    build_timeout_s: BuildTimeout = 3600,
+    build_workers: BuildWorkers = None,
 ) -> None:
     """Check and time variants on a workload. Exits with 1 if one is wrong or fails, or none is timed."""
     from perfkit.stats.codes import why_withheld
@@ -98,10 +107,12 @@ def sweep(
         cache,
         counters or None,
         store,
-        effort=pk.Effort(budget_s=budget_s),
+        effort=pk.Effort(budget_s=budget_s, timeout_s=timeout_s),
         tolerance=tolerance,
         tags=parse_tags(tag, "sweep"),
         reuse=reuse,
+        build_timeout_s=build_timeout_s,
+        build_workers=build_workers,
     )
     compared = pk.compare(results, baseline)
     verdicts = compared["verdict"].mask(compared["variant"] == compared["baseline"], "baseline")
@@ -139,6 +150,10 @@ def tune(
     tolerance: Tolerance = None,
     tag: Tag = None,
     reuse: Reuse = False,
+    timeout_s: Timeout = None,
+    build_timeout_s: BuildTimeout = 3600,
+    build_workers: BuildWorkers = None,
+    max_builds: Annotated[int, Option(help="The most tilings to try of a kernel that has a builder.")] = 64,
     space: Annotated[
         list[str] | None, Option(help="A field's values to try, such as rows=16,64,256. Repeat it.")
     ] = None,
@@ -157,10 +172,14 @@ def tune(
         space=parse_space(space),
         budget_s=budget_s,
         call_limit_s=call_limit_s,
+        timeout_s=timeout_s,
+        max_builds=max_builds,
         cache=cache,
         tolerance=tolerance,
         tags=parse_tags(tag, "tune"),
         reuse=reuse,
+        build_timeout_s=build_timeout_s,
+        build_workers=build_workers,
     )
     show(tuning)
     if path:

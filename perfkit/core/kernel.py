@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from perfkit.core.rules import Arguments
-from perfkit.core.tiling import OuterTiling, build_tiling, keyword_fields, require_fields
+from perfkit.core.tiling import OuterTiling, build_tiling, is_refused, keyword_fields, require_fields
 from perfkit.core.variant import Variant
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, Unavailable
 
 DEVICE_KINDS = ("cpu", "cuda", "npu")
 
@@ -32,13 +33,16 @@ class Kernel:
     scratch_bytes: Callable[[Any, Any], int] | None = None
     flops: Callable[[Any], float] | None = None
     require_build: Callable[[Variant, Arguments], None] | None = None
+    builder: Callable[[Any, Path], Any] | None = field(default=None, hash=False)
+    sources: tuple[Path, ...] = ()
     built_in: bool = False
 
     def fields(self, wanted: Collection[str] = ()) -> list[dataclasses.Field[Any]]:
         """Return the fields that a variant may set. A function with `**kwargs` also takes those `wanted`."""
         if self.tiling:
             return list(dataclasses.fields(self.tiling))
-        return [] if self.built_in else keyword_fields(self.function, wanted)
+        keywords = [] if self.built_in else keyword_fields(self.function, wanted)
+        return [field for field in keywords if not (self.builder and field.name == "built")]
 
     def checked_tiling(self, variant: Variant, op: str) -> Any:
         """Check the variant's overrides. Return an instance of the tiling class, or the keywords."""
@@ -47,39 +51,64 @@ class Kernel:
         require_fields(self.fields(variant.tiling), variant, op)
         return variant.tiling
 
+    def tiling_to_build(self, variant: Variant) -> Any:
+        """Return what the builder gets: an instance of the tiling class, or all the keywords."""
+        tiling = self.checked_tiling(variant, self.name)
+        return tiling if self.tiling else self._keyword_defaults() | tiling
+
     def launch(self, variant: Variant, op: str, arguments: Arguments) -> Launch:
-        if variant.build:
-            if self.require_build is None:
-                raise ContractError(
-                    op, "build", variant.build, "expected None, since this operator has one build"
-                )
+        if variant.build and self.require_build is None:
+            raise ContractError(
+                op, "build", variant.build, "expected None, since this operator has one build"
+            )
+        if self.require_build and (variant.build or self.builder):
             self.require_build(variant, arguments)
         if self.tiling and issubclass(self.tiling, OuterTiling) and not variant.tiling:
             return Launch(self.function, {})
         tiling = self.checked_tiling(variant, op)
-        if not self.tiling:
-            return self._launch_with_keywords(tiling, op, arguments)
         if isinstance(tiling, OuterTiling):
             return Launch(tiling.around(self.function, op, arguments), variant.tiling)
-        if hasattr(tiling, "resolved"):
-            tiling = tiling.resolved(arguments)
-        # A built-in field that is still unset is one that this device does not have.
-        values = dataclasses.asdict(tiling).items()
-        used = {name: value for name, value in values if value is not None or not self.built_in}
-        return Launch(partial(self.function, tiling=tiling), used)
+        if self.tiling:
+            tiling = tiling.resolved(arguments) if hasattr(tiling, "resolved") else tiling
+            keywords, used = {"tiling": tiling}, self._values_of(tiling)
+        else:
+            keywords, used = tiling, self._keyword_values(tiling, op, arguments)
+        if self.builder:
+            keywords = self._with_folder(keywords, variant, op)
+        return Launch(partial(self.function, **keywords) if keywords else self.function, used)
 
     def at_default_tiling(self, **arguments: Any) -> Any:
         return self.launch(Variant(self.name), self.name, arguments).function(**arguments)
 
-    def _launch_with_keywords(self, keywords: dict[str, Any], op: str, arguments: Arguments) -> Launch:
+    def _values_of(self, tiling: Any) -> dict[str, Any]:
+        refused = {field.name for field in self.fields() if is_refused(field)}
+        # A built-in field that is still unset is one that this device does not have.
+        return {
+            name: value
+            for name, value in dataclasses.asdict(tiling).items()
+            if name not in refused and (value is not None or not self.built_in)
+        }
+
+    def _keyword_values(self, keywords: dict[str, Any], op: str, arguments: Arguments) -> dict[str, Any]:
         for name, value in keywords.items():
             if name in arguments:
                 raise ContractError(
                     op, name, value, f"expected a tiling field, and {name!r} is one of the case's inputs"
                 )
-        defaults = {
-            field.name: field.default
-            for field in self.fields()
-            if field.name not in arguments and isinstance(field.default, int | float | str)
-        }
-        return Launch(partial(self.function, **keywords) if keywords else self.function, defaults | keywords)
+        defaults = {name: value for name, value in self._keyword_defaults().items() if name not in arguments}
+        return defaults | keywords
+
+    def _keyword_defaults(self) -> dict[str, Any]:
+        fields = self.fields()
+        return {field.name: field.default for field in fields if isinstance(field.default, int | float | str)}
+
+    def _with_folder(self, keywords: dict[str, Any], variant: Variant, op: str) -> dict[str, Any]:
+        """A built kernel has its tiling in it, so it gets `tiling` and `built` only if it names them."""
+        folder = variant.build_result and variant.build_result.folder
+        if not (folder and folder.is_dir()):
+            reason = "this machine lacks its build. For a cluster, set PERFKIT_BUILD_DIR to a shared folder"
+            raise Unavailable(op, "variant", variant.label, reason)
+        named = {field.name for field in keyword_fields(self.function)}
+        if self.tiling and "tiling" not in named:
+            keywords = {}
+        return keywords | {"built": folder} if "built" in named else keywords

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import os
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ from perfkit.core.kernel import DEVICE_KINDS, Kernel
 from perfkit.core.rules import Arguments
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, Unavailable, as_list, format_choices, require_among
+from perfkit.files import expanded
 
 if TYPE_CHECKING:
     from perfkit.core.case import Case
@@ -88,6 +90,8 @@ def register(
     scratch_bytes: Callable[[Any, Any], int] | None = None,
     flops: Callable[[Any], float] | None = None,
     require_build: Callable[[Variant, Arguments], None] | None = None,
+    builder: Callable[[Any, Path], Any] | None = None,
+    sources: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
 ) -> Variant:
     """Add a variant under a name, and return it. Registering the name again replaces it.
 
@@ -103,6 +107,9 @@ def register(
         flops: The work that a call does, from the case, if it is more than `case.flops`. A sweep skips a call
             that would take too long.
         require_build: Gets `(variant, inputs)`, and raises unless the variant's `build` is what will run.
+        builder: For a kernel that is built for each tiling. It gets `(tiling, folder)`, writes into the
+            folder, and may return environment variables for the run. `function` can take `built=folder`.
+        sources: The files and folders that the builder reads. If one changes, the kernel is built again.
     """
     load_built_ins()
     if not (
@@ -122,14 +129,30 @@ def register(
     for device in devices or [None]:
         require_among("register", "devices", device, DEVICE_KINDS)
     _require_free_name("register", "name", case_type, name, function)
+    paths = _checked_sources(builder, sources, tiling)
     owner = _full_name(case_type)
     KERNELS[:] = [
         (other, kernel)
         for other, kernel in KERNELS
         if (other, kernel.name) != (owner, name) or set(kernel.devices).isdisjoint(devices)
     ]
-    KERNELS.append((owner, Kernel(name, function, tiling, devices, scratch_bytes, flops, require_build)))
+    added = Kernel(name, function, tiling, devices, scratch_bytes, flops, require_build, builder, paths)
+    KERNELS.append((owner, added))
     return variant
+
+
+def _checked_sources(builder: object, sources: Any, tiling: type | None) -> tuple[Path, ...]:
+    listed = [] if sources is None else as_list(sources)
+    if (builder is not None or listed) and not callable(builder):
+        raise ContractError("register", "builder", builder, "expected a function of (tiling, folder)")
+    if builder and hasattr(tiling, "resolved"):
+        reason = "expected a class without `resolved`, since one build serves every shape"
+        raise ContractError("register", "tiling", tiling, reason)
+    for source in listed:
+        if not (isinstance(source, str | os.PathLike) and source and expanded(source).exists()):
+            reason = f"expected a file or a folder that exists. A relative path starts at {Path.cwd()}"
+            raise ContractError("register", "sources", source, reason)
+    return tuple(expanded(source).absolute() for source in listed)
 
 
 def kernels_of(case: "Case | type[Case]", device_kind: str | None = None) -> list[Kernel]:

@@ -26,6 +26,7 @@ class ReasonCode(StrEnum):
     NONE = ""
     WRONG_RESULT = "wrong_result"
     INVALID = "invalid"
+    BUILD_FAILED = "build_failed"
     RAISED = "raised"
     CRASHED = "crashed"
     TIMED_OUT = "timed_out"
@@ -55,6 +56,8 @@ RESERVED_COLUMNS = (
         "torch_threads",
         "kernels",
         "attribution",
+        "build_folder",
+        "kernel_file",
         "at",
         "contender",
         "compared_by",

@@ -33,6 +33,15 @@ def knob(choices: Collection[Any], default: Any = None, *, search: Collection[An
     return dataclasses.field(default=default, metadata={"choices": choices, "search": search})
 
 
+def refused_knob(reason: str) -> Any:
+    """Return a field that users may ask for, but that cannot be set."""
+    return dataclasses.field(default=None, repr=False, metadata={"choices": (), "refusal": reason})
+
+
+def is_refused(field: dataclasses.Field[Any]) -> bool:
+    return "refusal" in field.metadata
+
+
 def keyword_fields(
     function: Callable[..., Any], wanted: Collection[str] = ()
 ) -> list[dataclasses.Field[Any]]:
@@ -63,8 +72,12 @@ def has_default(field: dataclasses.Field[Any]) -> bool:
 
 def require_fields(fields: Collection[dataclasses.Field[Any]], variant: Variant, op: str) -> None:
     """Raise unless each of the variant's overrides is one of `fields`."""
+    refusals = {field.name: field.metadata["refusal"] for field in filter(is_refused, fields)}
+    fields = [field for field in fields if field.name not in refusals]
     known = dict.fromkeys(field.name for field in fields)
     for name, value in variant.tiling.items():
+        if name in refusals:
+            raise ContractError(op, name, value, f"{variant.name!r} cannot set it: {refusals[name]}")
         if name not in known:
             # The parameters of a function that have no default are usually the case's inputs.
             optional = dict.fromkeys(field.name for field in fields if has_default(field)) or known

@@ -1,5 +1,6 @@
 """A variant says how a case is computed: an implementation's name and its tiling overrides."""
 
+import copy
 import dataclasses
 import inspect
 import os
@@ -9,7 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,15 @@ from perfkit.files import with_home
 
 BUILDS = ("simd", "simt")
 UNNAMED = "<unnamed>"
+
+
+class BuildResult(NamedTuple):
+    """What a kernel's builder made for one tiling, or why it failed."""
+
+    folder: Path | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    needs_own_worker: bool = False
+    failure: str = ""
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -39,6 +50,8 @@ class Variant:
     function: Callable[..., Any] | None = dataclasses.field(hash=False)
     _env: tuple[tuple[str, str], ...]
     _overrides: tuple[tuple[str, Any], ...]
+    build_result: BuildResult | None = None
+    """It is set only on the copy that is about to run."""
 
     def __init__(
         self,
@@ -84,7 +97,14 @@ class Variant:
 
     @property
     def env(self) -> dict[str, str]:
-        return dict(self._env)
+        return dict(self._env) | dict(self.build_result.env if self.build_result else ())
+
+    def with_build_result(self, result: BuildResult | None) -> "Variant":
+        if result == self.build_result:
+            return self
+        variant = copy.copy(self)
+        object.__setattr__(variant, "build_result", result)
+        return variant
 
     def with_tiling(self, **tiling: Any) -> "Variant":
         """Return this variant with more overrides, and the default label for them.
@@ -98,7 +118,7 @@ class Variant:
         return Variant(
             self.name if self.function is None else self.function,
             build=self.build,
-            env=self.env,
+            env=dict(self._env),
             **self.tiling | tiling,
         )
 
@@ -106,7 +126,7 @@ class Variant:
         shown = [repr(self.name) if self.function is None else self.name, *self._settings()]
         if self._env:
             # A repr ends up in saved notebooks, scripts and errors, and a value may be a token.
-            hidden = ", ".join(f"{name!r}: ..." for name in self.env)
+            hidden = ", ".join(f"{name!r}: ..." for name, _ in self._env)
             shown.append(f"env={{{hidden}}}")
         shown += [f"label={self.label!r}"] if self.label != self.definition else []
         return f"Variant({', '.join(shown)})"

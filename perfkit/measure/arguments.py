@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from perfkit.builds.builds import Builds
 from perfkit.core.case import Case
 from perfkit.core.registry import kernel_for, kernels_of
 from perfkit.core.tiling import require_fields
@@ -107,6 +108,17 @@ def interleaved_groups(cases: Sequence[Case], interleave: bool | str | Sequence[
         fixed = (value for name, value in case.fields().items() if name not in varying)
         groups.setdefault((type(case), *fixed), []).append(case)
     return list(groups.values())
+
+
+def variants_to_run(
+    cases: Sequence[Case], chosen: Sequence[Variant], device_kind: str, builds: Builds
+) -> dict[type[Case], list[Variant]]:
+    """Return the variants of each case class, with their builds. If none are chosen, all that it has."""
+    examples = {type(case): case for case in cases}
+    return {
+        case_type: builds.of(case, chosen or variants_on(case, device_kind), device_kind)
+        for case_type, case in examples.items()
+    }
 
 
 def variants_on(case: Case, device_kind: str) -> list[Variant]:

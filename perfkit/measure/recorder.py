@@ -146,8 +146,9 @@ class Recorder:
         options = {"seed": settings.seed, "soc": settings.soc, "effort": settings.effort}
         options["isolate"] = run.session.is_isolated
         rows = [
-            row | {"tiling": RememberedTiling(row["tiling"], job, options)}
-            for job, row in zip(run.jobs, record.rows, strict=True)
+            row
+            | {"tiling": RememberedTiling(row["tiling"], (case, variant.with_build_result(None)), options)}
+            for (case, variant), row in zip(run.jobs, record.rows, strict=True)
         ]
         with self._lock:
             self._records.append(replace(record, rows=rows))

@@ -48,6 +48,10 @@ def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Ro
         "samples_us": series.samples_us,
         "waits_us": tuple(series.waits_us),
     }
+    if variant.build_result and variant.build_result.folder:
+        row["build_folder"] = str(variant.build_result.folder)
+    if outcome.kernel_file:
+        row["kernel_file"] = outcome.kernel_file
     if series.samples_us:
         time_us, lo_us, hi_us = estimate(series.samples_us)
         row |= {"time_us": time_us, "time_lo_us": lo_us, "time_hi_us": hi_us}

@@ -14,6 +14,7 @@ from perfkit.kernels.core_limit import core_limit_of, has_block_count
 from perfkit.measure.captures import Costs, Staying, sample_by_capture
 from perfkit.measure.rounds import Rounds, Series, sample_in_rounds
 from perfkit.measure.rows import row_of
+from perfkit.measure.which_build import with_build_checked
 from perfkit.workers.limits import why_too_slow
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.session import Job, Session
@@ -31,6 +32,7 @@ def measure(
 
     `staying` picks, after each block of rounds, the jobs that get another.
     """
+    runs = [{job: with_build_checked(session, job, outcome) for job, outcome in run.items()} for run in runs]
     session.wait_until_idle()
     outcomes = {job: outcome for run in runs for job, outcome in run.items()}
     # What happened before the rounds does not count.

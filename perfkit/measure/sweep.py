@@ -1,16 +1,15 @@
 """Measuring every variant on every case."""
 
-import os
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import torch
-from tqdm.auto import tqdm
 
+from perfkit.builds.builds import TIMEOUT_S, Builds
 from perfkit.core.case import Case
 from perfkit.core.variant import VariantLike
+from perfkit.display import progress_bar
 from perfkit.measure.arguments import (
     Tags,
     checked_cases,
@@ -18,7 +17,7 @@ from perfkit.measure.arguments import (
     checked_tags,
     checked_variants,
     interleaved_groups,
-    variants_on,
+    variants_to_run,
 )
 from perfkit.measure.batches import Group, batches_of, measure_some
 from perfkit.measure.recorder import Recorder, Run
@@ -50,6 +49,8 @@ def sweep(
     reuse: bool = False,
     retry: bool = False,
     progress: bool = True,
+    build_timeout_s: float = TIMEOUT_S,
+    build_workers: int | None = None,
 ) -> pd.DataFrame:
     """Check, then time, each variant on each case. A row that cannot be timed says why, and the rest go on.
 
@@ -72,6 +73,8 @@ def sweep(
         reuse: Also take rows of your own code from a finished call in the store, if nothing has changed.
         retry: Measure a stored case again if it has a skipped or a failed row.
         progress: Show a progress bar.
+        build_timeout_s: The time limit of each build, for kernels that have a builder.
+        build_workers: How many builds run at once. Unset, one for each core.
     """
     settings = checked_settings("sweep", cache, timer, counters, effort, seed, soc, tolerance)
     cases = checked_cases(cases)
@@ -83,14 +86,18 @@ def sweep(
     recorder = Recorder(
         "sweep", store, launchers, call, checked_tags(tags, "sweep"), reuse, retry, len(groups)
     )
+    builds = Builds("sweep", build_timeout_s, build_workers, isolate, progress)
+    # Everything is built now, since one device would otherwise be timing while another builds.
+    to_run = {launcher.kind: variants_to_run(cases, chosen, launcher.kind, builds) for launcher in launchers}
     caller = Caller()
 
     def begin(session: Session, group: Group) -> Run:
-        jobs = [(case, variant) for case in group for variant in chosen or variants_on(case, session.kind)]
+        jobs = [(case, variant) for case in group for variant in to_run[session.kind][type(case)]]
         return recorder.begin(session, jobs, [positions[case] for case, _ in jobs])
 
     def serve(launcher: Launcher, batches: Share[list[Group]]) -> None:
-        with open_session(launcher, settings, caller, chosen, store is not None, batches.has_work) as session:
+        every = [variant for listed in to_run[launcher.kind].values() for variant in listed]
+        with open_session(launcher, settings, caller, every, store is not None, batches.has_work) as session:
             for batch in batches:
                 while batch:
                     finished = measure_some(session, recorder, batch, partial(begin, session))
@@ -100,8 +107,3 @@ def sweep(
     with recorder, progress_bar(progress, total=len(cases), desc=f"sweep on {where}", unit="case") as bar:
         share(batches_of(groups, launchers, settings), launchers, serve)
     return recorder.table()
-
-
-def progress_bar(is_shown: bool, **options: Any) -> tqdm:
-    # tqdm's notebook bar ignores this variable, which its terminal bar reads.
-    return tqdm(disable=not is_shown or bool(os.environ.get("TQDM_DISABLE")), **options)

@@ -7,6 +7,7 @@ from typing import Any
 from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
 from perfkit.core.registry import is_users
+from perfkit.core.tiling import is_refused
 
 # `Variant` uses these names itself, and `self` is in a reference that is a method.
 _NOT_TILING = ("name", "label", "build", "env", "self")
@@ -14,7 +15,7 @@ _NOT_TILING = ("name", "label", "build", "env", "self")
 
 def tiling_fields(case: Case, kernel: Kernel) -> list[dataclasses.Field[Any]]:
     """Return the kernel's fields, without the parameters that are the case's inputs."""
-    fields = kernel.fields()
+    fields = [field for field in kernel.fields() if not is_refused(field)]
     if kernel.tiling or not fields:
         return fields
     # The outline of a user's operator would run its input maker. Its reference takes the same inputs.

@@ -76,6 +76,10 @@ class Snapshotter:
         """Return the user's modules in the snapshot that have a file."""
         return [key for key in self._survey.namespaces if self._caller.files.get(key, "").endswith(".py")]
 
+    def named_paths(self) -> set[str]:
+        """Return the texts in the code and its values that may be paths."""
+        return self._survey.paths
+
     def fingerprint(self) -> Fingerprint:
         survey = self._survey
         libraries = self._library_values()

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
+from perfkit.builds.builds import Builds
 from perfkit.core.case import Case
 from perfkit.core.results import ReasonCode, Row, Status
 from perfkit.core.variant import Variant
@@ -22,8 +23,8 @@ KEPT_TILINGS = 32
 
 
 class Runner:
-    def __init__(self, session: Session, recorder: Recorder, cases: Sequence[Case]) -> None:
-        self._session, self._recorder, self._cases = session, recorder, cases
+    def __init__(self, session: Session, recorder: Recorder, cases: Sequence[Case], builds: Builds) -> None:
+        self._session, self._recorder, self._cases, self._builds = session, recorder, cases, builds
         self.cache = session.settings.cache
         self.export_s = EXPORT_S if (session.kind, session.timer) == ("npu", "kernel") else 0.0
         """What a race costs, however few tilings it has."""
@@ -35,7 +36,11 @@ class Runner:
         self, stage: Stage, variants: Sequence[Variant], left_s: float, sample_s: float
     ) -> tuple[dict[Variant, list[Row]], float]:
         """Race these tilings. Returns the rows of each one that had a turn, by case, and the time spent."""
-        jobs = [(case, variant) for variant in variants for case in self._cases]
+        # Building and starting workers come before `begin`, and so do not count as time spent.
+        built = self._builds.of(self._cases[0], variants, self._session.kind, self._session.has_cpu_turn)
+        self._drop_old_tilings(built)
+        self._session.start(built)
+        jobs = [(case, variant) for variant in built for case in self._cases]
         positions = [len(self._history)] * len(jobs)
         step = stage.name, self._history[-1:]
         run = self._recorder.begin(self._session, jobs, positions, step, is_last=stage == CONFIRM)
@@ -45,7 +50,6 @@ class Runner:
         # A run that timed nothing is tried again on resuming, and must not cut off the runs after it.
         is_kept = any(row["status"] == Status.OK for row in record.rows)
         self._history.append(record.rows[0]["run"] if is_kept else "".join(self._history[-1:]))
-        self._drop_old_tilings(variants)
         tried = {}
         for number, variant in enumerate(variants):
             rows = list(record.rows[number * len(self._cases) :][: len(self._cases)])
@@ -82,8 +86,10 @@ class Runner:
         return [row | {"stage": stage.name} for row in rows]
 
     def _drop_old_tilings(self, variants: Sequence[Variant]) -> None:
-        self._recent = [*(variant for variant in self._recent if variant not in variants), *variants]
-        while len(self._recent) > KEPT_TILINGS:
-            variant = self._recent.pop(0)
+        """Make room for a race of these tilings. One that has a worker to itself holds all the inputs too."""
+        older = [variant for variant in self._recent if variant not in variants]
+        kept = [variant for variant in older[-KEPT_TILINGS:] if not self._session.is_alone(variant)]
+        self._recent = [*kept, *variants]
+        for variant in set(older) - set(kept):
             self._session.drop_variant((self._cases[0], variant))
             self._passed = {job: outcome for job, outcome in self._passed.items() if job[1] != variant}

@@ -51,8 +51,10 @@ ENOUGH_ROUNDS = 30
 class Search:
     """Each choice follows from the seed and the rows so far, so a store can replay a search exactly."""
 
-    def __init__(self, runner: Runner, default: Variant, budget_s: float) -> None:
+    def __init__(self, runner: Runner, default: Variant, budget_s: float, max_builds: int | None) -> None:
+        """`max_builds` is None for a kernel that has no builder."""
         self._runner, self._default, self._budget_s = runner, default, budget_s
+        self._max_builds = max_builds
         self._spent_s = 0.0
         self._rows: dict[Variant, list[Row]] = {}
         # Of each tiling that works: the logarithm of its time, corrected for the machine's drift.
@@ -83,8 +85,10 @@ class Search:
             least_s = self._runner.export_s
             ranked = [points[variant] for variant in self._ranked() if variant in points]
             chosen: list[Point] = []
-            for _ in range(MOST_NEWCOMER_SETS if self._runner.export_s else 1):
+            for _ in range(MOST_NEWCOMER_SETS if self._runner.export_s and not self._max_builds else 1):
                 chosen += space.next_points(ranked, {*points.values(), *chosen}, NEWCOMERS, exploring, rng)
+            if self._max_builds:
+                del chosen[max(0, self._max_builds - len(self._rows)) :]
             newcomers, exploring = {space.variant(point): point for point in chosen}, EXPLORING
             if not newcomers:
                 self._has_full_race = True

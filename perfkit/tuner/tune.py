@@ -5,14 +5,15 @@ from collections.abc import Iterable
 
 import torch
 
+from perfkit.builds.builds import TIMEOUT_S, Builds
 from perfkit.core.case import Case
 from perfkit.core.registry import kernel_for
 from perfkit.core.results import ReasonCode
 from perfkit.core.variant import VariantLike
-from perfkit.errors import ContractError, require_real
+from perfkit.display import progress_bar
+from perfkit.errors import ContractError, require_integer, require_real
 from perfkit.measure.arguments import Tags, checked_cases, checked_launchers, checked_tags, checked_variants
 from perfkit.measure.recorder import Recorder
-from perfkit.measure.sweep import progress_bar
 from perfkit.snapshot.caller import Caller
 from perfkit.store.file import StorePath
 from perfkit.tuner.runner import Runner
@@ -31,6 +32,7 @@ from perfkit.workers.settings import Effort, checked_settings
 __all__ = ["Tuning", "tune"]
 
 LEAST_TIMEOUT_S = 20
+MAX_BUILDS = 64
 
 
 def tune(
@@ -52,6 +54,9 @@ def tune(
     isolate: bool = True,
     reuse: bool = False,
     progress: bool = True,
+    max_builds: int = MAX_BUILDS,
+    build_timeout_s: float = TIMEOUT_S,
+    build_workers: int | None = None,
 ) -> Tuning:
     """Find the best tiling of a variant for a case, or for several the one with the best geometric mean.
 
@@ -66,7 +71,9 @@ def tune(
         call_limit_s: A tiling whose one call takes longer is skipped.
         timeout_s: A tiling that gives no answer for this long fails.
         reuse: Also continue a finished tuning of your own kernel, for example with a larger budget.
+        max_builds: The most tilings to try of a kernel that has a builder. Building is outside `budget_s`.
         cache, timer, soc, seed, tolerance, tags, isolate, progress: As in `pk.sweep`.
+        build_timeout_s, build_workers: As in `pk.sweep`.
     """
     cases = checked_cases(case, "tune")
     budget_s = require_real("tune", "budget_s", budget_s, 0)
@@ -86,6 +93,9 @@ def tune(
     given = None if space is None else users_space(space, default, kernel)
     if given:
         default = with_required_fields(default, kernel, given)
+    max_builds = require_integer("tune", "max_builds", max_builds, 2)
+    builds = Builds("tune", build_timeout_s, build_workers, isolate, progress)
+    built_default = builds.of(cases[0], [default], launcher.kind)
     with (
         Recorder(
             "tune", store, [launcher], (cases, default.label, settings), checked_tags(tags, "tune"), reuse
@@ -93,14 +103,15 @@ def tune(
         progress_bar(
             progress, total=100, desc=f"tune {default.label}", bar_format="{l_bar}{bar}| {elapsed}"
         ) as bar,
-        open_session(launcher, settings, Caller(), [default], store is not None) as session,
+        open_session(launcher, settings, Caller(), built_default, store is not None) as session,
     ):
-        search = Search(Runner(session, recorder, cases), default, budget_s)
+        runner = Runner(session, recorder, cases, builds)
+        search = Search(runner, default, budget_s, max_builds if kernel.builder else None)
         tilings = search.start()
         if timeout_s is None:
             # The kernel is compiled now, so use a shorter timeout. One hang must not take several budgets.
             session.timeout_s = min(session.timeout_s, max(LEAST_TIMEOUT_S, budget_s / 2))
-        chip_name = session.description(default).columns["chip"]
+        chip_name = session.description(built_default[0]).columns["chip"]
         searched = (
             given
             or core_limit_space(kernel, default, cases, chip_name)

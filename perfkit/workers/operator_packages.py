@@ -23,7 +23,7 @@ def _library_folders(env: Mapping[str, str]) -> list[str]:
     """Return the library folders of a variant's packages. torch_npu would silently ignore a wrong path."""
     if PATH_VARIABLE not in env:
         return []
-    entries = _entries(env)
+    entries = packages_in(env)
     for entry in entries or [""]:
         if not (entry and any(Path(entry, _LIBRARIES).glob("*.so"))):
             reason = (
@@ -37,7 +37,7 @@ def _library_folders(env: Mapping[str, str]) -> list[str]:
 
 def require_exported_packages() -> None:
     """Check the shell's path. It may also serve other programs, whose packages may have no library."""
-    for entry in _entries(os.environ):
+    for entry in packages_in(os.environ):
         if not any(
             any(Path(entry).glob(pattern)) for pattern in (f"{_LIBRARIES}/*.so", "op_impl", "op_proto")
         ):
@@ -61,7 +61,7 @@ def _require_trusted_owner(package: str, op: str, argument: str) -> None:
 
 def package_files() -> list[Path]:
     """Return every file of the packages that are named in the variable or installed into CANN."""
-    folders = [Path(entry) for entry in _entries(os.environ)]
+    folders = [Path(entry) for entry in packages_in(os.environ)]
     folders += [Path(opp, "vendors")] if (opp := os.environ.get("ASCEND_OPP_PATH")) else []
     return [
         file
@@ -71,5 +71,5 @@ def package_files() -> list[Path]:
     ]
 
 
-def _entries(env: Mapping[str, str]) -> list[str]:
+def packages_in(env: Mapping[str, str]) -> list[str]:
     return [entry for entry in env.get(PATH_VARIABLE, "").split(":") if entry]

@@ -40,6 +40,8 @@ class Outcome:
     """One call's end-to-end time. It is measured only on an accelerator."""
     moved_bytes: int | None = None
     needs_new_worker: bool = False
+    kernel_file: str = ""
+    """The file from which an NPU's runtime took the kernel, if a custom package was in use."""
 
     @property
     def status(self) -> Status:

@@ -29,11 +29,12 @@ from perfkit.workers.output import Output
 from perfkit.workers.turns import FOLDER_VARIABLE, POLL_S, Cancelled, turn
 
 KEPT_SERVERS = 4
+BUILD_FOLDER_VARIABLE = "PERFKIT_BUILD_DIR"
 _EXIT_WAIT_S = 10
 # The path is an argument and not PYTHONPATH, which would reach every program that a kernel starts.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {SERVER_MODULE} import main; main(int(sys.argv[1]))"
 # No worker needs these, and each change would cost a new server. pytest sets the first for each test.
-_IGNORED_VARIABLES = ("PYTEST_CURRENT_TEST", FOLDER_VARIABLE)
+_IGNORED_VARIABLES = ("PYTEST_CURRENT_TEST", FOLDER_VARIABLE, BUILD_FOLDER_VARIABLE)
 
 _servers: dict[Env, "_Server"] = {}
 _servers_lock = threading.Lock()

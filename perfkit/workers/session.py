@@ -72,6 +72,7 @@ class Session:
     def __init__(self, launcher: Launcher, settings: Settings, caller: Caller, records_reads: bool) -> None:
         self.kind = launcher.kind
         self.is_isolated = launcher.is_isolated
+        self.has_cpu_turn = launcher.is_local and launcher.kind == "cpu"
         self.settings = settings
         self.timeout_s = settings.effort.step_timeout_s
         self.snapshots = Snapshots(launcher, settings, caller)
@@ -79,6 +80,8 @@ class Session:
         """Why a job's last sample failed."""
         self.attributions: dict[Job, str] = {}
         """How the markers were found in a job's last capture."""
+        self.runtime_logs: dict[object, str] = {}
+        """What the runtime has logged about the files of each variant's kernels."""
         self._launcher = launcher
         self._threads = caller.threads
         self._records_reads = records_reads
@@ -91,8 +94,8 @@ class Session:
         self._last: _Running | None = None
 
     def start(self, variants: Sequence[Variant]) -> None:
-        """Start a worker for each `env`, all at once, so that a bad one shows before anything is measured."""
-        examples = list({env_of(variant): variant for variant in variants}.values()) or [Variant("any")]
+        """Start these variants' workers at once, so that a bad `env` shows before anything is measured."""
+        examples = list({self._key_of(variant): variant for variant in variants}.values()) or [Variant("any")]
         for variant in examples:
             self._launch(variant)
         for variant in examples:
@@ -118,6 +121,10 @@ class Session:
         kernel = kernel_for(case, variant, self.kind, case.op)
         return None if kernel.built_in else kernel
 
+    def is_alone(self, variant: Variant) -> bool:
+        """Return whether a variant has a worker to itself."""
+        return variant in self._alone or bool(variant.build_result and variant.build_result.needs_own_worker)
+
     def worker_count(self, jobs: Collection[Job]) -> int:
         return len({self._key_of(variant) for _, variant in jobs})
 
@@ -127,6 +134,8 @@ class Session:
             self.kernel_of(job)
         except ContractError as error:
             return Outcome(ReasonCode.UNAVAILABLE, str(error))
+        if job[1].build_result and job[1].build_result.failure:
+            return Outcome(ReasonCode.BUILD_FAILED, job[1].build_result.failure, plain(job[1].tiling))
         while True:
             try:
                 outcome = self._prepare(job, warm)
@@ -135,6 +144,14 @@ class Session:
                     continue
                 outcome = failure.outcome
             return self._with_fault(job, replace(outcome, tiling=outcome.tiling or plain(job[1].tiling)))
+
+    def call_in_new_process(self, job: Job) -> None:
+        """Check a job whose `env` no other has, and end its worker. Another machine's logs cannot be read."""
+        if self._launcher.is_local and self.is_isolated:
+            self.prepare(job, warm=False)
+            if worker := self._workers.get(self._key_of(job[1])):
+                with suppress(RequestFailed), self._using(worker) as handle:
+                    handle.call(self.timeout_s, Worker.exit)
 
     def time(self, jobs: Sequence[Job]) -> list[Sample]:
         """Time one call of each of these jobs, in this order."""
@@ -198,7 +215,7 @@ class Session:
         if worker := self._workers.get(self._key_of(variant)):
             worker.contents.discard(number)
             worker.ready = {other for other in worker.ready if other[1] != variant}
-            if variant in self._alone:
+            if self.is_alone(variant):
                 self._stop(worker)
                 return
             with suppress(RequestFailed), self._using(worker):
@@ -252,7 +269,7 @@ class Session:
             # The import that was stopped halfway may have left something behind.
             self._stop(self._launch(variant))
             return True
-        if isinstance(cause, WorkerNeeded) and variant not in self._alone and self.is_isolated:
+        if isinstance(cause, WorkerNeeded) and not self.is_alone(variant) and self.is_isolated:
             self.drop_variant(job)
             self._alone.add(variant)
             return True
@@ -343,7 +360,7 @@ class Session:
         return JobId(self._numbers[job[0]], self._numbers[job[1], self.kernel_of(job)])
 
     def _key_of(self, variant: Variant) -> Env | Variant:
-        return variant if variant in self._alone else env_of(variant)
+        return variant if self.is_alone(variant) else env_of(variant)
 
     def _launch(self, variant: Variant) -> _Running:
         if (key := self._key_of(variant)) not in self._workers:
@@ -352,6 +369,9 @@ class Session:
         return self._workers[key]
 
     def _worker_for(self, variant: Variant) -> _Running:
+        if self.is_alone(variant) and not self.is_isolated:
+            reason = f"expected True, since the build of {variant.label} needs a process of its own"
+            raise ContractError("sweep", "isolate", False, reason)
         worker = self._launch(variant)
         if worker.description is None:
             sets_threads = any(name.endswith("_NUM_THREADS") for name in variant.env)

@@ -70,6 +70,15 @@ class Snapshots:
         parts = self._fingerprints[case], self._fingerprints[key]
         return Fingerprint(digest(*parts), kernel is not None or any(part.has_users_code for part in parts))
 
+    def describe_code(self, value: object, variant: Variant) -> tuple[str, set[str]]:
+        """Return a digest of a value with all the code that it uses, and the paths that this code names."""
+        try:
+            with _reported_as_not_copied():
+                snapshotter = Snapshotter(value, self._caller, variant.env, with_settings=False)
+                return snapshotter.fingerprint().digest, snapshotter.named_paths()
+        except RequestFailed:
+            return uuid.uuid4().hex, set()
+
     def include(self, module: str, variant: Variant) -> bool:
         """From now on, copy this module for the variant's kernel. Returns False if that was already so."""
         is_new = (module, variant) not in self._asked

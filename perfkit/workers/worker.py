@@ -3,6 +3,7 @@
 Each request runs at most one variant, so the cause of a crash or a hang is known.
 """
 
+import ctypes
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -264,6 +265,10 @@ class Worker:
         """Raises if the device has faulted, after which every call in this process would fail."""
         torch.ones(1, device=self.device.name).add(1).item()
         self.device.synchronise()
+
+    def exit(self) -> None:
+        """End this process as a C program does. The NPU's runtime writes the rest of its log only then."""
+        ctypes.pythonapi.exit(0)
 
     def wait_until_idle(self) -> None:
         let_threads_rest()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from perfkit.ascend.tools import child
 from perfkit.ascend.tools.process import run_msprof
+from perfkit.builds.builds import Builds
 from perfkit.chips import family_of
 from perfkit.core.case import Case
 from perfkit.core.registry import kernel_for, kernels_of
@@ -125,6 +126,7 @@ def _job(case: Case, variant: Variant, device: str, calls: int) -> _Job:
     """The program under msprof gets the same copy of the caller's code and settings as a worker."""
     kernel = kernel_for(case, variant, device.partition(":")[0], case.op)
     kernel.checked_tiling(variant, case.op)
+    variant = Builds(_OP).one(case, variant, device.partition(":")[0])
     variables = variables_with(variant.env)
     settings = checked_settings(_OP, "warm", None, None, None, 0, None)
     snapshots = Snapshots(LocalLauncher(device), settings, Caller())

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from perfkit.core.rules import UNLIMITED
 from perfkit.core.variant import Variant
-from perfkit.kernels.call import call_operator
 from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.attention.contract import ATTENTION, QUANT_ATTENTION
+from perfkit.operators.call import call_operator
 
 
 def sparse_flash_attention(

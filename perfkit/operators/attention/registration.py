@@ -1,5 +1,6 @@
 """Registers sparse attention: its variants, its model, its profile rows and its examples."""
 
+from perfkit.ascend.tools.upstream import RECIPES
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.core.variant import Variant
@@ -10,6 +11,7 @@ from perfkit.operators.attention.costs import MODEL
 from perfkit.operators.attention.dense import dense, dense_flops, dense_scratch_bytes
 from perfkit.operators.attention.profile_rows import read_launch
 from perfkit.operators.attention.reference import reference
+from perfkit.operators.attention.upstream import BUILDS
 from perfkit.operators.attention.vendor import AttentionCoreLimit, vendor
 from perfkit.operators.batch.examples import checked_cases, smallest_cases
 
@@ -35,6 +37,7 @@ def register_operator() -> None:
         scratch_bytes=triton_launch.scratch_bytes,
     )
     register(SparseAttention, "dense", dense, scratch_bytes=dense_scratch_bytes, flops=dense_flops)
+    RECIPES.extend(BUILDS)
     register_built_in(
         BuiltIn(case_type=SparseAttention, vendor_model=MODEL, read_launch=read_launch, examples=EXAMPLES)
     )

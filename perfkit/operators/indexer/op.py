@@ -4,7 +4,7 @@ from torch import Tensor
 
 from perfkit.core.rules import UNLIMITED
 from perfkit.core.variant import Variant
-from perfkit.kernels.call import call_operator
+from perfkit.operators.call import call_operator
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.indexer.contract import INDEXER, QUANT_INDEXER
 

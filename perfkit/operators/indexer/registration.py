@@ -1,5 +1,6 @@
 """Registers the indexer: its variants, its model, its profile rows and its examples."""
 
+from perfkit.ascend.tools.upstream import RECIPES
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.kernels.core_limit import CoreLimit
@@ -10,6 +11,7 @@ from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.indexer.costs import MODEL
 from perfkit.operators.indexer.profile_rows import read_launch
 from perfkit.operators.indexer.reference import reference
+from perfkit.operators.indexer.upstream import BUILDS
 from perfkit.operators.indexer.vendor import vendor
 
 EXAMPLES = Examples(
@@ -33,6 +35,7 @@ def register_operator() -> None:
         devices=TRITON_DEVICES,
         scratch_bytes=triton_launch.scratch_bytes,
     )
+    RECIPES.extend(BUILDS)
     register_built_in(
         BuiltIn(case_type=Indexer, vendor_model=MODEL, read_launch=read_launch, examples=EXAMPLES)
     )

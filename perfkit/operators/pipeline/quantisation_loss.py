@@ -11,7 +11,7 @@ from torch import Tensor
 from perfkit.core.case import Case
 from perfkit.devices import find_device
 from perfkit.errors import ContractError, as_list
-from perfkit.kernels.call import call_operator
+from perfkit.operators.call import call_operator
 from perfkit.operators.pipeline.case import Pipeline, first_output
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from perfkit.core.variant import Variant
-from perfkit.kernels.call import call_operator
+from perfkit.operators.call import call_operator
 from perfkit.operators.polar.case import Polar
 from perfkit.operators.polar.contract import POLAR
 

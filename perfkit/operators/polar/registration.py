@@ -1,5 +1,6 @@
 """Registers polar: its variants, its model, its profile rows and its examples."""
 
+from perfkit.ascend.tools.upstream import RECIPES
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.core.variant import Variant
@@ -10,6 +11,7 @@ from perfkit.operators.polar.case import Polar
 from perfkit.operators.polar.costs import MODEL
 from perfkit.operators.polar.profile_rows import read_launch
 from perfkit.operators.polar.reference import reference
+from perfkit.operators.polar.upstream import BUILDS
 from perfkit.operators.polar.vendor import require_build, vendor
 
 EXAMPLES = Examples(
@@ -36,6 +38,7 @@ def register_operator() -> None:
         )
     for simt, devices in ((cpu_simt, ["cpu"]), (triton_launch, TRITON_DEVICES)):
         register(Polar, "simt", simt.simt, simt.SimtTiling, devices=devices)
+    RECIPES.extend(BUILDS)
     register_built_in(
         BuiltIn(case_type=Polar, vendor_model=MODEL, read_launch=read_launch, examples=EXAMPLES)
     )

@@ -10,7 +10,8 @@ returns its result or raises its error. The test's own process never imports the
 its fork servers serve all tests, so undo any patch that the function makes. Sweeps start real workers.
 
 - `board.package("simd", factor=0.5)` returns the folder of an operator package, for ASCEND_CUSTOM_OPP_PATH.
-  A process that has it runs the vendor's operators in `factor` times their time.
+  A process that has it runs the vendor's operators in `factor` times their time. At the log level INFO, the
+  runtime's log names the first package that has the operator's kernel, or else CANN.
 - `board.python("-m", "perfkit", "selftest", "--device", "npu")` runs a fresh program on the board.
 - `board.variables` is the environment for any other program.
 - In a kernel, `import torch_npu; torch_npu.run_for(30)` launches a kernel of 30 µs. Its row has no shapes.
@@ -50,6 +51,7 @@ import cloudpickle
 import torch
 
 SITE = Path(__file__).parent / "site"
+KERNELS = "op_impl/ai_core/tbe/kernel/ascend950"
 ROOT = Path(__file__).parents[3]
 IS_SUPPORTED = hasattr(torch._C, "_acc")
 """Older releases of torch cannot have a device that is written in Python."""
@@ -110,6 +112,7 @@ class Board:
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
             # Two boards are two devices, so their sweeps need not take turns.
             "PERFKIT_LOCK_DIR": str(folder),
+            "PERFKIT_BUILD_DIR": str(folder / "builds"),
             "OMP_NUM_THREADS": "1",
             "MPLBACKEND": "agg",
         }
@@ -132,10 +135,12 @@ class Board:
         """How often any process has run msprof's export since the reset, with or without success."""
         return len((self._folder / "exports.log").read_text().splitlines())
 
-    def package(self, name: str, factor: float = 1.0) -> str:
+    def package(self, name: str, factor: float = 1.0, kernel: str = "polar") -> str:
         folder = self._folder / "vendors" / f"{name}_math"
         (folder / "op_api/lib").mkdir(parents=True, exist_ok=True)
         (folder / "op_api/lib/libcust_opapi.so").write_text(name)
+        (folder / KERNELS / kernel).mkdir(parents=True, exist_ok=True)
+        (folder / KERNELS / kernel / "kernel.o").write_text(name)
         self.set(package_factors=self.settings.package_factors | {str(folder): factor})
         return str(folder)
 

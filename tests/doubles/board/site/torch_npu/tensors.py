@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from torch_npu.runtime_log import log_launch
 from torch_npu.timeline import Task, board, on_the_board
 
 aten = torch.ops.aten
@@ -207,6 +208,7 @@ def _is_large_buffer(tensor):
 
 def vendor_launch(name, first_tensor):
     """Return the `blocks` and `factor` of a vendor's operator. The tensor is its query, or polar's output."""
+    log_launch(name.removeprefix("npu_"))
     cube, vector = board.cores_of(None if name in board.settings.ignoring_limits else board.stream).values()
     if name == "polar":
         blocks, share = min(first_tensor.numel(), vector), vector / board.chip.vector_cores

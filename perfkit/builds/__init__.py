@@ -1,0 +1,1 @@
+"""Building a kernel once for each tiling, and keeping the builds."""
