@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from perfkit.core.workloads import read_cases, write_cases
     from perfkit.devices.capture import profile
     from perfkit.errors import CaptureError, ContractError, ToolchainError
+    from perfkit.measure.check import check
     from perfkit.measure.copy_floor import copy_floor
     from perfkit.measure.recorder import last_results
     from perfkit.measure.sweep import sweep
@@ -79,6 +80,7 @@ _NAMES = {
     "core.workloads": ("read_cases", "write_cases"),
     "devices.capture": ("profile",),
     "errors": ("CaptureError", "ContractError", "ToolchainError"),
+    "measure.check": ("check",),
     "measure.copy_floor": ("copy_floor",),
     "measure.recorder": ("last_results",),
     "measure.sweep": ("sweep",),

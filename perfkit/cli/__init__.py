@@ -21,6 +21,7 @@ for command in (
     setting_up.init,
     setting_up.notebooks,
     measuring.read,
+    measuring.check,
     measuring.sweep,
     measuring.tune,
     comparing.compare,

@@ -21,6 +21,15 @@ from perfkit.errors import Refused
 Cases = Annotated[
     str, Argument(help="A workload file (CSV or .xlsx), or one case: 'Name(field=value, ...)'.")
 ]
+Variants = Annotated[
+    list[str] | None,
+    Option(
+        "--variant",
+        "-v",
+        help="A registered name or a function of --kernels, with any fields: 'blocked(rows=16)'. "
+        "Repeat it. Unset, all registered variants.",
+    ),
+]
 Only = Annotated[str, Option(help="Keep the cases whose text, such as their name or class, contains this.")]
 Cache = Annotated[str, Option(help="cold or warm.")]
 Store = Annotated[Path | None, Option(help="A file for the results. The same command resumes from it.")]
@@ -68,17 +77,28 @@ def read(
         show(f"\nWrote {len(launched)} case(s). Next: perfkit sweep {cases} --store run.jsonl")
 
 
+def check(
+    cases: Cases,
+    variant: Variants = None,
+    device: Annotated[str | None, Option(help="As for sweep, or interpreter for Triton kernels.")] = None,
+    only: Only = "",
+    soc: Annotated[str | None, Option(help="The chip whose contract and tiling apply.")] = None,
+    kernels: Kernels = None,
+    tolerance: Tolerance = None,
+) -> None:
+    """Check variants' results without timing them. Exits with 1 if one is wrong or fails, or none passes."""
+    script = run_script(kernels, "check")
+    case_list = parse_cases(cases, only, "check")
+    variants = [parse_variant(text, case_list, script, "check") for text in variant or ()]
+    results = pk.check(case_list, variants or None, device, soc=soc, tolerance=tolerance)
+    show(as_text(results, ["case", "variant", "status"]), pk.findings.status(results))
+    states = set(results["status"])
+    raise Exit(0 if "ok" in states and not states & {"wrong", "failed"} else 1)
+
+
 def sweep(
     cases: Cases,
-    variant: Annotated[
-        list[str] | None,
-        Option(
-            "--variant",
-            "-v",
-            help="A registered name or a function of --kernels, with any fields: 'blocked(rows=16)'. "
-            "Repeat it. Unset, all registered variants.",
-        ),
-    ] = None,
+    variant: Variants = None,
     device: Device = None,
     store: Store = None,
     only: Only = "",

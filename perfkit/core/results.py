@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from perfkit.enums import StrEnum
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, Refused
 
 Row = dict[str, Any]
 
@@ -66,6 +66,8 @@ RESERVED_COLUMNS = (
     *("baseline", "speedup", "speedup_lo", "speedup_hi", "pairs", "q_value", "verdict", "verdict_code"),
 )
 """Names that a case's field must not have."""
+CHECKED = "checked"
+"""The `origin` of a row from `pk.check`, which has no time."""
 NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."
 _CONDITIONS = ("origin", "device", "chip", "timer", "cache", "torch_threads", "custom_op_path")
 _MEASURES = (
@@ -129,9 +131,11 @@ def results_table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     return table.astype(dict.fromkeys(_MEASURES, float))
 
 
-def require_columns(op: str, results: pd.DataFrame, names: Sequence[str]) -> None:
+def require_columns(op: str, results: pd.DataFrame, names: Sequence[str], needs_times: bool = True) -> None:
     if not isinstance(results, pd.DataFrame):
         raise ContractError(op, "results", type(results), "expected a DataFrame such as pk.sweep returns")
+    if needs_times and "origin" in results and results["origin"].isin([CHECKED]).any():
+        raise Refused(op, "the table has rows from pk.check, which have no times; measure with pk.sweep")
     for name in names:
         if name not in results:
             reason = f"expected a column {name!r}, got {', '.join(map(str, results.columns))}"

@@ -13,14 +13,18 @@ from perfkit.devices.npu import Npu
 from perfkit.errors import ContractError
 from perfkit.software import import_torch_npu
 
-__all__ = ["Device", "find_device", "has_npu"]
+__all__ = ["INTERPRETER", "Device", "find_device", "has_npu"]
 
+INTERPRETER = "interpreter"
 _DEVICE_NODES = Path("/dev")
 
 
 def find_device(device: str | torch.device | None = None, op: str = "sweep") -> Device:
     """Return the named device, or else the first of NPU, CUDA and CPU. An NPU that fails to load raises."""
     name = _best_kind() if device is None else str(device)
+    if name.lower() == INTERPRETER:
+        reason = "expected a real device, since the interpreter gives no times; use it alone, with pk.check"
+        raise ContractError(op, "device", device, reason)
     match = re.fullmatch(r"(cpu|cuda|npu)(?::(\d+))?", name.lower())
     if not match:
         reason = f"expected 'cpu', 'cuda' or 'npu', with an optional index as in 'npu:0', got {name!r}"

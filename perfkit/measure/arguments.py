@@ -67,20 +67,20 @@ def checked_cases(cases: Case | Iterable[Case], op: str = "sweep") -> list[Case]
     return list(dict.fromkeys(listed))
 
 
-def checked_variants(variants: Any, cases: Sequence[Case]) -> list[Variant]:
+def checked_variants(variants: Any, cases: Sequence[Case], op: str = "sweep") -> list[Variant]:
     """Return the variants. A mistyped name or field raises now, before anything is measured."""
     listed = [
-        as_variant(variant, "sweep") for variant in ([variants] if callable(variants) else as_list(variants))
+        as_variant(variant, op) for variant in ([variants] if callable(variants) else as_list(variants))
     ]
     if not listed:
-        raise ContractError("sweep", "variants", listed, "expected at least one variant, or None for all")
+        raise ContractError(op, "variants", listed, "expected at least one variant, or None for all")
     labels = [variant.label for variant in listed]
     examples = list({type(case): case for case in cases}.values())
     registered = [kernel for case in examples for kernel in kernels_of(case)]
     for variant in listed if cases else ():
         if labels.count(variant.label) > 1:
             reason = "expected each label once; pk.Variant(name_or_function, label=...) tells two apart"
-            raise ContractError("sweep", "variants", variant.label, reason)
+            raise ContractError(op, "variants", variant.label, reason)
         if variant.function is None:
             kernels = [kernel for kernel in registered if kernel.name == variant.name]
         else:
@@ -116,14 +116,14 @@ def variants_to_run(
     """Return the variants of each case class, with their builds. If none are chosen, all that it has."""
     examples = {type(case): case for case in cases}
     return {
-        case_type: builds.of(case, chosen or variants_on(case, device_kind), device_kind)
+        case_type: builds.of(case, chosen or variants_on(case, device_kind, builds.op), device_kind)
         for case_type, case in examples.items()
     }
 
 
-def variants_on(case: Case, device_kind: str) -> list[Variant]:
+def variants_on(case: Case, device_kind: str, op: str = "sweep") -> list[Variant]:
     """Return every variant that the case has on this kind of device."""
     if not (kernels := kernels_of(case, device_kind)):
         reason = f"expected a case with a variant on {device_kind}; pass functions, or use pk.register"
-        raise ContractError("sweep", "cases", case, reason)
+        raise ContractError(op, "cases", case, reason)
     return [Variant(kernel.name) for kernel in kernels]

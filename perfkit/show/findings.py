@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from perfkit.core.results import NOT_AN_NPU, Status, require_columns
+from perfkit.core.results import CHECKED, NOT_AN_NPU, Status, require_columns
 from perfkit.display import text, without_maths
 from perfkit.errors import as_list
 from perfkit.profiles.profile import Profile
@@ -60,7 +60,7 @@ def status(results: pd.DataFrame) -> Finding:
     Args:
         results: A results table.
     """
-    require_columns("findings.status", results, ("status", "reason", "max_error"))
+    require_columns("findings.status", results, ("status", "reason", "max_error"), needs_times=False)
     timed = results[results["status"] == Status.OK]
     was_run = ~timed["origin"].isin(["predicted", "published"])
     run = timed[was_run]
@@ -74,7 +74,9 @@ def status(results: pd.DataFrame) -> Finding:
         )
     if note := host_time_note(run):
         sentences.append(note)
-    if not run["device"].str.startswith("npu").all():
+    if (results["origin"] == CHECKED).any():
+        sentences.append("A check gives no times.")
+    elif not run["device"].str.startswith("npu").all():
         sentences.append(NOT_AN_NPU)
     if len(quoted):
         sentences.append(

@@ -7,6 +7,7 @@ import functools
 import gc
 import importlib
 import importlib.util
+import inspect
 import linecache
 import operator
 import sys
@@ -66,9 +67,9 @@ def recipe_for(value: Any, with_caches: bool) -> Recipe | None:
     if issubclass(kind, ReduceMixin):
         return numba_recipe(value, with_caches)
     if kind.__name__ in ("JITFunction", "InterpretedFunction"):
-        lines = linecache.getlines(value.fn.__code__.co_filename)
         names = "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline"
-        return _triton_kernel, (value.fn, lines, {name: vars(value).get(name) or None for name in names})
+        options = {name: vars(value).get(name) or None for name in names}
+        return _triton_kernel, (value.fn, _source_lines(value), options)
     if kind is BuiltinFunctionType and _is_member_of_module(value):
         return _member, (sys.modules[value.__module__], value.__name__)
     return _module_recipe(value) or _torch_recipe(value) or _ctypes_recipe(value)
@@ -124,12 +125,22 @@ def _context_variable(name: str, default: list[Any], current: list[Any]) -> Any:
     return variable
 
 
+def _source_lines(kernel: Any) -> list[str]:
+    """Return the lines of a Triton kernel's file. If it has been edited since, return the kernel's own."""
+    lines, start = linecache.getlines(kernel.fn.__code__.co_filename), kernel.fn.__code__.co_firstlineno - 1
+    source = getattr(kernel, "raw_src", [])
+    return lines if lines[start : start + len(source)] == source else ["\n"] * start + source
+
+
 def _triton_kernel(function: FunctionType, source_lines: list[str], options: dict[str, Any]) -> Any:
     # Triton compiles from source text, and a notebook's cell is in no file.
     name = function.__code__.co_filename
     linecache.cache[name] = sum(map(len, source_lines)), None, source_lines, name
     given = {option: value for option, value in options.items() if value}
-    return importlib.import_module("triton").jit(function, **given)
+    kernel = importlib.import_module("triton").jit(function, **given)
+    # The interpreter reads the source later, when another variant's lines may be in the cache.
+    kernel.raw_src = inspect.getsourcelines(function)[0]
+    return kernel
 
 
 def _cached_calls(function: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:

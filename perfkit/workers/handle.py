@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from perfkit.errors import ContractError
 from perfkit.snapshot.placeholders import NotCopied
 from perfkit.workers.outcome import Outcome, outcome_of
+from perfkit.workers.settings import Settings
 from perfkit.workers.turns import turn
 from perfkit.workers.worker import Worker
 
@@ -97,6 +98,9 @@ class Launcher(ABC):
     @property
     def kind(self) -> str:
         return self.device.partition(":")[0]
+
+    def new_worker(self, settings: Settings, records_reads: bool) -> Worker:
+        return Worker(self.device, settings, records_reads)
 
     @abstractmethod
     def claim(self, is_wanted: Callable[[], bool]) -> AbstractContextManager[None]:

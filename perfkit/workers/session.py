@@ -364,7 +364,7 @@ class Session:
 
     def _launch(self, variant: Variant) -> _Running:
         if (key := self._key_of(variant)) not in self._workers:
-            worker = Worker(self._launcher.device, self.settings, self._records_reads)
+            worker = self._launcher.new_worker(self.settings, self._records_reads)
             self._workers[key] = _Running(WorkerHandle(worker, self._launcher.launch(env_of(variant))))
         return self._workers[key]
 
