@@ -128,7 +128,7 @@ def _context_variable(name: str, default: list[Any], current: list[Any]) -> Any:
 def _source_lines(kernel: Any) -> list[str]:
     """Return the lines of a Triton kernel's file. If it has been edited since, return the kernel's own."""
     lines, start = linecache.getlines(kernel.fn.__code__.co_filename), kernel.fn.__code__.co_firstlineno - 1
-    source = getattr(kernel, "raw_src", [])
+    source = getattr(kernel, "raw_src", None) or getattr(kernel, "src", "").splitlines(keepends=True)
     return lines if lines[start : start + len(source)] == source else ["\n"] * start + source
 
 

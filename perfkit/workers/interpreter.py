@@ -114,5 +114,7 @@ class InterpreterWorker(Worker):
         errors: list[float] = []
         while len(errors) < max((launches.most_configs for launches in self._launches), default=1):
             self._launches.append(Launches(config_number=len(errors)))
-            errors.append(self._loaded[job.case].check(partial(self._variants[job.variant].call, interpreted)))
+            errors.append(
+                self._loaded[job.case].check(partial(self._variants[job.variant].call, interpreted))
+            )
         return max(errors)

@@ -25,7 +25,7 @@ class Bounds:
         def access(original: Callable[..., Any], builder: Any, *arguments: Any, **keywords: Any) -> Any:
             addresses = arguments[pointers_at].data
             if mask_at is not None:
-                addresses = addresses[arguments[mask_at].data.astype(bool)]
+                addresses = addresses[np.asarray(arguments[mask_at].data, bool)]
             if self._is_known and addresses.size:
                 self._require_inside(action, addresses)
             return original(builder, *arguments, **keywords)

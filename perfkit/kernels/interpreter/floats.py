@@ -60,6 +60,12 @@ def compute(original: Method, builder: Any, *operands: Any) -> Any:
     return _rounded(result.data, operands[0].dtype.scalar) if _is_held_as_bits(operands[0]) else result
 
 
+def fused_multiply_add(original: Method, builder: Any, *operands: Any) -> Any:
+    """The interpreter would round the product too, in every dtype."""
+    left, right, added = (_widened(operand).data.astype(np.float64) for operand in operands)
+    return _rounded(left * right + added, operands[2].dtype.scalar)
+
+
 def dot(original: Method, builder: Any, *operands: Any) -> Any:
     return original(builder, *map(_widened, operands))
 

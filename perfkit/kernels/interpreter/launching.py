@@ -5,7 +5,7 @@ import itertools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -18,12 +18,15 @@ from triton.runtime.autotuner import Autotuner
 
 from perfkit.kernels.interpreter import floats
 from perfkit.kernels.interpreter.bounds import Bounds
-from perfkit.kernels.interpreter.source import KERNEL_MARK, python_function
+from perfkit.kernels.interpreter.source import KERNEL_MARK, python_function, tensor_range
 
-_ELEMENTWISE = ("binary_op", "unary_op", "create_clampf", "create_fma")
+# Outside Triton's debug mode, its overflow checks are computed and then ignored.
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
+_ELEMENTWISE = ("binary_op", "unary_op", "create_clampf")
 _CORRECTIONS = {
     interpreter.InterpreterBuilder: dict.fromkeys(_ELEMENTWISE, floats.compute)
     | {
+        "create_fma": floats.fused_multiply_add,
         "create_dot": floats.dot,
         "cast_impl": floats.cast,
         "create_fp_to_fp": floats.cast_with_rounding,
@@ -65,7 +68,10 @@ class Launches:
     @contextmanager
     def interpreted(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(_replacing(interpreter.InterpretedFunction, {"run": self._launch}))
+            # In older releases, each kernel sets its own `run`, and `kernel[grid]` does not call it.
+            run = property(lambda kernel: partial(self._launch, kernel), lambda kernel, _: None)
+            stack.enter_context(mock.patch.object(interpreter.InterpretedFunction, "run", run, create=True))
+            stack.enter_context(_replacing(interpreter.InterpretedFunction, {"__getitem__": _launcher_for}))
             stack.enter_context(_replacing(Autotuner, {"run": self._launch_autotuned}))
             for owner, replacements in _CORRECTIONS.items():
                 stack.enter_context(_replacing(owner, replacements))
@@ -73,7 +79,7 @@ class Launches:
             stack.enter_context(np.errstate(all="ignore"))
             yield
 
-    def _launch(self, _: Any, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    def _launch(self, kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         if warmup:
             return
         self.count += 1
@@ -101,6 +107,10 @@ class Launches:
                 # Triton's autotuner also leaves out a configuration that does not compile.
                 if attempt == len(configs):
                     raise
+
+
+def _launcher_for(_: Any, kernel: Any, grid: Any) -> Callable[..., None]:
+    return partial(kernel.run, grid=grid, warmup=False)
 
 
 def _run_grid(kernel: Any, grid: Any, bound: inspect.BoundArguments) -> None:
@@ -163,8 +173,12 @@ def _interpreted_language() -> Iterator[None]:
     """Triton would do this again for each call of a helper, which takes most of a small kernel's time."""
     scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
     try:
-        # Before Triton 3.7, a loop's bound fails with NumPy 2.4.
-        with _replacing(tl.tensor, {"__index__": lambda _, tensor: int(tensor.handle.data.item())}):
+        with (
+            # Before Triton 3.7, a loop's bound fails with NumPy 2.4.
+            _replacing(tl.tensor, {"__index__": lambda _, tensor: int(tensor.handle.data.item())}),
+            mock.patch.object(tl, "range", tensor_range),
+            mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
+        ):
             yield
     finally:
         if scope:

@@ -24,7 +24,10 @@ def require_right_values() -> None:
     product = (tile.float() @ tile.float() * 1.125).bfloat16()
     expected = torch.cat([torch.where(tile < 0, product, tile + tile), tile.sum(0, keepdim=True)])
     results = torch.zeros_like(expected)
-    with Launches().interpreted():
+    launches = Launches()
+    with launches.interpreted():
         _probe[(1,)](tile, results, _SIDE)
+    if launches.count != 1:
+        raise RuntimeError("perfkit cannot follow its launches")
     if not torch.equal(results, expected):
         raise ArithmeticError("it gives wrong values for bfloat16")

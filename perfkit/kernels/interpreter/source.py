@@ -7,10 +7,12 @@ again, whose names a worker may not have.
 import ast
 import inspect
 import textwrap
+from collections.abc import Iterator
 from functools import cache
 from types import CodeType, FunctionType
 from typing import Any
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 # Marks the frames of kernels in a traceback.
@@ -22,8 +24,20 @@ def python_function(kernel: Any) -> FunctionType:
     original = kernel.fn
     closure = inspect.getclosurevars(original).nonlocals if original.__closure__ else {}
     # The rewritten code uses some of the interpreter's globals.
-    namespace = vars(interpreter) | original.__globals__ | closure | {KERNEL_MARK: True}
+    namespace = (
+        vars(interpreter) | original.__globals__ | closure | {KERNEL_MARK: True, "range": tensor_range}
+    )
     return FunctionType(_code_of(kernel), namespace, None, original.__defaults__)
+
+
+def tensor_range(*bounds: Any, step: Any = None, **_hints: Any) -> Iterator[Any]:
+    """Stands for `range` and `tl.range`. The interpreter would count with Python's integers."""
+    bounds = bounds if step is None else (*bounds, step)
+    numbers, builder = range(*bounds), interpreter.interpreter_builder
+    has_wide_bound = any(isinstance(bound, tl.tensor) and bound.dtype.int_bitwidth > 32 for bound in bounds)
+    if has_wide_bound or max(abs(numbers.start), abs(numbers.stop)) >= 2**31:
+        return (tl.tensor(builder.get_int64(number), tl.int64) for number in numbers)
+    return (tl.tensor(builder.get_int32(number), tl.int32) for number in numbers)
 
 
 @cache
