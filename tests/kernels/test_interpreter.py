@@ -8,6 +8,7 @@ import torch
 from tests.doubles.interpreter import Launches, interpreting, tl
 
 triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore:tl.make_block_ptr is deprecated")
 SIDE = 16
 BF16 = torch.bfloat16
 
@@ -145,6 +146,20 @@ def test_atomic_addition_with_repeated_addresses():
     out = torch.zeros(2, dtype=BF16)
     launch(kernel, torch.arange(8, dtype=BF16) - 1.5, out, grid=(2,))
     assert out.tolist() == [3, 9]
+
+
+def test_a_block_pointer_and_an_imported_function():
+    exp = tl.exp
+
+    @jit
+    def kernel(x_p, out_p, size):
+        x = tl.load(tl.make_block_ptr(x_p, (size,), (1,), (0,), (8,), (0,)), boundary_check=(0,))
+        tl.store(out_p + tl.arange(0, 8), exp(x.to(tl.float32)), tl.arange(0, 8) < size)
+
+    launch(kernel, torch.zeros(4, dtype=BF16), out := torch.zeros(4), 4)
+    assert out.tolist() == [1] * 4
+    with pytest.raises(RuntimeError, match="a load is out of bounds"):
+        launch(kernel, torch.zeros(4, dtype=BF16), torch.zeros(5), 5)
 
 
 def test_what_has_no_correction_is_refused():

@@ -1,4 +1,4 @@
-"""`pk.check`, on the CPU and in Triton's interpreter. These kernels are decorated without TRITON_INTERPRET."""
+"""`pk.check`, on the CPU and in Triton's interpreter. Kernels are decorated without TRITON_INTERPRET."""
 
 import importlib
 import os
@@ -103,7 +103,8 @@ def part(abs, angle):
 
 @triton.jit
 def kernel(abs_p, angle_p, out_p):
-    tl.store(out_p + tl.arange(0, 16), part(tl.load(abs_p + tl.arange(0, 8)), tl.load(angle_p + tl.arange(0, 8))))
+    offsets = tl.arange(0, 8)
+    tl.store(out_p + tl.arange(0, 16), part(tl.load(abs_p + offsets), tl.load(angle_p + offsets)))
 
 def mine(abs, angle):
     out = torch.empty(8, dtype=torch.complex64)

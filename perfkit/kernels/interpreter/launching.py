@@ -23,7 +23,7 @@ from perfkit.kernels.interpreter.source import KERNEL_MARK, python_function, ten
 # Outside Triton's debug mode, its overflow checks are computed and then ignored.
 _OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 _ELEMENTWISE = ("binary_op", "unary_op", "create_clampf")
-_CORRECTIONS = {
+_CORRECTIONS: dict[type, Mapping[str, Callable[..., Any]]] = {
     interpreter.InterpreterBuilder: dict.fromkeys(_ELEMENTWISE, floats.compute)
     | {
         "create_fma": floats.fused_multiply_add,
@@ -165,7 +165,9 @@ def _located(error: Exception) -> KernelError:
     ]
     is_static = frames[-1][0].f_code.co_name == "_new_static_assert"
     where = f"in {places[-1]}, " if places else ""
-    return (StaticAssertionError if is_static else KernelError)(f"{where}{type(error).__name__}: {error}")
+    hint = ". In the interpreter, libdevice's functions return None" if "NoneType" in str(error) else ""
+    message = f"{where}{type(error).__name__}: {error}{hint}"
+    return StaticAssertionError(message) if is_static else KernelError(message)
 
 
 @contextmanager

@@ -23,10 +23,13 @@ def python_function(kernel: Any) -> FunctionType:
     """Return the function, with the values that its globals have now."""
     original = kernel.fn
     closure = inspect.getclosurevars(original).nonlocals if original.__closure__ else {}
+    visible = original.__globals__ | closure
+    for name in visible.keys() & {*original.__code__.co_names, *closure}:
+        # After `from triton.language import exp`, the name would still mean the compiler's function.
+        if getattr(visible[name], "__module__", "") in (tl.core.__name__, tl.math.__name__):
+            visible[name] = getattr(tl, getattr(visible[name], "__name__", ""), visible[name])
     # The rewritten code uses some of the interpreter's globals.
-    namespace = (
-        vars(interpreter) | original.__globals__ | closure | {KERNEL_MARK: True, "range": tensor_range}
-    )
+    namespace = vars(interpreter) | visible | {KERNEL_MARK: True, "range": tensor_range}
     return FunctionType(_code_of(kernel), namespace, None, original.__defaults__)
 
 
