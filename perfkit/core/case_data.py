@@ -1,15 +1,18 @@
 """A case as data. Each results row has it as JSON, in the column `case_json`."""
 
+import dataclasses
 import json
 import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
 import torch
 
 from perfkit.core.case import Case, field_text
+from perfkit.core.registry import case_types
 from perfkit.core.text import build_case, dtype_named, parse_call
 from perfkit.errors import ContractError, Refused
 from perfkit.plain import json_object, plain
@@ -31,6 +34,14 @@ class CaseData:
     fields: dict[str, Any]
     has_given_inputs: bool = False
 
+    def column_names(self) -> list[str]:
+        """Return the names of the fields, and of the derived columns if the case's class is defined."""
+        case_type = case_types().get(self.type_name)
+        if case_type is None:
+            return list(self.fields)
+        own = [field.name for field in dataclasses.fields(case_type) if field.name != "given"]
+        return list(dict.fromkeys([*self.fields, *own, *case_type.derived]))
+
     def build(self, op: str) -> Case:
         """Return the case. One that was made from a user's tensors comes back with their sizes only."""
         for name, value in self.fields.items():
@@ -49,10 +60,7 @@ def case_columns(case: Case) -> dict[str, Any]:
         "fields": {name: _encoded(value) for name, value in case.fields().items()},
         "has_given_inputs": case.given is not None,
     }
-    fields = {
-        name: field_text(value) if isinstance(value, torch.dtype) or callable(value) else value
-        for name, value in case.columns().items()
-    }
+    fields = {name: _cell(value) for name, value in case.columns().items()}
     return {"case": repr(case), "op": case.op, **fields, "case_json": json.dumps(data, ensure_ascii=False)}
 
 
@@ -66,6 +74,13 @@ def case_data_of(row: Mapping[str, Any], op: str) -> CaseData:
         raise ContractError(op, "case_json", text, "expected the JSON that perfkit wrote")
     fields = {name: _decoded(value) for name, value in data["fields"].items()}
     return CaseData(data["type"], str(data.get("module")), fields, bool(data.get("has_given_inputs")))
+
+
+def _cell(value: Any) -> Any:
+    # pandas may keep only an enum's value, and a store keeps its text.
+    if isinstance(value, Enum):
+        return plain(value)
+    return field_text(value) if isinstance(value, torch.dtype) or callable(value) else value
 
 
 def _from_version_1(text: str, op: str) -> CaseData:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -181,9 +182,10 @@ class _Fitter:
         values = self.features[:, tree.feature]
         lo, hi = float(values[below].max()), float(np.fmin.reduce(values[other]))
         # A variant's limit may be anywhere in the gap, so one that fails beyond the gap gets none of it.
-        if math.isnan(hi) or np.isinf(costs_of(tree.below, self.features, self._shapes.ratios)[other]).any():
+        costs = partial(costs_of, features=self.features, costs=self._shapes.ratios)
+        if not math.isfinite(hi) or np.isinf(costs(tree.below)[other]).any():
             return tree._replace(threshold=math.nextafter(lo, math.inf))
-        if np.isinf(costs_of(tree.other, self.features, self._shapes.ratios)[below]).any():
+        if math.isinf(lo) or np.isinf(costs(tree.other)[below]).any():
             return tree._replace(threshold=hi)
         return tree._replace(threshold=_round_number(lo, hi))
 

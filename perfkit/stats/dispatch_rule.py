@@ -1,6 +1,7 @@
 """A fitted dispatch rule: as a function, as a sentence, as Python and as C++."""
 
 import keyword
+import math
 import operator
 import re
 from collections.abc import Mapping
@@ -18,6 +19,15 @@ from perfkit.stats.contenders import cell_text
 OP = "dispatch_rule"
 Value = bool | float | str | None
 _RELATIONS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, "==": operator.eq}
+# JSON has no infinity, so `plain` and a store make it text.
+_INFINITIES: dict[Value, float] = {"inf": math.inf, "-inf": -math.inf}
+# For `code`. These are the forms in which a table may have a dtype, an enum or a function.
+_TEXTS_SOURCE = """\
+def dispatch_texts(value):
+    name = f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"
+    return value, str(value), repr(value), name.removeprefix("__main__.")
+
+"""
 
 
 def as_value(cell: Any) -> Value:
@@ -33,6 +43,12 @@ class Column(NamedTuple):
 
     name: str
     values: tuple[Value, ...]
+
+    @classmethod
+    def of(cls, name: str, values: list[Value]) -> "Column":
+        """Among numbers, "inf" is a number too."""
+        is_numeric = cls(name, tuple(value for value in values if value not in _INFINITIES)).is_numeric
+        return cls(name, tuple(_INFINITIES.get(value, value) if is_numeric else value for value in values))
 
     @property
     def cpp_type(self) -> str:
@@ -50,9 +66,10 @@ class Column(NamedTuple):
 
     def read(self, cell: Any) -> Value:
         """Return a field or a keyword in the form that the table has."""
-        # pandas may keep only an enum's value, and a store keeps its text.
+        # A column that the user added may have an enum's value, and not its text.
         is_by_value = isinstance(cell, Enum) and (self.is_numeric or cell.value in self.values)
         value = as_value(cell.value if is_by_value else cell)
+        value = _INFINITIES.get(value, value) if self.is_numeric else value
         if self.is_numeric and not (is_real(value) or value in self.values):
             raise ContractError(OP, self.name, cell, "expected a number, as in the rule's table")
         return value
@@ -82,8 +99,9 @@ class Condition(NamedTuple):
             return f"{name} is None"
         guard = f"{name} is not None and " if None in self.column.values else ""
         if isinstance(self.value, str):
-            return f"{guard}{self.value!r} in ({name}, str({name}))"
-        return f"{guard}{name} {self.relation} {self.value!r}"
+            return f"{guard}{self.value!r} in dispatch_texts({name})"
+        literal = "-float('inf')" if self.value == -math.inf else repr(self.value)
+        return f"{guard}{name} {self.relation} {literal}"
 
     def cpp(self, name: str) -> str:
         if self.value is None:
@@ -91,6 +109,7 @@ class Condition(NamedTuple):
         guard = f"{name}.has_value() && *" if None in self.column.values else ""
         is_text = self.column.cpp_type == "std::string_view"
         literal = _cpp_text(cell_text(self.value)) if is_text else repr(self.value).lower()
+        literal = "-HUGE_VAL" if self.value == -math.inf else literal
         return f"{guard}{name} {self.relation} {literal}"
 
 
@@ -163,6 +182,8 @@ class DispatchRule:
         for conditions, label in self.leaves[:-1]:
             tests = " and ".join(condition.python(names[condition.column.name]) for condition in conditions)
             lines += [f"    if {tests}:", f"        return {label!r}"]
+        if any(isinstance(test.value, str) for leaf in self.leaves for test in leaf.conditions):
+            lines.insert(0, _TEXTS_SOURCE)
         return "\n".join([*lines, f"    return {self.leaves[-1].label!r}", ""])
 
     @property
@@ -174,7 +195,7 @@ class DispatchRule:
         for column in self.columns:
             kind = f"std::optional<{column.cpp_type}>" if None in column.values else column.cpp_type
             parameters.append(f"[[maybe_unused]] {kind} {names[column.name]}")
-        lines = [f"#include <{header}>" for header in ("cstdint", "optional", "string_view")]
+        lines = [f"#include <{header}>" for header in ("cmath", "cstdint", "optional", "string_view")]
         lines += ["", f"// Times: {_cpp_text(self.source)}"]
         lines.append(f"inline const char* dispatch({', '.join(parameters)}) {{")
         for conditions, label in self.leaves[:-1]:
@@ -187,7 +208,12 @@ class DispatchRule:
         names: dict[str, str] = {}
         for column, _ in self.columns:
             name = re.sub(r"^(?=\d|__|$)", "x", re.sub(r"\W", "_", column, flags=re.ASCII))
-            taken = {"str", *names.values(), *(other for other, _ in self.columns if other != column)}
+            taken = {
+                "float",
+                "dispatch_texts",
+                *names.values(),
+                *(other for other, _ in self.columns if other != column),
+            }
             while keyword.iskeyword(name) or name in taken:
                 name += "_"
             names[column] = name

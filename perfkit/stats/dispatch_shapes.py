@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from perfkit.core.results import RESERVED_COLUMNS, Status, conditions_among, require_columns
+from perfkit.core.case_data import case_data_of
+from perfkit.core.results import Status, conditions_among, require_columns
 from perfkit.errors import ContractError, Refused, as_list, is_real
 from perfkit.privacy import masked
 from perfkit.stats.dispatch_rule import OP, Column, as_value
@@ -55,8 +55,8 @@ class Shapes:
             if not (names := as_list(on)):
                 raise ContractError(OP, "on", on, "expected at least one column")
             return list(dict.fromkeys(self._column("on", name) for name in names))
-        others = {*RESERVED_COLUMNS, *_conditions(self.timed), "name"}
-        fields = [name for name in takewhile(lambda name: name != "tiling", self.timed) if name not in others]
+        names = case_data_of(self.timed.iloc[0], OP).column_names()
+        fields = [name for name in names if name in self.timed and name != "name"]
         # A test of a whole tuple of sizes says nothing about the shapes that were not measured.
         scalars = [name for name in fields if not any(isinstance(cell, tuple) for cell in self.timed[name])]
         columns = [self._column("on", name) for name in scalars]
@@ -122,7 +122,7 @@ class Shapes:
                     f"expected a column with one value for each shape, but {self.cases[shape]} has several"
                 )
                 raise ContractError(OP, argument, name, reason)
-        return Column(name, tuple(value for _, value in sorted(values.items())))
+        return Column.of(name, [value for _, value in sorted(values.items())])
 
 
 def _timed_rows(results: pd.DataFrame) -> pd.DataFrame:
@@ -144,15 +144,12 @@ def _timed_rows(results: pd.DataFrame) -> pd.DataFrame:
     return timed.astype({name: float for name in _TIMES if name in timed})
 
 
-def _conditions(timed: pd.DataFrame) -> list[str]:
-    """Return the columns that say how a row was measured. A field such as `api_version` is not one."""
-    return [name for name in conditions_among(timed) if f"{name}=" not in str(timed["case"].iloc[0])]
-
-
 def _require_comparable(timed: pd.DataFrame) -> None:
     """Raise unless the rows have one operator and one kind of time, and each shape has one run."""
     names = ["case", "variant", "op", "origin", "device", "chip", "timer", "cache", "run", "definition"]
-    table = timed.reindex(columns=list(dict.fromkeys([*names, *_conditions(timed)])))
+    # A field such as `api_version` does not say how a row was measured.
+    names += [name for name in conditions_among(timed) if f"{name}=" not in str(timed["case"].iloc[0])]
+    table = timed.reindex(columns=list(dict.fromkeys(names)))
     table = table.astype(object).where(table.notna(), "None").astype(str)
     # One case class may have several `op`s, and one sweep may share its shapes among equal devices.
     table["op"] = table["case"].str.extract(r"^(\w+)\(", expand=False).fillna(table["op"])

@@ -238,6 +238,62 @@ def test_a_function_is_the_same_as_a_field_and_as_a_keyword():
     assert list(map(rule, cases)) == [rule(quant=case.quant) for case in cases] == ["a", "b"]
 
 
+def test_the_code_takes_a_function_or_its_text():
+    functions = [torch.relu, torch.nn.functional.gelu, crossing, lambda x: x]
+    cases = pk.grid(Scale, quant=functions)
+    results = table(cases, winner_takes(lambda case: "abcd"[cases.index(case)], "abcd"))
+    exec(pk.dispatch_rule(results).code, namespace := {})
+    for values in (functions, results["quant"].unique()):
+        assert list(map(namespace["dispatch"], values)) == list("abcd")
+
+
+@pytest.mark.parametrize(
+    ("b_from", "loser", "sentence"),
+    [
+        (8, 20, "a with share below 4, else b"),
+        (math.inf, 20, "a with share up to 8, else b"),
+        (2, 20, "a with share below 2, else b"),
+        (2, "wrong", "a with share up to -inf, else b"),
+    ],
+)
+def test_infinity_is_a_number(b_from, loser, sentence):
+    shares = [-math.inf, 2, 8, math.inf]
+    results = table(
+        pk.grid(Scale, share=shares),
+        lambda case: {"a": 10, "b": loser} if case.share < b_from else {"a": loser, "b": 10},
+    )
+    for rows in (results, results.assign(share=results["share"].map(plain))):
+        rule = pk.dispatch_rule(rows, max_leaves=2)
+        assert str(rule) == sentence
+        exec(rule.code, namespace := {})
+        for share in [*shares, 100]:
+            assert rule(Scale(share=share)) == namespace["dispatch"](share) == "ab"[share >= min(b_from, 100)]
+    if loser == "wrong":
+        subprocess.run(
+            ["c++", "-std=c++17", "-fsyntax-only", "-xc++", "-"], input=rule.cpp.encode(), check=True
+        )
+
+
+def test_the_order_of_the_columns_has_no_effect():
+    cases = [pk.Polar((size,), (size,), max_angle=angle) for size in (8, 4096) for angle in (1, 9)]
+    results = table(cases, crossing).assign(calls=range(8))
+    codes = {
+        pk.dispatch_rule(rows).code for rows in (results, results.iloc[:, ::-1], results.sort_index(axis=1))
+    }
+    assert len(codes) == 1
+    assert "def dispatch(max_angle, elements):" in codes.pop()
+
+
+@pytest.mark.parametrize("kind", [Level, Layout, Mode])
+def test_an_enum_is_the_same_in_a_sweep_and_in_its_store(kind, tmp_path):
+    def mine(x):
+        return x * 2
+
+    results = sweep(pk.grid(Scale, quant=list(kind)), mine, isolate=False, store=tmp_path / "runs.jsonl")
+    loaded = pk.load(tmp_path / "runs.jsonl")
+    assert results["quant"].tolist() == loaded["quant"].tolist() == list(map(str, kind))
+
+
 def test_a_field_may_be_named_like_a_software_version():
     @pk.operator(reference=lambda x: x)
     def Versioned(api_version: int):
