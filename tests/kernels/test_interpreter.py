@@ -108,6 +108,16 @@ def test_an_expression_has_torchs_value(text, dtype):
     torch.testing.assert_close(out, expected, rtol=1e-5, atol=1e-6)
 
 
+def test_an_interpreter_that_escapes_a_correction_is_noticed(monkeypatch):
+    with interpreting():
+        from perfkit.kernels.interpreter import floats, probe
+
+        probe.require_right_values()
+        monkeypatch.setattr(floats, "_is_held_as_bits", lambda value: False)
+        with pytest.raises(ArithmeticError, match="wrong values for bfloat16"):
+            probe.require_right_values()
+
+
 def test_loads_and_stores_convert():
     @jit
     def kernel(narrow_p, wide_p, out_p):

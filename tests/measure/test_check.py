@@ -1,6 +1,7 @@
 """`pk.check`, on the CPU and in Triton's interpreter. Kernels are decorated without TRITON_INTERPRET."""
 
 import importlib
+import linecache
 import os
 import sys
 import time
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 from typer.testing import CliRunner
 
 import perfkit as pk
@@ -114,9 +116,9 @@ def mine(abs, angle):
 POLAR = pk.Polar((8,), (8,))
 
 
-def test_a_notebook_cell_runs_as_it_is_now(monkeypatch):
+def test_a_notebook_cell_runs_as_it_is_now(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    shell = InteractiveShell()
+    shell = InteractiveShell(config=Config(HistoryManager={"enabled": False}), ipython_dir=str(tmp_path))
     for cell, status in ((SOURCE, "ok"), (SOURCE.replace("tl.sin", "tl.cos"), "wrong")):
         shell.run_cell(cell).raise_error()
         assert pk.check(POLAR, shell.user_ns["mine"], "interpreter")["status"].item() == status
@@ -127,7 +129,7 @@ def test_an_edited_file_counts_only_after_a_reload(tmp_path, monkeypatch):
     (tmp_path / "edited_kernels.py").write_text(SOURCE)
     module = importlib.import_module("edited_kernels")
     (tmp_path / "edited_kernels.py").write_text("\n\n" + SOURCE.replace("tl.sin", "tl.cos"))
-    importlib.import_module("linecache").checkcache()
+    linecache.checkcache()
     before = pk.Variant(module.mine, label="before")
     assert pk.check(POLAR, before, "interpreter")["status"].item() == "ok"
     assert pk.check(POLAR, importlib.reload(module).mine, "interpreter")["status"].item() == "wrong"
@@ -167,6 +169,12 @@ def test_statuses_are_those_of_a_sweep():
     pd.testing.assert_frame_equal(checked[columns], swept[columns])
     assert checked["status"].tolist() == ["ok", "wrong", "failed"] * 2
     assert pk.check(Norm(), rough, "cpu", tolerance=0.5, isolate=False)["status"].item() == "ok"
+
+
+def test_on_an_npu_nothing_is_captured(board):
+    results = board.run(pk.check, POLAR, ["reference", "vendor"], "npu")
+    assert (results["status"].tolist(), results["device"][0], board.exports) == (["ok", "ok"], "npu:0", 0)
+    assert results[["time_us", "end_to_end_us"]].isna().all(axis=None)
 
 
 def test_no_call_is_too_slow_but_a_hang_fails():
