@@ -111,12 +111,12 @@ def interleaved_groups(cases: Sequence[Case], interleave: bool | str | Sequence[
 
 
 def variants_to_run(
-    cases: Sequence[Case], chosen: Sequence[Variant], device_kind: str, builds: Builds
+    cases: Sequence[Case], chosen: Sequence[Variant], device_kind: str, builds: Builds, op: str = "sweep"
 ) -> dict[type[Case], list[Variant]]:
     """Return the variants of each case class, with their builds. If none are chosen, all that it has."""
     examples = {type(case): case for case in cases}
     return {
-        case_type: builds.of(case, chosen or variants_on(case, device_kind, builds.op), device_kind)
+        case_type: builds.of(case, chosen or variants_on(case, device_kind, op), device_kind)
         for case_type, case in examples.items()
     }
 

@@ -6,16 +6,18 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 import torch
 
+from perfkit.builds.builds import TIMEOUT_S, Builds
 from perfkit.core.case import Case
 from perfkit.core.results import CHECKED, Row, results_table
 from perfkit.core.variant import VariantLike
 from perfkit.devices import INTERPRETER
+from perfkit.display import progress_bar
 from perfkit.errors import ContractError, as_list, require_real
-from perfkit.measure.arguments import checked_cases, checked_launchers, checked_variants, variants_on
+from perfkit.measure.arguments import checked_cases, checked_launchers, checked_variants, variants_to_run
 from perfkit.measure.rounds import Series
 from perfkit.measure.rows import row_of
 from perfkit.measure.scheduler import Share, share
-from perfkit.measure.sweep import progress_bar
+from perfkit.measure.which_build import with_build_checked
 from perfkit.snapshot.caller import Caller
 from perfkit.workers.handle import Launcher
 from perfkit.workers.interpreter import OP, InterpreterLauncher
@@ -34,6 +36,8 @@ def check(
     timeout_s: float = 600,
     isolate: bool = True,
     progress: bool = True,
+    build_timeout_s: float = TIMEOUT_S,
+    build_workers: int | None = None,
 ) -> pd.DataFrame:
     """Check each variant's result on each case, as a sweep does. Return a results table without times.
 
@@ -47,19 +51,24 @@ def check(
         timeout_s: A variant that gives no answer on a case for this long fails.
         isolate: False runs variants in this process and not in workers, for a debugger.
         progress: Show a progress bar.
+        build_timeout_s, build_workers: As in `pk.sweep`, for kernels that have a builder.
     """
     effort = Effort(budget_s=math.inf, timeout_s=require_real(OP, "timeout_s", timeout_s, 0.001))
     settings = checked_settings(OP, "warm", None, None, effort, seed, soc, tolerance)
     cases = checked_cases(cases, OP)
     launchers = _launchers(device, isolate, soc)
     chosen = [] if variants is None else checked_variants(variants, cases, OP)
+    builds = Builds(OP, build_timeout_s, build_workers, isolate, progress)
+    kinds = {launcher.kind for launcher in launchers}
+    to_run = {kind: variants_to_run(cases, chosen, kind, builds, OP) for kind in kinds}
     caller = Caller()
     rows: dict[Case, list[Row]] = {}
 
     def serve(launcher: Launcher, shared_cases: Share[Case]) -> None:
-        with open_session(launcher, settings, caller, chosen, False, shared_cases.has_work) as session:
+        every = [variant for listed in to_run[launcher.kind].values() for variant in listed]
+        with open_session(launcher, settings, caller, every, False, shared_cases.has_work) as session:
             for case in shared_cases:
-                jobs = [(case, variant) for variant in chosen or variants_on(case, session.kind, OP)]
+                jobs = [(case, variant) for variant in to_run[session.kind][type(case)]]
                 rows[case] = [_checked_row(launcher, session, job) for job in jobs]
                 session.drop_cases()
                 bar.update()
@@ -78,7 +87,10 @@ def _launchers(device: object, isolate: bool, soc: str | None) -> list[Launcher]
 
 
 def _checked_row(launcher: Launcher, session: Session, job: Job) -> Row:
-    row = row_of(*job, session.prepare(job, warm=False), Series()) | session.description(job[1]).columns
+    outcome, columns = session.prepare(job, warm=False), session.description(job[1]).columns
     if isinstance(launcher, InterpreterLauncher):
-        row |= {"device": INTERPRETER, "chip": launcher.chip.name}
+        columns = columns | {"device": INTERPRETER, "chip": launcher.chip.name}
+    else:
+        outcome = with_build_checked(session, job, outcome)
+    row = row_of(*job, outcome, Series()) | columns
     return row | {"origin": CHECKED, "timer": "", "cache": "", "tolerance": session.settings.tolerance}

@@ -177,6 +177,21 @@ def test_on_an_npu_nothing_is_captured(board):
     assert results[["time_us", "end_to_end_us"]].isna().all(axis=None)
 
 
+def test_a_kernel_is_built_first(tmp_path, monkeypatch):
+    def builder(tiling, folder):
+        (folder / "scale").write_text(str(1 / tiling["divisor"]))
+
+    def scaled(x, built, divisor=1):
+        return eager(x) * float((built / "scale").read_text())
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    pk.register(Norm, "scaled", scaled, builder=builder)
+    results = pk.check(
+        Norm(), [pk.Variant("scaled", divisor=divisor) for divisor in (1, 2, 0)], "cpu", isolate=False
+    )
+    assert results["reason_code"].tolist() == ["", "wrong_result", "build_failed"]
+
+
 def test_no_call_is_too_slow_but_a_hang_fails():
     @pk.operator(reference=eager, flops=lambda: 10**18)
     def Huge():
