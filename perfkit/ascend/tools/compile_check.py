@@ -1,24 +1,45 @@
-"""Whether a tiling of perfkit's Triton kernels compiles for a chip and fits in its buffers."""
+"""Whether a variant's Triton kernels compile for a chip and fit in its buffers, and what their loops do."""
 
+import itertools
+import json
+import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, overload
+
+import pandas as pd
 
 from perfkit import chips
-from perfkit.ascend.tools.compiler import Compiled, compile_launch, describe
-from perfkit.chips import Chip
+from perfkit.ascend.tools import toolchain
+from perfkit.ascend.tools.compiler import Compiled, compile_launch
+from perfkit.ascend.tools.launch_options import Options, translated
+from perfkit.ascend.tools.recording import Recorded, record
+from perfkit.ascend.tools.triton_source import OP
+from perfkit.chips import Chip, Family
 from perfkit.core.case import Case
+from perfkit.core.case_data import case_columns
 from perfkit.core.kernel import Kernel
-from perfkit.core.registry import kernels_of
+from perfkit.core.registry import kernel_for, kernels_of
 from perfkit.core.tiling import require_fields
-from perfkit.core.variant import Variant, as_variant
-from perfkit.errors import ContractError, require_real
-from perfkit.kernels.triton.target import TRITON_DEVICES, Step, Target, aiming_at
+from perfkit.core.variant import Variant, VariantLike, as_variant
+from perfkit.errors import ContractError, ToolchainError, as_list, require_real
+from perfkit.kernels.triton.target import TRITON_DEVICES
+from perfkit.kernels.triton.tiling import PROGRAM_COUNTS
+from perfkit.measure.sweep import progress_bar
 
-OP = "compile_check"
+DEFAULT_SOC = "Ascend950PR_9589"
 NO_SIZE_VERDICT = "The compiler gives no size verdict for a SIMT kernel."
 CAVEAT = "This is evidence, not a guarantee: your CANN has another compiler release, and nothing has run."
+REFUSAL_CAVEAT = "Your CANN has another compiler release, which may accept it."
+AUTOTUNE_SKIPS = "Triton's autotuner can still use the configurations that pass."
+ALL_BLOCKS = "TRITON_ALL_BLOCKS_PARALLEL"
+# The variables that change what compiles, and that a real launch would also see.
+VARIABLES = (ALL_BLOCKS, "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS")
+STEP_COLUMNS = (
+    *("core", "loop", "depth", "copies", "copy_bytes", "scalar_loads", "scalar_stores"),
+    *("scalar_ub_accesses", "handshakes", "is_complete"),
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +59,22 @@ class CompileCheck:
         return not self.reason
 
     @property
+    def verdict(self) -> str:
+        """One of "fits", "fails", and "compiles" for a pass that says nothing about size."""
+        if not self.ok:
+            return "fails"
+        return "fits" if self.size_checked else "compiles"
+
+    @property
+    def can_launch(self) -> bool:
+        """Like `ok`, but a kernel under `triton.autotune` needs only one configuration that passes."""
+        tuned = {kernel.kernel for kernel in self.kernels if kernel.config and not kernel.reason}
+        failed = [kernel for kernel in self.kernels if kernel.reason]
+        return self.ok or (
+            bool(failed) and all(kernel.config and kernel.kernel in tuned for kernel in failed)
+        )
+
+    @property
     def needed_bytes(self) -> int | None:
         """The bytes needed in the buffer that overflowed, if the compiler reports them."""
         return next((kernel.needed_bytes for kernel in self.kernels if kernel.reason), None)
@@ -47,68 +84,213 @@ class CompileCheck:
         """The size of the buffer that overflowed, if the compiler reports it."""
         return next((kernel.available_bytes for kernel in self.kernels if kernel.reason), None)
 
+    @property
+    def loops(self) -> pd.DataFrame:
+        """What one step of each loop does: a row for each kernel, kind of core and loop."""
+        rows = [
+            [kernel.kernel, kernel.config, *(getattr(step, name) for name in STEP_COLUMNS)]
+            + [", ".join(map(str, step.transfers))]
+            for kernel in self.kernels
+            for step in kernel.loops
+        ]
+        return pd.DataFrame(rows, columns=["kernel", "config", *STEP_COLUMNS, "transfers"])
+
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        if not self.ok:
-            lines = [f"{self.variant} fails on {self.soc}"]
-        elif self.size_checked:
+        if self.ok and self.size_checked:
             lines = [f"{self.variant} compiles and fits on {self.soc}"]
-        else:
+        elif self.ok:
             lines = [f"{self.variant} compiles on {self.soc}. {NO_SIZE_VERDICT}"]
+        elif self.can_launch:
+            lines = [f"{self.variant} fails on {self.soc} in some configurations. {AUTOTUNE_SKIPS}"]
+        else:
+            lines = [f"{self.variant} fails on {self.soc}"]
         if self.tiling:
             lines.append(", ".join(f"{name}={value}" for name, value in self.tiling.items()))
-        lines += map(str, self.kernels or [self.reason])
-        return "\n  ".join([*lines, CAVEAT] if self.ok else lines)
+        if not self.kernels:
+            return "\n  ".join([*lines, self.reason])
+        for kernel in self.kernels:
+            lines.append(str(kernel))
+            for step in filter(lambda step: step.summary(), kernel.loops):
+                place = f"each step of `{step.loop}`" if step.depth else step.loop
+                lines.append(f"  {step.core}, {place}: {step.summary()}")
+        return "\n  ".join([*lines, CAVEAT if self.ok else REFUSAL_CAVEAT])
+
+
+class _Launch(NamedTuple):
+    recorded: Recorded
+    options: Options
+    text: str
+    """What the compiler's process reads. Launches with the same text are compiled once."""
+    reason: str
+    """Why the chip would refuse it, whatever the compiler says."""
+
+
+class _Plan(NamedTuple):
+    """A check before the compiler has run. With no launches, it is already the verdict."""
+
+    check: CompileCheck
+    launches: list[_Launch]
+
+
+Job = tuple[Case, Variant, Chip]
 
 
 def triton_kernels(case: Case | type[Case]) -> list[Kernel]:
-    """Return the kernels that `compile_check` accepts for a case: perfkit's Triton kernels."""
+    """Return perfkit's own Triton kernels for a case."""
     return [kernel for kernel in kernels_of(case) if kernel.built_in and kernel.devices == TRITON_DEVICES]
 
 
+@overload
 def compile_check(
-    case: Case, variant: str | Variant, soc: str | Chip = "Ascend950PR_9589", *, timeout_s: float = 300
-) -> CompileCheck:
-    """Compile each kernel that `variant` would launch for `case` on `soc`, with Huawei's compiler.
+    case: Case, variant: VariantLike, soc: str | Chip = ..., *, timeout_s: float = ...
+) -> CompileCheck: ...
+@overload
+def compile_check(case: Any, variant: Any, soc: Any = ..., *, timeout_s: float = ...) -> Any: ...
+def compile_check(
+    case: Case | Iterable[Case],
+    variant: VariantLike | Iterable[VariantLike],
+    soc: str | Chip | Iterable[str | Chip] = DEFAULT_SOC,
+    *,
+    timeout_s: float = 300,
+) -> CompileCheck | pd.DataFrame:
+    """Compile each Triton kernel that `variant` would launch for `case` on `soc`, with Huawei's compiler.
 
-    It needs `perfkit toolchain install` and no NPU, and allocates no input. Verdicts are cached on disk.
+    It needs `perfkit toolchain install` and no NPU. Verdicts are cached on disk. If any of the three is a
+    list, the result is a table with a row for each combination, and the compilers run in parallel.
 
     Args:
-        case: One case of a built-in operator.
-        variant: The name of one of perfkit's Triton kernels, or a `Variant` of it with tiling values.
-        soc: The chip's full name, or a `pk.Chip`.
+        case: A case, or a list of them.
+        variant: A name, a function or a `Variant` that launches Triton kernels, or a list of them.
+        soc: The chip's full name or a `pk.Chip`, or a list of them.
         timeout_s: The longest time that the compiler may take for one kernel.
     """
-    if not isinstance(case, Case):
-        raise ContractError(OP, "case", case, "expected one case, such as an item of what pk.grid returns")
     require_real(OP, "timeout_s", timeout_s, 0)
-    variant = as_variant(variant, OP)
-    chip = chips.chip(soc, OP)
-    choices = {kernel.name: kernel for kernel in triton_kernels(case)}
-    if variant.function is not None or variant.name not in choices:
-        reason = (
-            "expected one of perfkit's Triton kernels, since the compile check does not apply to other "
-            f"functions; {case.op} has {', '.join(choices) or 'none'}"
-        )
-        raise ContractError(OP, "variant", variant.name, reason)
-    require_fields(choices[variant.name].fields(), variant, OP)
+    given = {"case": case, "variant": variant, "soc": soc}
+    lists = {name: as_list(value) for name, value in given.items()}
+    for name, items in lists.items():
+        if not items:
+            raise ContractError(OP, name, items, "expected at least one")
+    for item in lists["case"]:
+        if not isinstance(item, Case):
+            raise ContractError(OP, "case", item, "expected a case, or a list such as pk.grid returns")
+    variants = [as_variant(item, OP) for item in lists["variant"]]
+    jobs = list(itertools.product(lists["case"], variants, [chips.chip(item, OP) for item in lists["soc"]]))
+    is_table = any(lists[name][0] is not value for name, value in given.items())
+    outcomes = _outcomes(jobs, timeout_s, show_progress=is_table)
+    if isinstance(outcomes[0], Exception) and all(isinstance(outcome, Exception) for outcome in outcomes):
+        raise outcomes[0]
+    if is_table:
+        return _table(jobs, outcomes)
+    assert isinstance(outcomes[0], CompileCheck)
+    return outcomes[0]
 
-    steps: list[Step] = []
+
+def is_refused(cases: Iterable[Case], variant: Variant, soc: str | None, timeout_s: float = 30) -> bool:
+    """Return whether the check says that the variant cannot launch for one of the cases. It never raises.
+
+    With no verdict it is False, as when the compiler is missing, the chip is unknown or nothing is launched.
+    """
     try:
-        arguments = case.check_inputs(case.outline(), chip.family.value, contents=False)
-        with aiming_at(Target(chip.name, chip.family, chip.cube_cores, chip.vector_cores, steps.append)):
-            launch = choices[variant.name].launch(variant, case.op, arguments)
-            launch.function(**arguments)
-    except ContractError as error:
-        return CompileCheck(variant.label, chip.name, str(error))
-    if not steps:
+        if not (soc and toolchain.is_installed()):
+            return False
+        outcomes = _outcomes([(case, variant, chips.chip(soc, OP)) for case in cases], timeout_s)
+    except Exception:
+        return False
+    return any(isinstance(outcome, CompileCheck) and not outcome.can_launch for outcome in outcomes)
+
+
+def _outcomes(
+    jobs: list[Job], timeout_s: float, show_progress: bool = False
+) -> list[CompileCheck | Exception]:
+    """Return each job's verdict, or the error that says why it has none."""
+    plans = [_or_error(_plan, *job) for job in jobs]
+    launches = [launch for plan in plans if isinstance(plan, _Plan) for launch in plan.launches]
+    texts = list(dict.fromkeys(launch.text for launch in launches if not launch.reason))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(lambda text: _or_error(compile_launch, text, timeout_s), texts)
+        shown = progress_bar(show_progress, iterable=results, desc="compiling", total=len(texts), leave=False)
+        compiled = dict(zip(texts, shown, strict=True))
+    return [_or_error(_finished, plan, compiled) if isinstance(plan, _Plan) else plan for plan in plans]
+
+
+def _or_error(function: Any, *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (ContractError, ToolchainError) as error:
+        return error
+
+
+def _plan(case: Case, variant: Variant, chip: Chip) -> _Plan:
+    kernel = kernel_for(case, variant, "npu", OP)
+    require_fields(kernel.fields(variant.tiling), variant, OP)
+    tiling: dict[str, Any] = {}
+    recorded: list[Recorded] = []
+    # The reference must run on a CPU, and the vendor's operators are not written in Triton.
+    if kernel.name != "reference" and (not kernel.built_in or kernel.devices == TRITON_DEVICES):
+        try:
+            tiling, recorded = record(case, kernel, variant, chip)
+        except ContractError as error:
+            if error.op == OP:
+                raise
+            # The operator's contract or the tiling's rules refuse the call on this chip.
+            return _Plan(CompileCheck(variant.label, chip.name, str(error)), [])
+    if not recorded:
         reason = f"it launches no Triton kernel for {case!r}, so there is nothing to compile"
         raise ContractError(OP, "variant", variant.label, reason)
-    launches = dict.fromkeys(describe(step, chip) for step in steps)
-    with ThreadPoolExecutor() as pool:
-        kernels = tuple(pool.map(partial(compile_launch, timeout_s=timeout_s), launches))
-    reason = "; ".join(str(kernel) for kernel in kernels if kernel.reason)
-    size_checked = all(step.options.get("compile_mode") != "simt_only" for step in steps)
-    return CompileCheck(variant.label, chip.name, reason, launch.tiling, kernels, size_checked)
+    variables = {name: value for name, value in (os.environ | variant.env).items() if name in VARIABLES}
+    launches = [_launch(launch, chip, variables) for launch in recorded]
+    size_checked = not any(launch.options.is_simt for launch in launches)
+    return _Plan(CompileCheck(variant.label, chip.name, "", tiling, (), size_checked), launches)
+
+
+def _launch(recorded: Recorded, chip: Chip, variables: dict[str, str]) -> _Launch:
+    options = translated(OP, recorded.options, chip)
+    flags, reason = options.flags, ""
+    if variables.get(ALL_BLOCKS, "").lower() in ("1", "true"):
+        flags = flags if options.is_simt else [*flags, "--enable-auto-blockify-loop"]
+    elif recorded.programs > PROGRAM_COUNTS[-1]:
+        reason = (
+            f"its grid has {recorded.programs:,} programs, and at most {PROGRAM_COUNTS[-1]:,} are allowed"
+        )
+    if options.is_simt and chip.family != Family.ASCEND_950:
+        reason = f"{chip.name} has no SIMT unit"
+    settings = {"soc": chip.name, "options": options.front_end, "flags": flags, "env": variables}
+    return _Launch(
+        recorded, options, json.dumps({"name": recorded.kernel} | recorded.code | settings), reason
+    )
+
+
+def _finished(plan: _Plan, compiled: dict[str, Compiled | Exception]) -> CompileCheck:
+    kernels = {}
+    for recorded, options, text, reason in plan.launches:
+        result = Compiled(recorded.kernel, reason) if reason else compiled[text]
+        if isinstance(result, Exception):
+            raise result
+        kernel = replace(result, config=recorded.config, ignored_options=options.ignored)
+        kernels[text, kernel] = kernel
+    reason = "; ".join(str(kernel) for kernel in kernels.values() if kernel.reason)
+    return replace(plan.check, reason=plan.check.reason or reason, kernels=tuple(kernels.values()))
+
+
+def _table(jobs: list[Job], outcomes: list[CompileCheck | Exception]) -> pd.DataFrame:
+    table = pd.DataFrame(list(map(_row, jobs, outcomes)))
+    sizes = ("ub_bytes", "needed_bytes", "available_bytes")
+    first, last = ["case", "op", "variant", "soc", "verdict", "ok", "reason", *sizes], ["tiling", "check"]
+    case_fields = table.columns.drop([*first, *last, "case_json"], errors="ignore")
+    return table.reindex(columns=[*first, *case_fields, *last]).astype(dict.fromkeys(sizes, "Int64"))
+
+
+def _row(job: Job, outcome: CompileCheck | Exception) -> dict[str, Any]:
+    case, variant, chip = job
+    row = case_columns(case) | {"variant": variant.label, "soc": chip.name}
+    if isinstance(outcome, Exception):
+        return row | {"verdict": "error", "ok": False, "reason": str(outcome), "tiling": {}, "check": None}
+    used_bytes = [kernel.ub_bytes for kernel in outcome.kernels if kernel.ub_bytes is not None]
+    verdict = {
+        name: getattr(outcome, name)
+        for name in ("verdict", "ok", "reason", "needed_bytes", "available_bytes", "tiling")
+    }
+    return row | verdict | {"ub_bytes": max(used_bytes, default=None), "check": outcome}

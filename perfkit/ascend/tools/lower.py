@@ -7,118 +7,134 @@ the IR there. It ends by becoming the compiler, so the log and the exit status a
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import ascendnpuir
 import triton
+import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import make_backend
 
 # The last stage is not in the wheels. This script replaces it, and shows that the earlier ones finished.
 HIVMC = '#!/bin/sh\n[ "$1" = --version ] && echo "hivmc 0.2.0" && exit\ncp "$1" planned.mlir\n'
-# The local memory that later triton-ascend releases give a SIMT kernel.
-SIMT_LOCAL_BYTES = 122880
+# These errors mean that the kernel uses what only another Triton has. They say nothing about the chip.
+LACKING = r"module 'triton.* has no attribute|unexpected keyword argument|unsupported AST node|fp8|float8"
+LAUNCH = json.loads(Path("launch.json").read_text())
 
 
-def lower(kernel: Any, launch: dict[str, Any]) -> tuple[str, Any]:
-    """Return the kernel's IR and the parsed options."""
-    target = GPUTarget("npu", launch["soc"], 0)
-    backend = make_backend(target)
+def evaluate(expression: str) -> Any:
+    """Return the value of an expression from `triton_source.py`."""
+    names = {"find": find, "function": function, "pointer": pointer, "constexpr": tl.constexpr}
+    return eval(expression, names)
+
+
+def find(module: str, *attributes: str) -> Any:
+    value = importlib.import_module(module)
+    for attribute in attributes:
+        value = getattr(value, attribute)
+    return value
+
+
+def pointer(dtype: str, address: int) -> Any:
+    return SimpleNamespace(dtype=dtype, data_ptr=lambda: address)
+
+
+@cache
+def function(index: int) -> Any:
+    """Define one of the user's functions again, in a namespace that has only the names that it uses."""
+    described = LAUNCH["functions"][index]
+    module = ModuleType(f"function_{index}")
+    for path, expression in described["names"].items():
+        *parents, name = path.split(".")
+        owner = module
+        for parent in parents:
+            owner = vars(owner).setdefault(parent, ModuleType(parent))
+        setattr(owner, name, evaluate(expression))
+    # Triton reads a function's source from its file.
+    file = Path(f"{module.__name__}.py").absolute()
+    file.write_text(described["source"], encoding="utf-8")
+    exec(compile(described["source"], file, "exec"), vars(module))
+    setattr(module, described["name"], triton.jit(getattr(module, described["name"]), **described["jit"]))
+    return getattr(module, described["name"])
+
+
+def specialise(target: GPUTarget) -> Any:
+    """Return the kernel with the signature and specialisations that Triton chooses for the arguments."""
     driver = SimpleNamespace(
         get_current_device=int, get_current_stream=int, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    compiled: dict[str, Any] = {}
+    chosen: dict[str, Any] = {}
 
     def record(compile: dict[str, Any], **_: Any) -> bool:
-        """Keep the signature and specialisations that Triton chose. True stops the launch."""
-        compiled.update(compile)
+        """True stops the launch."""
+        chosen.update(compile)
         return True
 
     triton.JITFunction.cache_hook = record
-    arguments = {name: _argument(value) for name, value in launch["arguments"].items()}
-    # Later releases work these out from the device.
-    is_950 = launch["is_950"]
-    options = launch["options"] | {
-        "compile_on_910_95": is_950,
-        "enable_select_analysis": is_950,
-        "enable_auto_bind_sub_block": not is_950,
-    }
-    kernel[(1,)](**arguments, **options)
+    kernel = evaluate(LAUNCH["kernel"])
+    kernel[(1,)](**{name: evaluate(expression) for name, expression in LAUNCH["arguments"].items()})
+    return triton.compiler.ASTSource(kernel, chosen["signature"], chosen["constants"], *chosen["configs"])
 
-    parsed = backend.parse_options(options)
+
+def lower(source: Any, target: GPUTarget) -> str:
+    backend = make_backend(target)
+    options = backend.parse_options(LAUNCH["options"])
     context = ir.context()
     ir.load_dialects(context)
-    source = triton.compiler.ASTSource(
-        kernel, compiled["signature"], compiled["constants"], *compiled["configs"]
-    )
-    module = source.make_ir(parsed, backend.get_codegen_implementation(), {}, context)
+    module = source.make_ir(options, backend.get_codegen_implementation(), {}, context)
     stages: dict[str, Any] = {}
-    backend.add_stages(stages, parsed)
+    backend.add_stages(stages, options)
     del stages["npubin"]
-    metadata = {"hash": "0", "target": target, **vars(parsed)}
+    metadata = {"hash": "0", "target": target, **vars(options)}
     for stage in stages.values():
         module = stage(module, metadata)
-    return str(module), parsed
+    return str(module)
 
 
-def flags(options: Any) -> list[str]:
-    if options.force_simt_only:
-        return [
-            *("--enable-hivm-compile=false", "--enable-triton-ir-compile", "--pure-simt"),
-            *(f"--num-warps={options.num_warps}", f"--threads-per-warp={options.warp_size}"),
-            f"--shared-mem-dynamic-size={SIMT_LOCAL_BYTES}",
-        ]
-    return [
-        *("--enable-hfusion-compile=true", "--enable-triton-kernel-compile=true"),
-        f"--enable-auto-multi-buffer={options.multibuffer}",
-        f"--enable-auto-bind-sub-block={options.enable_auto_bind_sub_block}",
-        # Without this, the compiler drops multi-buffering to make a tile fit, and so passes another tiling.
-        "--enable-tuning-mode",
-        *(("--disable-ffts", "--enable-print-memory-allocated-size") if options.compile_on_910_95 else ()),
-    ]
-
-
-def _argument(value: Any) -> Any:
-    if isinstance(value, dict):
-        return SimpleNamespace(dtype=value["dtype"], data_ptr=lambda: value["address"])
-    return value
+def first_cause(error: BaseException) -> str:
+    """Return the message of the error that started a chain, on one line, with the code that raised it."""
+    code = ""
+    while True:
+        if getattr(error, "src", None) and hasattr(node := getattr(error, "node", None), "lineno"):
+            code = f", in `{error.src.splitlines()[node.lineno - 1].strip()}`"  # type: ignore[attr-defined, union-attr]
+        if error.__cause__ is None:
+            return " ".join(str(getattr(error, "error_message", None) or error).split()) + code
+        error = error.__cause__
 
 
 def main() -> None:
-    launch = json.loads(Path("launch.json").read_text())
     # sys.path is not used, because perfkit may be in site-packages, beside torch and another Triton.
     sys.modules["perfkit"] = ModuleType("perfkit")
     sys.modules["perfkit"].__path__ = [str(Path(__file__).parents[2])]
-    module, _, name = launch["kernel"].rpartition(".")
+    target = GPUTarget("npu", LAUNCH["soc"], 0)
     try:
-        text, options = lower(getattr(importlib.import_module(module), name), launch)
+        source = specialise(target)
+    except Exception as error:
+        sys.exit(f"lacking: {first_cause(error)}")
+    try:
+        text = lower(source, target)
     except subprocess.CalledProcessError as error:
         sys.exit(error.stderr.decode())
-    except triton.CompilationError as error:
-        while isinstance(error.__cause__, Exception):
-            error = error.__cause__
-        sys.exit(f"error: {getattr(error, 'error_message', error)}")
+    except (triton.CompilationError, AssertionError, AttributeError, KeyError, ValueError) as error:
+        cause = first_cause(error)
+        is_lacking = re.search(LACKING, cause.partition(", in `")[0])
+        sys.exit(f"{'lacking' if is_lacking else 'error'}: {cause}")
     Path("lowered.mlir").write_text(text)
     for script in map(Path, ("hivmc", "hivmc-a5")):
         script.write_text(HIVMC)
         script.chmod(0o700)
     programs = Path(ascendnpuir.__file__).parent / "bin"
     os.environ["PATH"] = os.pathsep.join([str(Path.cwd()), str(programs), os.defpath])
-    command = [
-        "bishengir-compile",
-        "lowered.mlir",
-        f"--target={launch['soc']}",
-        *flags(options),
-        "-o",
-        "kernel",
-    ]
-    os.execvp(command[0], command)
+    command = ["bishengir-compile", "lowered.mlir", f"--target={LAUNCH['soc']}", *LAUNCH["flags"]]
+    os.execvp(command[0], [*command, "-o", "kernel"])
 
 
 if __name__ == "__main__":
