@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -83,6 +84,7 @@ def test_an_oversize_tile_fails_with_its_bytes(installed):
     assert check.available_bytes == pk.chip(A2).ub_bytes < check.needed_bytes
     assert f"needs {check.needed_bytes:,} bytes of unified buffer, and 196,608" in check.reason
     assert "guarantee" not in repr(check)
+    assert "may accept it" in repr(check)
     assert not pk.compile_check(VECTORS, Variant("simd", tile=2**15), A5).ok
     huge = Variant("tiled", head_tile=128, key_tile=256)
     assert pk.compile_check(pk.SparseAttention(q_len=64, kv_len=8192), huge, A3).needed_bytes > 196608
@@ -200,3 +202,35 @@ def test_a_crash_is_a_verdict_only_if_it_repeats(installed, monkeypatch, crashes
     # A tile that no other test uses, so that no verdict is cached.
     check = pk.compile_check(VECTORS, pk.Variant("simd", tile=2 ** (3 + crashes)), A3)
     assert (check.ok, failures) == (passes, [])
+
+
+@pytest.mark.parametrize(
+    ("quant", "rows", "scalar_loads", "stores"),
+    [(None, {1024: 32, 128: 32}, 32, 32 + 4), ("int8", {512: 16, 128: 16}, 16 + 16 * 4, 148)],
+)
+def test_a_step_of_attention_has_the_counts_of_its_ir(installed, quant, rows, scalar_loads, stores):
+    case = pk.SparseAttention(q_len=64, kv_len=8192, quant=quant)
+    (kernel,) = pk.compile_check(case, "tiled", A2).kernels
+    cube, vector = (step for step in kernel.loops if "split_keys" in step.loop)
+    loads = {copy.bytes: copy.repeats for copy in vector.transfers if copy.source == "GM"}
+    # The step also loads its positions, at 4 bytes for each key.
+    loads[4 * rows[128]] -= 1
+    assert rows.items() <= loads.items()
+    assert sum(copy.repeats for copy in vector.transfers if copy.destination == "GM") == stores
+    assert (vector.scalar_loads, vector.handshakes, cube.handshakes) == (scalar_loads, 6, 6)
+    assert (cube.core, kernel.both_vector_cores) == ("cube", False)
+    assert all(step.is_complete for step in kernel.loops)
+
+
+def test_the_950_splits_a_tile_over_two_vector_cores_as_a_real_launch_does(installed):
+    check = pk.compile_check(pk.Indexer(q_len=64, kv_len=8192), "tiled", A5)
+    assert (check.ok, check.tiling["key_tile"], check.kernels[0].both_vector_cores) == (True, 128, True)
+    # The compiler overlaps two steps of this loop, and the counts are still of one.
+    steps = check.loops.query("kernel == 'indexer_scores' and depth == 3")
+    assert list(steps["transfers"]) == ["1 × 32,768 B GM→L1, 1 × 65,536 B L0C→UB", "1 × 512 B UB→GM"]
+
+
+def test_perfkits_kernels_are_checked_without_triton(installed, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("triton") or name.endswith("triton_kernel")]:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert pk.compile_check(VECTORS, "simd", A5).ok

@@ -1,4 +1,4 @@
-"""The vendor's model and the compile check do not apply to a user's operator or function, and say so."""
+"""The vendor's model does not apply to a user's operator or function, and says so."""
 
 import pandas as pd
 import pytest
@@ -46,13 +46,17 @@ def test_calibrate_ignores_its_rows(case):
         pk.calibrate(users)
 
 
-def test_the_compile_check_takes_only_perfkits_triton_kernels(case):
-    def simd(abs, angle):
-        pytest.fail("the function was called")
+def test_a_built_in_name_does_not_make_the_compile_check_take_perfkits_kernel():
+    @pk.operator(reference=lambda x: x + 1)
+    def NormRope(tokens: int):
+        return {"x": torch.ones(tokens)}
 
+    def simd(**inputs): ...
+
+    case = NormRope(64)
     pk.register(type(case), "tiled", simd, devices=["cuda", "npu"])
     for job in [(case, "tiled"), (case, "reference"), (case, simd), (pk.Polar(8, 8), simd)]:
-        with pytest.raises(pk.ContractError, match="does not apply") as caught:
+        with pytest.raises(pk.ContractError, match=r"launches no Triton|no built-in variant has") as caught:
             pk.compile_check(*job)
         assert caught.value.argument == "variant"
     case_types = (pk.Polar, pk.Indexer, pk.SparseAttention, pk.Pipeline)

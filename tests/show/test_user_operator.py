@@ -245,7 +245,7 @@ def test_a_review_makes_no_inputs_to_choose_cases_and_its_script_runs_the_functi
     comparison = pk.compare(sweep(tried, variants, store="run.jsonl"))
     predicted = review.predicted(tried, variants, SOC)
     answer = review.answer(comparison, review.compiled(tried, variants, SOC), predicted, SOC)
-    assert "only built-in operators have a compile check" in answer
+    assert "fused launches no Triton kernel" in answer
     assert not re.search(r"\bnan\b", answer)
     for reviewed in ((tried, variants), review.stored_runs("run.jsonl", "run.jsonl")[1:]):
         names = run(review.settling_run(*reviewed).source.partition("results =")[0], **vars(user))
@@ -260,7 +260,7 @@ def test_the_panel_edits_keyword_arguments_and_allocates_only_to_measure(user):
     fields = panel.fields.children[0].controls
     assert [list(row.form.controls) for row in panel.measured.controls.children] == [[], [], ["rows"]]
     assert "no vendor plan or prediction" in panel.predicted.answer.value
-    assert "no compile check" in panel.compiled.answer.value
+    assert "call pk.compile_check" in panel.compiled.answer.value
     for name, typed in {"batch": "1000000000000", "dtype": "bfloat16", "scale": "0.25"}.items():
         fields[name].value = typed
     assert panel.case == user.NormRope(10**12, dtype=torch.bfloat16, scale=0.25)

@@ -3,9 +3,11 @@
 import itertools
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache
+from operator import attrgetter
 from typing import Any, NamedTuple, overload
 
 import pandas as pd
@@ -21,6 +23,7 @@ from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns
 from perfkit.core.kernel import Kernel
 from perfkit.core.registry import kernel_for, kernels_of
+from perfkit.core.rules import Arguments
 from perfkit.core.tiling import require_fields
 from perfkit.core.variant import Variant, VariantLike, as_variant
 from perfkit.errors import ContractError, ToolchainError, as_list, require_real
@@ -88,8 +91,12 @@ class CompileCheck:
     def loops(self) -> pd.DataFrame:
         """What one step of each loop does: a row for each kernel, kind of core and loop."""
         rows = [
-            [kernel.kernel, kernel.config, *(getattr(step, name) for name in STEP_COLUMNS)]
-            + [", ".join(map(str, step.transfers))]
+            [
+                kernel.kernel,
+                kernel.config,
+                *attrgetter(*STEP_COLUMNS)(step),
+                ", ".join(map(str, step.transfers)),
+            ]
             for kernel in self.kernels
             for step in kernel.loops
         ]
@@ -206,7 +213,9 @@ def _outcomes(
     jobs: list[Job], timeout_s: float, show_progress: bool = False
 ) -> list[CompileCheck | Exception]:
     """Return each job's verdict, or the error that says why it has none."""
-    plans = [_or_error(_plan, *job) for job in jobs]
+    # A user's case makes its inputs to learn their shapes, so each case does that once.
+    outline = cache(lambda case: case.outline())
+    plans = [_or_error(_plan, *job, outline) for job in jobs]
     launches = [launch for plan in plans if isinstance(plan, _Plan) for launch in plan.launches]
     texts = list(dict.fromkeys(launch.text for launch in launches if not launch.reason))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -223,7 +232,7 @@ def _or_error(function: Any, *arguments: Any) -> Any:
         return error
 
 
-def _plan(case: Case, variant: Variant, chip: Chip) -> _Plan:
+def _plan(case: Case, variant: Variant, chip: Chip, outline: Callable[[Case], Arguments]) -> _Plan:
     kernel = kernel_for(case, variant, "npu", OP)
     require_fields(kernel.fields(variant.tiling), variant, OP)
     tiling: dict[str, Any] = {}
@@ -231,7 +240,7 @@ def _plan(case: Case, variant: Variant, chip: Chip) -> _Plan:
     # The reference must run on a CPU, and the vendor's operators are not written in Triton.
     if kernel.name != "reference" and (not kernel.built_in or kernel.devices == TRITON_DEVICES):
         try:
-            tiling, recorded = record(case, kernel, variant, chip)
+            tiling, recorded = record(case, outline, kernel, variant, chip)
         except ContractError as error:
             if error.op == OP:
                 raise
@@ -264,15 +273,15 @@ def _launch(recorded: Recorded, chip: Chip, variables: dict[str, str]) -> _Launc
 
 
 def _finished(plan: _Plan, compiled: dict[str, Compiled | Exception]) -> CompileCheck:
-    kernels = {}
+    results = []
     for recorded, options, text, reason in plan.launches:
         result = Compiled(recorded.kernel, reason) if reason else compiled[text]
         if isinstance(result, Exception):
             raise result
-        kernel = replace(result, config=recorded.config, ignored_options=options.ignored)
-        kernels[text, kernel] = kernel
-    reason = "; ".join(str(kernel) for kernel in kernels.values() if kernel.reason)
-    return replace(plan.check, reason=plan.check.reason or reason, kernels=tuple(kernels.values()))
+        results.append(replace(result, config=recorded.config, ignored_options=options.ignored))
+    kernels = tuple(dict.fromkeys(results))
+    reason = "; ".join(str(kernel) for kernel in kernels if kernel.reason)
+    return replace(plan.check, reason=plan.check.reason or reason, kernels=kernels)
 
 
 def _table(jobs: list[Job], outcomes: list[CompileCheck | Exception]) -> pd.DataFrame:

@@ -109,7 +109,7 @@ class _Tally:
 def loop_steps(ir: str) -> tuple[tuple[LoopStep, ...], bool | None]:
     """Return the steps of each core, and whether both vector cores of a cube core work.
 
-    The second is None unless the kernel uses both kinds of core. Other kernels have one core for each program.
+    The second is None unless the kernel uses both kinds of core. Otherwise a program has one core.
     """
     steps: list[LoopStep] = []
     both_work = None
@@ -131,7 +131,7 @@ def loop_steps(ir: str) -> tuple[tuple[LoopStep, ...], bool | None]:
 
 
 class _Walker:
-    """Goes through one core's function. A loop that the compiler made counts in the source's loop around it."""
+    """Goes through one core's function. The compiler's own loops count in the source's loop around them."""
 
     def __init__(self, function: _Operation) -> None:
         self.tallies = {"": _Tally(NO_LOOP, 0)}

@@ -5,6 +5,7 @@ the IR there. It ends by becoming the compiler, so the log and the exit status a
 """
 
 import importlib
+import inspect
 import json
 import os
 import re
@@ -21,6 +22,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import make_backend
+from triton.language.extra import libdevice
 
 # The last stage is not in the wheels. This script replaces it, and shows that the earlier ones finished.
 HIVMC = '#!/bin/sh\n[ "$1" = --version ] && echo "hivmc 0.2.0" && exit\ncp "$1" planned.mlir\n'
@@ -71,17 +73,19 @@ def specialise(target: GPUTarget) -> Any:
         get_current_device=int, get_current_stream=int, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
-    chosen: dict[str, Any] = {}
+    chosen: list[Any] = []
 
-    def record(compile: dict[str, Any], **_: Any) -> bool:
+    def record(*arguments: Any, before: bool) -> bool:
         """True stops the launch."""
-        chosen.update(compile)
+        _, _, signature, _, constants, _, attributes, _ = arguments
+        chosen.extend([signature, constants, *attributes])
         return True
 
-    triton.JITFunction.cache_hook = record
+    # The public `cache_hook` takes only constants that JSON can hold.
+    triton.JITFunction._call_hook = record
     kernel = evaluate(LAUNCH["kernel"])
     kernel[(1,)](**{name: evaluate(expression) for name, expression in LAUNCH["arguments"].items()})
-    return triton.compiler.ASTSource(kernel, chosen["signature"], chosen["constants"], *chosen["configs"])
+    return triton.compiler.ASTSource(kernel, *chosen)
 
 
 def lower(source: Any, target: GPUTarget) -> str:
@@ -114,6 +118,9 @@ def main() -> None:
     # sys.path is not used, because perfkit may be in site-packages, beside torch and another Triton.
     sys.modules["perfkit"] = ModuleType("perfkit")
     sys.modules["perfkit"].__path__ = [str(Path(__file__).parents[2])]
+    # In this release the functions of Triton's portable libdevice are empty, and return None.
+    for name, _ in inspect.getmembers(libdevice, inspect.isfunction):
+        delattr(libdevice, name)
     target = GPUTarget("npu", LAUNCH["soc"], 0)
     try:
         source = specialise(target)

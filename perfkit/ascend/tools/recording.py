@@ -1,10 +1,12 @@
-"""Running a variant's host code as if on an NPU, and recording its Triton launches in place of running them."""
+"""Running a variant's host code as if on an NPU, and recording its Triton launches. No kernel runs."""
 
 import importlib
 import inspect
 import math
+import re
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -21,6 +23,7 @@ from perfkit.ascend.tools.triton_source import OP, described, is_jit_function
 from perfkit.chips import Chip
 from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
+from perfkit.core.rules import Arguments
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, Refused
 from perfkit.kernels.triton.target import Step, Target, aiming_at
@@ -44,23 +47,24 @@ class Recorded(NamedTuple):
     code: dict[str, Any]
 
 
-def record(case: Case, kernel: Kernel, variant: Variant, chip: Chip) -> tuple[dict[str, Any], list[Recorded]]:
+def record(
+    case: Case, outline: Callable[[Case], Arguments], kernel: Kernel, variant: Variant, chip: Chip
+) -> tuple[dict[str, Any], list[Recorded]]:
     """Return the variant's tiling with its defaults, and the launches that it would make on the chip."""
     try:
         try:
-            return _Recorder(chip, "meta").run(case, kernel, variant)
+            return _Recorder(chip, "meta").run(case, outline(case), kernel, variant)
         except (RuntimeError, TypeError) as error:
-            if kernel.built_in or "meta" not in str(error).lower():
+            if kernel.built_in or not re.search(r"\bmeta\b|_meta", str(error).lower()):
                 raise
         # The host code needs the values of a tensor, as `.item()` does.
-        return _Recorder(chip, "cpu").run(case, kernel, variant)
+        return _Recorder(chip, "cpu").run(case, case.inputs(), kernel, variant)
     except ContractError:
         raise
     except Exception as error:
-        reason = (
-            f"{variant.label} was not checked, because its host code failed with no device under it: "
-            f"{type(error).__name__}: {error}"
-        )
+        line = traceback.extract_tb(error.__traceback__)[-1].line
+        cause = f"{type(error).__name__}: {str(error) or line}"
+        reason = f"the host code failed without a device, so the kernels were not checked ({cause})"
         raise Refused(OP, reason) from error
 
 
@@ -80,11 +84,12 @@ class _Recorder(TorchFunctionMode):
         self.launches: list[Recorded] = []
         self._inputs: set[int] = set()
         self._unknown: dict[int, Tensor] = {}
-        """Memory that a kernel may have written, by address. Holding it keeps the address from being reused."""
+        """Memory that a kernel may have written, by address. Holding it stops reuse of the address."""
 
-    def run(self, case: Case, kernel: Kernel, variant: Variant) -> tuple[dict[str, Any], list[Recorded]]:
+    def run(
+        self, case: Case, inputs: Arguments, kernel: Kernel, variant: Variant
+    ) -> tuple[dict[str, Any], list[Recorded]]:
         chip = self.chip
-        inputs = case.outline() if self.device == "meta" else case.inputs()
         arguments = case.check_inputs(inputs, chip.family.value, contents=False)
         self._inputs = set(_memory_of(arguments))
         target = Target(chip.name, chip.family, chip.cube_cores, chip.vector_cores, self.add_step)
@@ -162,7 +167,7 @@ class _Recorder(TorchFunctionMode):
     @contextmanager
     def _as_npu(self) -> Iterator[None]:
         with _patching, ExitStack() as stack:
-            for owner, name, value in [*_triton_patches(), *_torch_patches(self.chip, self.device)]:
+            for owner, name, value in [*_triton_patches(), *_torch_patches(self.chip)]:
                 stack.enter_context(mock.patch.object(owner, name, value, create=True))
             stack.callback(_RECORDER.reset, _RECORDER.set(self))
             with self:
@@ -222,6 +227,7 @@ def _recording_driver(driver: Any) -> property:
         cores = {"num_aicore": chip.cube_cores, "num_vectorcore": chip.vector_cores}
         return SimpleNamespace(
             get_current_device=lambda: 0,
+            get_benchmarker=lambda: None,
             get_active_torch_device=lambda: _Npu("npu:0"),
             get_current_target=lambda: SimpleNamespace(backend="npu", arch=chip.name, warp_size=0),
             utils=SimpleNamespace(get_device_properties=lambda device=None: cores),
@@ -230,7 +236,7 @@ def _recording_driver(driver: Any) -> property:
     return property(active)
 
 
-def _torch_patches(chip: Chip, device: str) -> Iterator[tuple[Any, str, Any]]:
+def _torch_patches(chip: Chip) -> Iterator[tuple[Any, str, Any]]:
     """Yield the parts of torch_npu that host code uses most, with the answers of this chip."""
     properties = SimpleNamespace(
         name=chip.name, cube_core_num=chip.cube_cores, vector_core_num=chip.vector_cores
@@ -242,14 +248,15 @@ def _torch_patches(chip: Chip, device: str) -> Iterator[tuple[Any, str, Any]]:
         "get_device_name": chip.name,
         "get_device_properties": properties,
     }
-    if not hasattr(torch, "npu"):
+    if hasattr(torch, "npu"):
+        for name, value in answers.items():
+            yield torch.npu, name, partial(_answer, value, getattr(torch.npu, name, None))
+    else:
         functions = {name: partial(_answer, value, None) for name, value in answers.items()}
         yield torch, "npu", SimpleNamespace(**functions, is_available=lambda: _RECORDER.get() is not None)
-        yield Tensor, "npu", lambda tensor, *_, **__: tensor.to(device)
-        yield Tensor, "is_npu", True
-        return
-    for name, value in answers.items():
-        yield torch.npu, name, partial(_answer, value, getattr(torch.npu, name, None))
+    if not hasattr(Tensor, "npu"):
+        yield Tensor, "npu", lambda tensor, *_, **__: tensor.to("npu")
+    yield Tensor, "is_npu", property(lambda tensor: tensor.device.type == "npu")
 
 
 def _answer(value: Any, original: Any, /, *args: Any, **keywords: Any) -> Any:

@@ -5,7 +5,6 @@ code, so it is also the key of the verdict, and shapes that compile in the same 
 """
 
 import ast
-import importlib.util
 import inspect
 import re
 import sys
@@ -142,9 +141,8 @@ def _definition(source: str) -> ast.FunctionDef:
 @cache
 def _constexpr_parameters(module: str, name: str) -> list[str]:
     """Read a kernel's parameters from its file, since importing the file would need Triton."""
-    spec = importlib.util.find_spec(module)
-    assert spec and spec.origin
-    statements = ast.parse(Path(spec.origin).read_text()).body
+    file = Path(__file__).parents[3].joinpath(*module.split(".")).with_suffix(".py")
+    statements = ast.parse(file.read_bytes()).body
     definition = next(node for node in statements if isinstance(node, ast.FunctionDef) and node.name == name)
     annotated = {arg.arg: ast.unparse(arg.annotation) for arg in definition.args.args if arg.annotation}
     return [parameter for parameter, annotation in annotated.items() if "constexpr" in annotation]
@@ -178,8 +176,8 @@ def _used_names(function: Any, definition: ast.FunctionDef) -> Iterator[tuple[st
 def _import_path(value: Any) -> tuple[str, ...]:
     """Return the module and attributes of a part of Triton or of Python's library, and otherwise ()."""
     # Triton's releases define a name in different modules, and all export it from `triton.language`.
-    for name, exported in vars(sys.modules.get("triton.language", ast)).items():
-        if exported is value and not isinstance(value, Real) and "triton.language" in sys.modules:
+    for name, exported in getattr(sys.modules.get("triton.language"), "__dict__", {}).items():
+        if exported is value:
             return ("triton.language", name)
     if isinstance(value, ModuleType):
         path: tuple[str, ...] = (value.__name__,)

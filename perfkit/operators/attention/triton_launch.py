@@ -48,7 +48,9 @@ class Tiling(CubeOptions):
         splits = self.kv_splits or _best_splits(units, tiles, self.cores or target.cube_cores)
         cores = min(target.cube_cores, units * splits)
         shared = {"cores": cores, "head_tile": head_tile, "key_tile": key_tile, "kv_splits": splits}
-        return self.filled(op, target, shared | {"multibuffer": True}, shared | {"warps": 8, "stages": 2})
+        # On a 950, the default tile without multi-buffering fits with or without sub-block binding.
+        on_npu = shared | {"multibuffer": target.family != Family.ASCEND_950}
+        return self.filled(op, target, on_npu, shared | {"warps": 8, "stages": 2})
 
 
 def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
@@ -112,7 +114,8 @@ def _largest_tile(target: Target, is_quantised: bool) -> tuple[int, int]:
     if target.family == Family.A2_A3:
         return 16, 16 if is_quantised else 32
     if target.family == Family.ASCEND_950:
-        return 32, 16
+        # An 8-bit cache also fits at 32 keys, but with only 3% of the unified buffer to spare.
+        return 32, 16 if is_quantised else 64
     return (64, 32) if target.shared_bytes >= HOPPER_SHARED_BYTES else (16, 16)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from perfkit.chips import Family
 from perfkit.core.rules import Arguments
 from perfkit.core.sizes import ceil_div
 from perfkit.core.tiling import knob
@@ -41,6 +42,9 @@ class Tiling(CubeOptions):
         query_tile = self.query_tile or min(padded(ceil_div(layout.rows, layout.requests)), 128 // heads)
         # Decoding fp8 bytes takes room in the buffer too.
         dots = NPU_DOTS // 2 if layout.fp8_as_bytes else NPU_DOTS
+        if target.family == Family.ASCEND_950:
+            # There the compiler gives half of a tile to each of two vector cores.
+            dots *= 2
         max_keys = max(16, dots // (query_tile * heads)) if target.is_npu else 128
         # A tile within one page is one contiguous copy, so use a power of two that divides the page size.
         page_divisor = layout.page_size & -layout.page_size if layout.page_size else 128

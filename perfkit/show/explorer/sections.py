@@ -238,7 +238,9 @@ class Measured(Section):
 class Compiled(Section):
     def __init__(self) -> None:
         self.button = action("Check fit", self.check, tooltip="Runs Huawei's compiler, which takes seconds")
-        super().__init__("Compiled: whether perfkit's NPU kernels fit the chip. Nothing runs", self.button)
+        super().__init__(
+            "Compiled: whether perfkit's NPU kernels compile for the chip. Nothing runs", self.button
+        )
         self._choices: dict[Kernel, Choice] = {}
 
     def refresh(self, _: Any = None) -> None:
@@ -247,7 +249,9 @@ class Compiled(Section):
         if self.case:
             kernels = triton_kernels(self.case)
             if not kernels:
-                self.say(f"{self.case.op} has no built-in Triton kernel, so it has no compile check.")
+                self.say(
+                    f"{self.case.op} has no built-in Triton kernel. For your own, call pk.compile_check."
+                )
             for kernel in kernels:
                 if kernel not in self._choices:
                     self._choices[kernel] = Choice(

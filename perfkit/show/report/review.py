@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from perfkit.ascend.model.predict import predictions
-from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, compile_check, triton_kernels
+from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, compile_check
 from perfkit.chips import chip
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns, case_data_of
@@ -111,19 +111,15 @@ def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Fi
         variants: The variants under review.
         soc: The chip's name.
     """
-    if cases and all(is_users(type(case)) for case in cases):
-        return Finding("Nothing was compiled: only built-in operators have a compile check.")
-    cases = [case for case in cases if not is_users(type(case))]
-    compiled_names = {kernel.name for case in cases for kernel in triton_kernels(case)}
     lines = []
     for variant in variants:
-        if variant.function or variant.name not in compiled_names:
-            lines.append(f"{variant.label} is not one of perfkit's Triton kernels, so it was not compiled.")
-            continue
         try:
             checks = [check for case in cases if (check := _checked(case, variant, soc)) is not None]
         except ToolchainError as error:
             return Finding(f"The compiled evidence is missing. {error}. Then run this notebook again.")
+        except ContractError as error:
+            lines.append(f"{variant.label} was not compiled: {error.reason}.")
+            continue
         if not checks:
             lines.append(f"{variant.label} launches no Triton kernel in these cases, so it was not compiled.")
             continue
@@ -141,11 +137,11 @@ def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Fi
         if refusal := next((check.reason for check in checks if not check), ""):
             line += f" The first refusal: {refusal}."
         lines.append(line)
-    return together(*lines, CAVEAT) if lines else Finding("There is no built-in variant to compile.")
+    return together(*lines, CAVEAT) if lines else Finding("There is no variant to compile.")
 
 
 def _checked(case: Case, variant: Variant, soc: str) -> Any:
-    """Return the compile check, or None if the case is empty or its operator has no such variant."""
+    """Return the compile check, or None if the variant launches no Triton kernel for this case on an NPU."""
     try:
         return compile_check(case, variant, soc)
     except ContractError as error:
