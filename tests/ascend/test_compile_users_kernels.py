@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 import perfkit as pk
 from perfkit import Variant
@@ -134,7 +135,7 @@ def mine(**inputs):
 def test_a_notebooks_edited_helper_or_constant_is_compiled_again(case, monkeypatch, tmp_path):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    shell, copied_bytes = InteractiveShell(), []
+    shell, copied_bytes = InteractiveShell(config=Config({"HistoryManager": {"enabled": False}})), []
     for size, factor in [(64, 1), (64, 2), (128, 2)]:
         shell.run_cell(CELL.format(size=size, factor=factor)).raise_error()
         copied_bytes += list(pk.compile_check(case, shell.user_ns["mine"], A2).loops["copy_bytes"])
@@ -238,6 +239,18 @@ def test_an_error_in_a_kernel_fails_with_its_line(case):
     reason = pk.compile_check(case, launching(kernel), A2).reason
     assert "Cannot broadcast" in reason
     assert "tl.store(x + tl.arange(0, 4)" in reason
+
+
+def test_copies_of_a_loop_are_not_counted_as_one_step(case):
+    @triton.jit
+    def kernel(x, count):
+        for half in tl.static_range(2):
+            for row in range(count):
+                pointers = x + (2 * row + half) * 64 + tl.arange(0, 64)
+                tl.store(pointers, tl.load(pointers) + 1)
+
+    loops = pk.compile_check(case, launching(kernel, 5), A2).loops
+    assert list(loops["copy_bytes"]) == [0, 512, 512]
 
 
 def test_launch_options_reach_the_compiler(case):

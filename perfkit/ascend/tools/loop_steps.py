@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,7 +74,7 @@ class LoopStep:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "LoopStep":
-        return cls(**fields | {"transfers": tuple(Copy(*copy) for copy in fields["transfers"])})
+        return replace(cls(**fields), transfers=tuple(Copy(*copy) for copy in fields["transfers"]))
 
 
 @dataclass
@@ -101,6 +101,7 @@ class _Operation:
 class _Tally:
     loop: str
     depth: int
+    location: str = ""
     copies: Counter[tuple[str, str, int]] = field(default_factory=Counter)
     counts: Counter[str] = field(default_factory=Counter)
     is_complete: bool = True
@@ -119,7 +120,7 @@ def loop_steps(ir: str) -> tuple[tuple[LoopStep, ...], bool | None]:
             continue
         core = "cube" if kind[1] == "AIC" else "vector"
         walker = _Walker(function)
-        for tally in walker.tallies.values():
+        for tally in walker.tallies:
             transfers = tuple(Copy(*copy, repeats) for copy, repeats in tally.copies.items())
             step = LoopStep(
                 tally.loop, tally.depth, core, transfers, **tally.counts, is_complete=tally.is_complete
@@ -134,13 +135,13 @@ class _Walker:
     """Goes through one core's function. The compiler's own loops count in the source's loop around them."""
 
     def __init__(self, function: _Operation) -> None:
-        self.tallies = {"": _Tally(NO_LOOP, 0)}
+        self.tallies = [_Tally(NO_LOOP, 0)]
         self.second_core_writes = False
         self._limits: dict[str, float] = {}
         """The largest value of an integer, or the most elements of a buffer."""
         self._core_indices: set[str] = set()
         self._first_core_tests: set[str] = set()
-        self._walk(function.body, self.tallies[""], 1, False)
+        self._walk(function.body, self.tallies[0], 1, False)
 
     def _walk(self, body: list[_Operation], tally: _Tally, repeats: int, first_core_only: bool) -> None:
         for operation in body:
@@ -157,7 +158,9 @@ class _Walker:
         location = loop.closing.partition(" loc(")[2]
         if header := _source_loop(location):
             # To overlap steps, the compiler splits a loop into nested ones. All have the same location.
-            tally = self.tallies.setdefault(location, _Tally(header, tally.depth + 1))
+            if location != tally.location:
+                tally = _Tally(header, tally.depth + 1, location)
+                self.tallies.append(tally)
             self._walk(loop.body, tally, 1, first_core_only)
             return
         trips = math.inf

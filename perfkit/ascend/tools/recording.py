@@ -79,7 +79,7 @@ class _Recorder(TorchFunctionMode):
     """Keeps all tensors on `device`, which is "meta" or "cpu", while they seem to be on an NPU."""
 
     def __init__(self, chip: Chip, device: str) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.chip, self.device = chip, device
         self.launches: list[Recorded] = []
         self._inputs: set[int] = set()
@@ -144,7 +144,7 @@ class _Recorder(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
         if func == Tensor.device.__get__ or (
             func is torch.device and _is_accelerator(args[0] if args else "")
-        ):  # type: ignore[attr-defined]
+        ):
             return _Npu("npu:0")
         if name in ("npu", "cuda"):
             return args[0].to(self.device)
