@@ -17,7 +17,7 @@ from traitlets.config import Config
 import perfkit as pk
 from perfkit import Variant
 from perfkit.ascend.tools import compiler, toolchain
-from perfkit.ascend.tools.compile_check import is_refused
+from perfkit.ascend.tools.compile_check import is_refused_by_compiler
 from perfkit.ascend.tools.loop_steps import Copy
 from perfkit.show.report import review
 from tests.ascend.test_compile_check import A2, A5, cache, installed  # noqa: F401
@@ -113,7 +113,11 @@ def test_each_configuration_is_checked_with_all_that_the_kernel_uses(case):
         ("block=256, num_warps=8", False),
         ("block=65536, num_warps=8", True),
     ]
-    assert (check.ok, check.can_launch, is_refused([case], Variant(tuned), A2)) == (False, True, False)
+    assert (check.ok, check.can_launch, is_refused_by_compiler([case], Variant(tuned), A2)) == (
+        False,
+        True,
+        False,
+    )
     assert "fits" not in repr(check)
     assert "no effect of num_warps" in repr(check)
 
@@ -228,7 +232,9 @@ def test_what_cannot_be_checked_is_an_error_and_no_refusal(case, variant, reason
     with pytest.raises(pk.ContractError, match=reason):
         pk.compile_check(case, variant, A2)
     monkeypatch.setattr(compiler, "run_logged", lambda *_, **__: (1, "lacking: the same"))
-    assert not is_refused([case], variant if isinstance(variant, Variant) else Variant(variant), A2)
+    assert not is_refused_by_compiler(
+        [case], variant if isinstance(variant, Variant) else Variant(variant), A2
+    )
 
 
 def test_an_error_in_a_kernel_fails_with_its_line(case):
@@ -290,9 +296,11 @@ def test_lists_give_a_table_in_which_only_a_size_verdict_says_fits(case):
 
 def test_only_a_verdict_is_a_refusal(case, monkeypatch, tmp_path):
     oversize = Variant(copying, block=2**16)
-    assert is_refused([case], oversize, A2)
-    assert not is_refused([case], Variant(copying), A2)
-    assert not any(is_refused([case], oversize, soc) for soc in ("H100", "", None))
-    assert not is_refused([case], Variant("unknown"), A2)
+    assert is_refused_by_compiler([case], oversize, A2)
+    assert not is_refused_by_compiler([case], Variant(copying), A2)
+    assert not any(is_refused_by_compiler([case], oversize, soc) for soc in ("H100", "", None))
+    assert not is_refused_by_compiler([case], Variant("unknown"), A2)
+    built = pk.register(type(case), "built", copying, builder=lambda tiling, folder: None)
+    assert not is_refused_by_compiler([case], built, A2)
     monkeypatch.setattr(toolchain, "folder", lambda: tmp_path)
-    assert not is_refused([case], oversize, A2)
+    assert not is_refused_by_compiler([case], oversize, A2)

@@ -26,7 +26,7 @@ from perfkit.core.registry import kernel_for, kernels_of
 from perfkit.core.rules import Arguments
 from perfkit.core.tiling import require_fields
 from perfkit.core.variant import Variant, VariantLike, as_variant
-from perfkit.errors import ContractError, ToolchainError, as_list, require_real
+from perfkit.errors import ContractError, Refused, ToolchainError, as_list, require_real
 from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.kernels.triton.tiling import PROGRAM_COUNTS
 from perfkit.measure.sweep import progress_bar
@@ -195,7 +195,9 @@ def compile_check(
     return outcomes[0]
 
 
-def is_refused(cases: Iterable[Case], variant: Variant, soc: str | None, timeout_s: float = 30) -> bool:
+def is_refused_by_compiler(
+    cases: Iterable[Case], variant: Variant, soc: str | None, timeout_s: float = 30
+) -> bool:
     """Return whether the check says that the variant cannot launch for one of the cases. It never raises.
 
     With no verdict it is False, as when the compiler is missing, the chip is unknown or nothing is launched.
@@ -234,6 +236,10 @@ def _or_error(function: Any, *arguments: Any) -> Any:
 
 def _plan(case: Case, variant: Variant, chip: Chip, outline: Callable[[Case], Arguments]) -> _Plan:
     kernel = kernel_for(case, variant, "npu", OP)
+    if kernel.builder:
+        raise Refused(
+            OP, f"{variant.label} has a builder, and the check takes only Triton kernels that need none"
+        )
     require_fields(kernel.fields(variant.tiling), variant, OP)
     tiling: dict[str, Any] = {}
     recorded: list[Recorded] = []
@@ -242,7 +248,7 @@ def _plan(case: Case, variant: Variant, chip: Chip, outline: Callable[[Case], Ar
         try:
             tiling, recorded = record(case, outline, kernel, variant, chip)
         except ContractError as error:
-            if error.op == OP:
+            if error.op == OP or isinstance(error, Refused):
                 raise
             # The operator's contract or the tiling's rules refuse the call on this chip.
             return _Plan(CompileCheck(variant.label, chip.name, str(error)), [])
