@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,13 @@ from perfkit.tuner.race import (
     log_times,
     mean_over_cases,
 )
+from perfkit.tuner.refusals import Refusals
 from perfkit.tuner.runner import Runner
 from perfkit.tuner.space import Point, Space
 from perfkit.tuner.tuning import Inconclusive
 
 # Where each race costs an export, it may have this many times the usual newcomers.
-MOST_NEWCOMER_SETS = 12
+MOST_NEWCOMER_SETS, MOST_CHECKED_SETS = 12, 3
 SEMIFINALISTS, FINALISTS = 12, 4
 LEAST_RACES_SHARE, LEAST_CONFIRMING_S = 0.45, 0.5
 LATER_SHARE, LATER_S, LATER_SAMPLES = 0.25, 3, 100
@@ -63,6 +65,7 @@ class Search:
         self._least_us: dict[Variant, float] = {}
         self._undisturbed: set[Variant] = set()
         self._has_full_race = False
+        self._refused: list[Point] = []
 
     def start(self) -> list[dict[str, Any]]:
         """Time the default, and return its tiling for each case on which it works."""
@@ -71,7 +74,7 @@ class Search:
         return [row["tiling"] for row in self._rows[self._default] if row["status"] == Status.OK]
 
     def races(
-        self, space: Space, defaults: Sequence[Mapping[str, Any]], rng: random.Random
+        self, space: Space, defaults: Sequence[Mapping[str, Any]], refusals: Refusals, rng: random.Random
     ) -> Iterable[float]:
         """Race newcomers against the leader while there is time. Yields the share of the budget used."""
         default_points = {space.point_of(tiling) for tiling in defaults}
@@ -84,11 +87,8 @@ class Search:
             # After the first race, begin another only if there is time for its export.
             least_s = self._runner.export_s
             ranked = [points[variant] for variant in self._ranked() if variant in points]
-            chosen: list[Point] = []
-            for _ in range(MOST_NEWCOMER_SETS if self._runner.export_s and not self._max_builds else 1):
-                chosen += space.next_points(ranked, {*points.values(), *chosen}, NEWCOMERS, exploring, rng)
-            if self._max_builds:
-                del chosen[max(0, self._max_builds - len(self._rows)) :]
+            propose = partial(space.next_points, ranked, count=NEWCOMERS, exploring=exploring, rng=rng)
+            chosen = self._choose(space, propose, {*points.values()}, refusals)
             newcomers, exploring = {space.variant(point): point for point in chosen}, EXPLORING
             if not newcomers:
                 self._has_full_race = True
@@ -130,6 +130,30 @@ class Search:
             speedup = math.exp(base - self._scores.get(variant, math.nan))
             rows.append({"variant": variant.label, **fields, "speedup": speedup, **outcome})
         return pd.DataFrame(rows)
+
+    def _choose(
+        self,
+        space: Space,
+        propose: Callable[[set[Point]], list[Point]],
+        tried: set[Point],
+        refusals: Refusals,
+    ) -> list[Point]:
+        """Return a race's newcomers. Those that the compile check refuses come when no others are found."""
+        chosen: list[Point] = []
+        for _ in range(MOST_CHECKED_SETS):
+            candidates = {space.variant(point): point for point in propose({*tried, *chosen, *self._refused})}
+            refused = [candidates.pop(variant) for variant in refusals.among(list(candidates))]
+            self._refused += refused
+            chosen += candidates.values()
+            if len(chosen) >= NEWCOMERS or not refused:
+                break
+        if self._max_builds:
+            return chosen[: max(0, self._max_builds - len(self._rows))]
+        if self._runner.export_s and len(chosen) >= NEWCOMERS:
+            # These enter the race only if they compile quickly, so a check would save little.
+            for _ in range(MOST_NEWCOMER_SETS - 1):
+                chosen += propose({*tried, *chosen, *self._refused})
+        return chosen or [point for point in self._refused if point not in tried][:NEWCOMERS]
 
     def _challenger(self, final: Timed) -> Variant:
         """Return the final's winner. If that is the default, return a close second, to test that too."""

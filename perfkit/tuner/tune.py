@@ -16,6 +16,7 @@ from perfkit.measure.arguments import Tags, checked_cases, checked_launchers, ch
 from perfkit.measure.recorder import Recorder
 from perfkit.snapshot.caller import Caller
 from perfkit.store.file import StorePath
+from perfkit.tuner.refusals import Refusals
 from perfkit.tuner.runner import Runner
 from perfkit.tuner.search import Search
 from perfkit.tuner.space import (
@@ -117,7 +118,8 @@ def tune(
             or core_limit_space(kernel, default, cases, chip_name)
             or default_space(kernel.fields(), default, tilings)
         )
-        for share in search.races(searched, tilings, random.Random(seed)):
+        refusals = Refusals(session, cases, kernel, chip_name)
+        for share in search.races(searched, tilings, refusals, random.Random(seed)):
             bar.update(int(100 * share) - bar.n)
         verdict = search.finish()
         bar.update(100 - bar.n)

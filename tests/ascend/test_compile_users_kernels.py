@@ -1,5 +1,6 @@
 """Users' Triton kernels, through Huawei's real compiler."""
 
+import ctypes
 import math
 import os
 import subprocess
@@ -17,8 +18,9 @@ from traitlets.config import Config
 import perfkit as pk
 from perfkit import Variant
 from perfkit.ascend.tools import compiler, toolchain
-from perfkit.ascend.tools.compile_check import is_refused_by_compiler
+from perfkit.ascend.tools.compile_check import refusals
 from perfkit.ascend.tools.loop_steps import Copy
+from perfkit.core.kernel import Kernel
 from perfkit.show.report import review
 from tests.ascend.test_compile_check import A2, A5, cache, installed  # noqa: F401
 
@@ -113,11 +115,8 @@ def test_each_configuration_is_checked_with_all_that_the_kernel_uses(case):
         ("block=256, num_warps=8", False),
         ("block=65536, num_warps=8", True),
     ]
-    assert (check.ok, check.can_launch, is_refused_by_compiler([case], Variant(tuned), A2)) == (
-        False,
-        True,
-        False,
-    )
+    assert (check.ok, check.can_launch) == (False, True)
+    assert refusals([case], [Variant(tuned)], Kernel("tuned", tuned), A2) == [False]
     assert "fits" not in repr(check)
     assert "no effect of num_warps" in repr(check)
 
@@ -221,6 +220,7 @@ def uses_libdevice(x):
         (reads_a_result, "reads a kernel's result"),
         (needs_cuda, "host code failed without a device"),
         (lambda x, count: x * 2, "launches no Triton kernel"),
+        (lambda x, count: ctypes.string_at(x.data_ptr(), 4), "launches no Triton kernel"),
         (lambda x, count: copying(x.to(torch.float8_e4m3fn), count), "3.2.0 has no fp8"),
         (Variant(copying, maxnreg=64), "maxnreg.*does not have this launch option"),
         (launching(uses_cann), "3.2.0 lacks.*cann"),
@@ -232,9 +232,8 @@ def test_what_cannot_be_checked_is_an_error_and_no_refusal(case, variant, reason
     with pytest.raises(pk.ContractError, match=reason):
         pk.compile_check(case, variant, A2)
     monkeypatch.setattr(compiler, "run_logged", lambda *_, **__: (1, "lacking: the same"))
-    assert not is_refused_by_compiler(
-        [case], variant if isinstance(variant, Variant) else Variant(variant), A2
-    )
+    variant = variant if isinstance(variant, Variant) else Variant(variant)
+    assert refusals([case], [variant], Kernel(variant.name, variant.function), A2) == [None]
 
 
 def test_an_error_in_a_kernel_fails_with_its_line(case):
@@ -294,13 +293,48 @@ def test_lists_give_a_table_in_which_only_a_size_verdict_says_fits(case):
         pk.compile_check([case], "reference", A2)
 
 
-def test_only_a_verdict_is_a_refusal(case, monkeypatch, tmp_path):
-    oversize = Variant(copying, block=2**16)
-    assert is_refused_by_compiler([case], oversize, A2)
-    assert not is_refused_by_compiler([case], Variant(copying), A2)
-    assert not any(is_refused_by_compiler([case], oversize, soc) for soc in ("H100", "", None))
-    assert not is_refused_by_compiler([case], Variant("unknown"), A2)
+def test_only_a_verdict_counts_as_a_refusal(case, monkeypatch, tmp_path):
+    variants = [Variant(copying, block=2**17), Variant(copying), Variant(copying, maxnreg=64)]
+    kernel = Kernel("copying", copying)
+    assert refusals([case], variants, kernel, A2) == [True, False, None]
     built = pk.register(type(case), "built", copying, builder=lambda tiling, folder: None)
-    assert not is_refused_by_compiler([case], built, A2)
+    with pytest.raises(pk.ContractError, match="has a builder"):
+        pk.compile_check(case, built, A2)
     monkeypatch.setattr(toolchain, "folder", lambda: tmp_path)
-    assert not is_refused_by_compiler([case], oversize, A2)
+    assert refusals([case], variants, kernel, A2) == [None] * 3
+
+
+def test_the_tuner_tries_refused_tilings_last_and_drops_none(board, tmp_path):
+    """The stand-in cannot run a user's Triton kernel, so only the check sees the launch."""
+    (tmp_path / "users_tiles.py").write_text(USERS_TILES)
+
+    def tune():
+        sys.path.insert(0, str(tmp_path))
+        try:
+            kernel = __import__("users_tiles").tiled
+            space = {"block": [256, 512, 2**17], "programs": [1, 2]}
+            options = {"space": space, "budget_s": 600, "timer": "event", "progress": False}
+            return pk.tune(pk.Polar(64, 64), kernel, "npu", **options).trials
+        finally:
+            sys.path.pop(0)
+            del sys.modules["users_tiles"]
+
+    board.set(chip=A2)
+    races = board.run(tune).query("stage == 'race'")
+    blocks = [{tiling["block"] for tiling in rows} for _, rows in races.groupby("run", sort=False)["tiling"]]
+    assert [2**17 in race for race in blocks] == [False, True]
+    assert races[races["variant"].str.contains("131072")]["status"].tolist() == ["ok", "ok"]
+
+
+USERS_TILES = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def kernel(x, block: tl.constexpr):
+    tl.store(x + tl.arange(0, block), 2 * tl.load(x + tl.arange(0, block)))
+
+def tiled(abs, angle, block=256, programs=1):
+    if abs.is_meta:
+        kernel[(programs,)](abs, block)
+    return torch.polar(abs, angle)
+"""

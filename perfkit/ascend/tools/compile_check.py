@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, overload
 import pandas as pd
 
 from perfkit import chips
-from perfkit.ascend.tools import toolchain
 from perfkit.ascend.tools.compiler import Compiled, compile_launch
 from perfkit.ascend.tools.launch_options import Options, translated
 from perfkit.ascend.tools.recording import Recorded, record
@@ -26,16 +25,17 @@ from perfkit.core.registry import kernel_for, kernels_of
 from perfkit.core.rules import Arguments
 from perfkit.core.tiling import require_fields
 from perfkit.core.variant import Variant, VariantLike, as_variant
+from perfkit.display import progress_bar
 from perfkit.errors import ContractError, Refused, ToolchainError, as_list, require_real
 from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.kernels.triton.tiling import PROGRAM_COUNTS
-from perfkit.measure.sweep import progress_bar
 
 DEFAULT_SOC = "Ascend950PR_9589"
 NO_SIZE_VERDICT = "The compiler gives no size verdict for a SIMT kernel."
 CAVEAT = "This is evidence, not a guarantee: your CANN has another compiler release, and nothing has run."
 REFUSAL_CAVEAT = "Your CANN has another compiler release, which may accept it."
 AUTOTUNE_SKIPS = "Triton's autotuner can still use the configurations that pass."
+REFUSAL_TIMEOUT_S = 30
 ALL_BLOCKS = "TRITON_ALL_BLOCKS_PARALLEL"
 # The variables that change what compiles, and that a real launch would also see.
 VARIABLES = (ALL_BLOCKS, "TRITON_ALLOW_NON_CONSTEXPR_GLOBALS")
@@ -195,29 +195,25 @@ def compile_check(
     return outcomes[0]
 
 
-def is_refused_by_compiler(
-    cases: Iterable[Case], variant: Variant, soc: str | None, timeout_s: float = 30
-) -> bool:
-    """Return whether the check says that the variant cannot launch for one of the cases. It never raises.
-
-    With no verdict it is False, as when the compiler is missing, the chip is unknown or nothing is launched.
-    """
-    try:
-        if not (soc and toolchain.is_installed()):
-            return False
-        outcomes = _outcomes([(case, variant, chips.chip(soc, OP)) for case in cases], timeout_s)
-    except Exception:
-        return False
-    return any(isinstance(outcome, CompileCheck) and not outcome.can_launch for outcome in outcomes)
+def refusals(
+    cases: Sequence[Case], variants: Sequence[Variant], kernel: Kernel, soc: str
+) -> list[bool | None]:
+    """Return whether the check refuses each variant on some case, or None if it has no verdict."""
+    jobs = [(case, variant, chips.chip(soc, OP)) for variant in variants for case in cases]
+    answers: dict[Variant, bool | None] = dict.fromkeys(variants)
+    for (_, variant, _), outcome in zip(jobs, _outcomes(jobs, REFUSAL_TIMEOUT_S, kernel=kernel), strict=True):
+        if isinstance(outcome, CompileCheck):
+            answers[variant] = answers[variant] or not outcome.can_launch
+    return [answers[variant] for variant in variants]
 
 
 def _outcomes(
-    jobs: list[Job], timeout_s: float, show_progress: bool = False
+    jobs: list[Job], timeout_s: float, show_progress: bool = False, kernel: Kernel | None = None
 ) -> list[CompileCheck | Exception]:
-    """Return each job's verdict, or the error that says why it has none."""
+    """Return each job's verdict, or the error that says why it has none. A worker must be given `kernel`."""
     # A user's case makes its inputs to learn their shapes, so each case does that once.
     outline = cache(lambda case: case.outline())
-    plans = [_or_error(_plan, *job, outline) for job in jobs]
+    plans = [_or_error(_plan, *job, outline, kernel) for job in jobs]
     launches = [launch for plan in plans if isinstance(plan, _Plan) for launch in plan.launches]
     texts = list(dict.fromkeys(launch.text for launch in launches if not launch.reason))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -234,8 +230,10 @@ def _or_error(function: Any, *arguments: Any) -> Any:
         return error
 
 
-def _plan(case: Case, variant: Variant, chip: Chip, outline: Callable[[Case], Arguments]) -> _Plan:
-    kernel = kernel_for(case, variant, "npu", OP)
+def _plan(
+    case: Case, variant: Variant, chip: Chip, outline: Callable[[Case], Arguments], kernel: Kernel | None
+) -> _Plan:
+    kernel = kernel or kernel_for(case, variant, "npu", OP)
     if kernel.builder:
         raise Refused(
             OP, f"{variant.label} has a builder, and the check takes only Triton kernels that need none"

@@ -146,6 +146,9 @@ class _Recorder(TorchFunctionMode):
             func is torch.device and _is_accelerator(args[0] if args else "")
         ):
             return _Npu("npu:0")
+        if name == "data_ptr" and args[0].is_meta:
+            # Its address would be 0, which C code may then read.
+            raise RuntimeError("a meta tensor has no memory")
         if name in ("npu", "cuda"):
             return args[0].to(self.device)
         if name == "to":
