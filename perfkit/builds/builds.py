@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from perfkit.builds.cache import Entry
 from perfkit.builds.running import run_builder
-from perfkit.builds.sources import C_SUFFIXES, source_digests
+from perfkit.builds.sources import named_sources, source_digests
 from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
 from perfkit.core.registry import kernel_for
@@ -31,6 +31,7 @@ from perfkit.workers.snapshots import Snapshots, env_of
 from perfkit.workers.worker import Worker
 
 TIMEOUT_S = 3600
+_COMPILER_VARIABLES = ("CC", "CXX", "CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 LOG_LINES, LOG_CHARACTERS = 12, 1500
 
 
@@ -63,6 +64,7 @@ class Builds:
         self._digests: dict[tuple[Path, ...], dict[str, str]] = {}
         self._orders: dict[tuple[Variant, Kernel], _Order | None] = {}
         self._results: dict[Path, BuildResult] = {}
+        self._first_with: dict[str, _Order] = {}
         self._is_stopped = threading.Event()
 
     def of(
@@ -85,7 +87,7 @@ class Builds:
             with nullcontext() if has_cpu_turn else self._launcher.claim(lambda: True):
                 self._build_all(list(missing.values()))
         return [
-            variant.with_build_result(order and self._results[order.entry.folder])
+            variant.with_build_result(order and self._result_of(order))
             for variant, order in zip(variants, orders, strict=True)
         ]
 
@@ -106,14 +108,23 @@ class Builds:
         if kernel.builder and (variant, kernel) not in self._orders:
             self._snapshots = self._snapshots or Snapshots(self._launcher, self._settings, Caller())
             code, paths = self._snapshots.describe_code((kernel.builder, tiling), variant)
-            named = [Path(path).resolve() for path in sorted(paths) if path.endswith(C_SUFFIXES)]
             listed = [*kernel.sources, *getattr(kernel.builder, "sources", ())]
-            sources = tuple(dict.fromkeys([*listed, *filter(os.path.isfile, named)]))
+            sources = tuple(dict.fromkeys([*listed, *named_sources(paths)]))
             if sources not in self._digests:
                 self._digests[sources] = self._read(sources)
-            key = digest(code, self._digests[sources], env_of(variant), platform.machine(), cann_version())
+            tools = platform.machine(), cann_version(), *map(os.environ.get, _COMPILER_VARIABLES)
+            key = digest(code, self._digests[sources], env_of(variant), tools)
             self._orders[variant, kernel] = _Order(variant, kernel, sources, Entry(kernel.name, key))
         return self._orders.get((variant, kernel))
+
+    def _result_of(self, order: _Order) -> BuildResult:
+        result = self._results[order.entry.folder]
+        result = result._replace(revision=getattr(order.kernel.builder, "revision", ""))
+        first = self._first_with.setdefault(result.contents, order)
+        if result.failure or first.entry.folder == order.entry.folder:
+            return result
+        # This also happens when `make` finds an older output that is up to date.
+        return result._replace(remark=f"its build has the same files as that of {first.variant.label}")
 
     def _read(self, sources: tuple[Path, ...]) -> dict[str, str]:
         try:
@@ -175,8 +186,8 @@ class Builds:
         """A build of newer sources must not be kept under the digest of the older ones."""
         if changed := self._read(sources).items() ^ self._digests[sources].items():
             reason = (
-                f"{min(changed)[0]} changed while kernels were being built from it. Run this again, and let "
-                "the builder write only into its folder"
+                f"{min(changed)[0]} changed while kernels were being built from it. If you edited it, run "
+                "this again. If the builder wrote it, remove it, and let the builder write only into its folder"
             )
             raise Refused(self._op, reason)
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from perfkit.core.variant import BuildResult
 from perfkit.files import cache_folder, expanded, replace_file
-from perfkit.plain import json_object
+from perfkit.plain import digest, json_object
+from perfkit.workers.dependencies import path_digest
 from perfkit.workers.process import BUILD_FOLDER_VARIABLE
 from perfkit.workers.turns import POLL_S, Cancelled
 
@@ -39,7 +40,8 @@ class Entry:
         record = json_object(self._record.read_bytes()) if self._record.exists() else {}
         if not (record and self.folder.is_dir() and self._sizes().items() >= record["sizes"].items()):
             return None
-        return BuildResult(self.folder, tuple(record["env"].items()), record["needs_own_worker"])
+        env = tuple(record["env"].items())
+        return BuildResult(self.folder, env, record["needs_own_worker"], contents=record["contents"])
 
     @contextmanager
     def locked(self, is_wanted: Callable[[], bool]) -> Iterator[None]:
@@ -65,7 +67,10 @@ class Entry:
 
     def finish(self, env: dict[str, str]) -> None:
         needs_own_worker = bool(env) or not _can_load_beside_others(self.folder)
-        record = {"env": env, "sizes": self._sizes(), "needs_own_worker": needs_own_worker}
+        sizes = self._sizes()
+        files = [(name, path_digest(self.folder / name)) for name in sorted(sizes)]
+        contents = digest(files, repr(env).replace(str(self.folder), ""))
+        record = {"env": env, "sizes": sizes, "contents": contents, "needs_own_worker": needs_own_worker}
         replace_file(self._record, json.dumps(record).encode())
 
     def _sizes(self) -> dict[str, int]:

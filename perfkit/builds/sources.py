@@ -30,6 +30,16 @@ def source_digests(sources: Iterable[Path]) -> dict[str, str]:
     return dict(sorted(digests.items()))
 
 
+def named_sources(texts: Iterable[str]) -> list[Path]:
+    """Return the C files that these texts name: in the current folder, or in a folder that they name too."""
+    words = sorted({word for text in texts for word in (text, *text.split())})
+    # These tests take any text, where those of `Path` may raise.
+    folders = {Path(), *map(Path, filter(os.path.isdir, words))}
+    folders |= {Path(word).parent for word in filter(os.path.isfile, words)}
+    files = (folder / word for word in words if word.endswith(C_SUFFIXES) for folder in folders)
+    return sorted({file.resolve() for file in filter(os.path.isfile, files)})
+
+
 def _files_in(source: Path) -> Iterator[Path]:
     if not source.is_dir():
         yield source

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from perfkit.core.rules import Arguments
-from perfkit.core.tiling import OuterTiling, build_tiling, is_refused, keyword_fields, require_fields
+from perfkit.core.tiling import (
+    OuterTiling,
+    build_tiling,
+    has_default,
+    is_refused,
+    keyword_fields,
+    require_fields,
+)
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, Unavailable
 
@@ -54,7 +61,8 @@ class Kernel:
     def tiling_to_build(self, variant: Variant) -> Any:
         """Return what the builder gets: an instance of the tiling class, or all the keywords."""
         tiling = self.checked_tiling(variant, self.name)
-        return tiling if self.tiling else self._keyword_defaults() | tiling
+        defaults = {field.name: field.default for field in filter(has_default, self.fields())}
+        return tiling if self.tiling else defaults | tiling
 
     def launch(self, variant: Variant, op: str, arguments: Arguments) -> Launch:
         if variant.build and self.require_build is None:
@@ -95,12 +103,12 @@ class Kernel:
                 raise ContractError(
                     op, name, value, f"expected a tiling field, and {name!r} is one of the case's inputs"
                 )
-        defaults = {name: value for name, value in self._keyword_defaults().items() if name not in arguments}
+        defaults = {
+            field.name: field.default
+            for field in self.fields()
+            if field.name not in arguments and isinstance(field.default, int | float | str)
+        }
         return defaults | keywords
-
-    def _keyword_defaults(self) -> dict[str, Any]:
-        fields = self.fields()
-        return {field.name: field.default for field in fields if isinstance(field.default, int | float | str)}
 
     def _with_folder(self, keywords: dict[str, Any], variant: Variant, op: str) -> dict[str, Any]:
         """A built kernel has its tiling in it, so it gets `tiling` and `built` only if it names them."""

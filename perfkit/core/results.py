@@ -57,6 +57,7 @@ RESERVED_COLUMNS = (
         "kernels",
         "attribution",
         "build_folder",
+        "build_revision",
         "kernel_file",
         "at",
         "contender",

@@ -29,6 +29,10 @@ class BuildResult(NamedTuple):
     env: tuple[tuple[str, str], ...] = ()
     needs_own_worker: bool = False
     failure: str = ""
+    contents: str = ""
+    """A digest of its files and variables."""
+    revision: str = ""
+    remark: str = ""
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -48,8 +48,9 @@ def row_of(case: Case, variant: Variant, outcome: Outcome, series: Series) -> Ro
         "samples_us": series.samples_us,
         "waits_us": tuple(series.waits_us),
     }
-    if variant.build_result and variant.build_result.folder:
-        row["build_folder"] = str(variant.build_result.folder)
+    if (build := variant.build_result) and build.folder:
+        row |= {"build_folder": str(build.folder), "reason": with_remark(row["reason"], build.remark)}
+        row |= {"build_revision": build.revision} if build.revision else {}
     if outcome.kernel_file:
         row["kernel_file"] = outcome.kernel_file
     if series.samples_us:

@@ -9,6 +9,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from perfkit.core.results import ReasonCode, with_remark
 from perfkit.core.variant import BuildResult
 from perfkit.workers.operator_packages import packages_in
@@ -25,18 +27,27 @@ _FRONT_END = re.compile(rf"aclnn(\w+?)(?:GetWorkspaceSize)? is found in {_PATH}"
 def with_build_checked(session: Session, job: Job, outcome: Outcome) -> Outcome:
     """Record the kernel's file if it may be from a custom package. Refuse a job that ran another build."""
     case, variant = job
-    if not (outcome.is_ok and session.kind == "npu"):
+    if not outcome.is_ok or (log := runtime_log(session, job)) is None:
         return outcome
-    wanted = packages_in(variant.env)
-    visible = session.description(variant).columns["custom_op_path"]
-    if not (wanted or (visible and variant.name == "vendor")):
-        return outcome
-    # Another dtype has another kernel file, which a package may lack.
-    key = variant.with_tiling(), variant.build_result, case.op, str(case.columns().get("dtype"))
+    types = [operator.kernel_type for operator in case.operators]
+    return judged(outcome, log, types, packages_in(variant.env))
+
+
+def runtime_log(session: Session, job: Job) -> str | None:
+    """Return the log of a call like this one, or None if no custom package could serve it."""
+    case, variant = job
+    if session.kind != "npu":
+        return None
+    is_replaceable = variant.name == "vendor" and session.description(variant).columns["custom_op_path"]
+    if not (packages_in(variant.env) or is_replaceable):
+        return None
+    # Another dtype or layout may have another kernel file, which a package may lack. Sizes do not.
+    fields = case.fields() | {"name": ""}
+    modes = [(name, value) for name, value in fields.items() if isinstance(value, str | torch.dtype)]
+    key = variant.with_tiling(), variant.build_result, case.op, *modes
     if key not in session.runtime_logs:
         session.runtime_logs[key] = _log_of_one_call(session, job)
-    types = [operator.kernel_type for operator in case.operators]
-    return judged(outcome, session.runtime_logs[key], types, wanted)
+    return session.runtime_logs[key]
 
 
 def judged(outcome: Outcome, log: str, kernel_types: Collection[str], packages: Collection[str]) -> Outcome:

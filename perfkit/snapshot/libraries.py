@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -86,6 +86,19 @@ def path_of(library: ctypes.CDLL) -> str | None:
 @cache
 def _dlinfo() -> Any:
     return ctypes.pythonapi.dlinfo
+
+
+class GlobalLibraries(SharedState):
+    """The user's libraries that were opened with RTLD_GLOBAL. Their functions replace those of later ones."""
+
+    name = "the libraries that are opened with RTLD_GLOBAL"
+    paths: ClassVar[list[str]] = []
+
+    def read(self) -> dict[Any, Any]:
+        return {"paths": Opaque("libraries", tuple(self.paths))}
+
+    def write(self, name: Any, value: Any) -> None:
+        raise TypeError("a library cannot be closed")
 
 
 class LibraryVariables(SharedState):

@@ -16,7 +16,13 @@ from numba.core.dispatcher import Dispatcher
 from perfkit.snapshot import torch_operators
 from perfkit.snapshot.contents import Snapshot
 from perfkit.snapshot.imports import fresh_globals, import_users_modules, imported_value
-from perfkit.snapshot.libraries import LibraryVariables, is_users_library, loaded_libraries, path_of
+from perfkit.snapshot.libraries import (
+    GlobalLibraries,
+    LibraryVariables,
+    is_users_library,
+    loaded_libraries,
+    path_of,
+)
 from perfkit.snapshot.origins import is_installed
 from perfkit.snapshot.pickling import module_for
 from perfkit.snapshot.placeholders import ModuleNeeded, NotCopied
@@ -121,10 +127,13 @@ class Copy(Context):
             self._operator_count = len(torch._C._dispatch_get_all_op_names())
         self._late_imports.add(name)
 
-    def note_library(self, library: ctypes.CDLL) -> None:
+    def note_library(self, library: ctypes.CDLL, mode: int | None) -> None:
         if library._name and library._name not in self._opened_libraries:
             self._opened_libraries.add(library._name)
-            self._uses_libraries |= is_users_library(str(path_of(library)))
+            if is_users_library(path := str(path_of(library))):
+                self._uses_libraries = True
+                if mode and mode & ctypes.RTLD_GLOBAL and path not in GlobalLibraries.paths:
+                    GlobalLibraries.paths.append(path)
             self._watch_libraries()
 
     def _import(self) -> None:
@@ -163,6 +172,7 @@ class Copy(Context):
             setattr(owner, name, value)
         self._switches[TorchSettings.name].apply_callers_values(settings)
         self._watch(torch_operators.Overrides(), {})
+        self._watch(GlobalLibraries(), {})
         self._watch_modules()
         self._watch_libraries()
         self._unequal = self._unequal_imports()
@@ -251,10 +261,10 @@ def _install_hooks() -> None:
     open_library = ctypes.CDLL.__init__
 
     @functools.wraps(open_library)
-    def open_and_report(library: ctypes.CDLL, *arguments: Any, **options: Any) -> None:
-        open_library(library, *arguments, **options)
+    def open_and_report(library: ctypes.CDLL, name: Any, mode: int = 0, *rest: Any, **options: Any) -> None:
+        open_library(library, name, mode, *rest, **options)
         if _active:
-            _active[-1].note_library(library)
+            _active[-1].note_library(library, mode)
 
     ctypes.CDLL.__init__ = open_and_report  # type: ignore[method-assign, assignment]
     sys.meta_path.insert(0, _ImportWatcher)

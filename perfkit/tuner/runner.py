@@ -12,6 +12,7 @@ from perfkit.core.variant import Variant
 from perfkit.devices.npu import EXPORT_S
 from perfkit.measure.recorder import Recorder
 from perfkit.measure.run import measure
+from perfkit.measure.which_build import runtime_log
 from perfkit.tuner.race import CONFIRM, FINAL, NEWCOMERS, PRECISE_ROUNDS, PRECISION, RACE, Stage, staying_jobs
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.session import Job, Session
@@ -36,7 +37,6 @@ class Runner:
         self, stage: Stage, variants: Sequence[Variant], left_s: float, sample_s: float
     ) -> tuple[dict[Variant, list[Row]], float]:
         """Race these tilings. Returns the rows of each one that had a turn, by case, and the time spent."""
-        # Building and starting workers come before `begin`, and so do not count as time spent.
         built = self._builds.of(self._cases[0], variants, self._session.kind, self._session.has_cpu_turn)
         self._drop_old_tilings(built)
         self._session.start(built)
@@ -44,9 +44,12 @@ class Runner:
         positions = [len(self._history)] * len(jobs)
         step = stage.name, self._history[-1:]
         run = self._recorder.begin(self._session, jobs, positions, step, is_last=stage == CONFIRM)
-        record = self._recorder.reuse(run) or self._recorder.add(
-            run, self._race(stage, jobs, left_s, sample_s)
-        )
+        if not (record := self._recorder.reuse(run)):
+            for job in jobs:
+                runtime_log(self._session, job)
+            # Building, starting workers and finding which build runs do not count as time spent.
+            run.start_s = time.perf_counter()
+            record = self._recorder.add(run, self._race(stage, jobs, left_s, sample_s))
         # A run that timed nothing is tried again on resuming, and must not cut off the runs after it.
         is_kept = any(row["status"] == Status.OK for row in record.rows)
         self._history.append(record.rows[0]["run"] if is_kept else "".join(self._history[-1:]))

@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 
 import perfkit as pk
 from perfkit import cli
-from perfkit.builds.sources import source_digests
+from perfkit.builds.sources import named_sources, source_digests
 from tests.brief import CASE, CASES, has_ended, sweep, wait_until
 
 KERNEL = """
@@ -291,6 +291,9 @@ LOADED_ONCE = {
         echo 'int inner() { return TILE; }' | cc -xc -shared -fPIC -DTILE=$1 - -o libinner.so
         echo 'int inner(); int tile() { return inner(); }' |
             cc -xc -shared -fPIC - -L. -linner -Wl,-rpath,'$ORIGIN' -o kernel.so""",
+    "a global function": """
+        echo 'int inner() { return TILE; } int tile() { return inner(); }' |
+            cc -xc -shared -fPIC -DTILE=$1 - -o kernel.so""",
     "an inline variable": """
         echo 'inline int size = TILE; extern "C" int tile() { return size; }' |
             g++ -xc++ -std=c++17 -shared -fPIC -DTILE=$1 - -o kernel.so""",
@@ -307,14 +310,14 @@ LOADED_ONCE = {
 @pytest.mark.parametrize("kind", LOADED_ONCE)
 def test_each_tiling_runs_its_own_build(kind):
     """A process loads each of these once for its name, so the first build could run for the second."""
-    script = LOADED_ONCE[kind]
+    script, mode = LOADED_ONCE[kind], ctypes.RTLD_GLOBAL if "global" in kind else ctypes.RTLD_LOCAL
 
     def builder(tiling, folder):
         subprocess.run(["bash", "-ec", script, "build", str(tiling["tile"])], cwd=folder, check=True)
 
     def kernel(abs, angle, built, tile=1):
         if (built / "kernel.so").exists():
-            assert ctypes.CDLL(built / "kernel.so").tile() == tile
+            assert ctypes.CDLL(built / "kernel.so", mode).tile() == tile
         else:
             sys.path.insert(0, str(built))
             built_tile = __import__("built_tile").TILE
@@ -341,6 +344,24 @@ def test_a_builders_mistake_costs_one_row(builder, reason):
     rows = sweep(CASE, ["c", "reference"])
     assert rows["reason_code"].tolist() == ["build_failed", ""]
     assert reason in rows["reason"][0]
+
+
+def test_tilings_whose_builds_are_the_same_say_so():
+    def builder(tiling, folder):
+        (folder / "built").write_text(str(min(tiling["tile"], tiling["limits"][1])))
+
+    pk.register(pk.Polar, "c", lambda abs, angle, tile=1, limits=(1, 2): eager(abs, angle), builder=builder)
+    reasons = sweep(CASE, ["c", *tiles(1, 2, 3)], isolate=False)["reason"].tolist()
+    assert reasons == ["", "", "", "its build has the same files as that of c(tile=2)"]
+
+
+def test_the_c_files_that_a_builder_names_are_found(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("src").mkdir()
+    for name in ("a.c", "src/b.c", "src/other.c", "src/log.txt"):
+        Path(name).touch()
+    texts = ["cc -O2 a.c -o ", str(tmp_path / "src"), "b.c", "log.txt", "\0.c", "x" * 999 + ".c"]
+    assert named_sources(texts) == [tmp_path / "a.c", tmp_path / "src/b.c"]
 
 
 def test_a_sweep_of_all_variants_builds_in_this_process_if_asked(project):

@@ -3,6 +3,7 @@
 import re
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -13,6 +14,7 @@ from perfkit.ascend.tools import upstream
 from perfkit.ascend.tools.package_builder import build_target
 from perfkit.builds.builds import Builds
 from perfkit.core.registry import find_kernel
+from perfkit.measure import which_build
 from perfkit.measure.which_build import UNKNOWN, judged
 from perfkit.workers.outcome import Outcome
 from tests.doubles.operator_tree import make_checkout
@@ -49,7 +51,7 @@ def contents(folder):
         ("polar", {"build": "simd"}, {"prefer_multi_core": True, "extra_buffers": 4}, "simd 0 4 1"),
         ("polar", {"soc": "950", "revision": "HEAD~"}, {"extra_bytes": 4096}, "simd 4096 0 0"),
         ("polar", {"soc": "Ascend910B4"}, {"tile": 512, "min_per_core": 4096}, "512 4096"),
-        ("lightning_indexer", {"soc": "950"}, {"query_tile": 4}, "4 1"),
+        ("lightning_indexer", {"soc": "950"}, {}, "4 1"),
         ("lightning_indexer", {"soc": "950"}, {"query_tile": 2}, "2 0"),
         ("quant_lightning_indexer", {"soc": "950"}, {"small_tile_tokens": 256}, "2"),
         ("sparse_flash_attention", {"soc": "A2"}, {"key_tile": 128}, "32 128"),
@@ -103,6 +105,28 @@ def test_a_tree_that_differs_fails_and_installs_nothing(
     assert not (tmp_path / "cann").exists()
 
 
+def test_links_are_copied_as_files_and_broken_ones_are_left_out(checkout, tmp_path):
+    downloads = (checkout / "third_party/opbase").rename(tmp_path / "opbase")
+    (checkout / "third_party/opbase").symlink_to(downloads)
+    (checkout / "compile_commands.json").symlink_to("build/nothing")
+    (checkout / SIMT_HEADER).rename(checkout / "math/real.txt")
+    (checkout / SIMT_HEADER).symlink_to("../../../real.txt")
+    before = contents(tmp_path)
+    variant = pk.register_upstream("polar", checkout, build="simt").with_tiling(threads=128)
+    assert values_in(built(variant)) == "simt 128"
+    assert contents(tmp_path) == before
+
+
+def test_each_dtype_has_its_own_log_and_sizes_share_one(monkeypatch):
+    monkeypatch.setattr(which_build, "_log_of_one_call", lambda session, job: repr(job[0]))
+    session = SimpleNamespace(kind="npu", runtime_logs={})
+    variant = pk.Variant("mine", env={"ASCEND_CUSTOM_OPP_PATH": "/v/a"})
+    cases = pk.grid(pk.Pipeline, quant=[None, "int8", "fp8"], kv_len=[4096, 8192])
+    logs = [which_build.runtime_log(session, (case, variant)) for case in cases]
+    assert len(set(logs)) == 3
+    assert all((f"'{case.quant}'" in log) == bool(case.quant) for case, log in zip(cases, logs, strict=True))
+
+
 def test_a_users_own_edit(checkout):
     def edits(tiling):
         return [pk.Edit("math/**/*.cpp", '"simt %d"', f'"{tiling["word"]} %d"')]
@@ -120,7 +144,7 @@ def test_a_users_own_edit(checkout):
         ("polar", "950", {"threads": 96}, "expected 128, 256"),
         ("polar", "950", {"thread": 256}, "its fields are threads"),
         ("lightning_indexer", "950", {"key_tile": 256}, "128 KiB of UB"),
-        ("lightning_indexer", "950", {"query_tile": 8}, "expected 2 or 4"),
+        ("lightning_indexer", "950", {"query_tile": 8}, "expected 2, got 8"),
         ("sparse_flash_attention", "A2", {"key_tile": 1024}, "expected 128, 256 or 512"),
         ("sparse_flash_attention", "950", {"key_tile": 256}, "ignores the host's value"),
     ],
@@ -184,6 +208,7 @@ def test_rows_name_the_kernel_that_ran_and_a_package_without_it_is_refused(board
     rows = board.run(sweep, board.package("other", kernel="add"))
     assert rows["status"].tolist() == ["ok", "skipped"] * 2
     assert Path(rows["kernel_file"][2]).read_text() == "simd 0 0 1\n"
+    assert re.fullmatch("[0-9a-f]{12}", rows["build_revision"][0])
     assert rows["tiling"][0] == {"prefer_multi_core": True, "extra_bytes": None, "extra_buffers": None}
     assert "the runtime took /usr/local/Ascend/cann/opp/built-in" in rows["reason"][1]
 

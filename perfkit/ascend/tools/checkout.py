@@ -55,6 +55,15 @@ def _matches_in_code(pattern: re.Pattern[str], file: Path) -> list[re.Match[str]
     ]
 
 
+def copy_folder(source: Path, target: Path) -> None:
+    """Copy what each link leads to, so that nothing that is written to the copy can reach the source."""
+
+    def broken_links(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if not Path(folder, name).exists()]
+
+    shutil.copytree(source, target, ignore=broken_links, dirs_exist_ok=True)
+
+
 @dataclass(frozen=True)
 class Checkout:
     """The files of one commit, or without one, the files as they are now."""
@@ -80,8 +89,17 @@ class Checkout:
     @property
     def sources(self) -> list[Path]:
         """The files and folders that can still change. A commit cannot."""
-        entries = [] if self.commit else sorted(self.path.iterdir())
+        entries = [] if self.commit else sorted(filter(Path.exists, self.path.iterdir()))
         return [path for path in entries if path.name not in _OUTPUTS and not path.name.startswith(".")]
+
+    @property
+    def revision(self) -> str:
+        if self.commit:
+            return self.commit[:12]
+        try:
+            return f"files on disk, at {self._git('rev-parse', 'HEAD')[:12]}"
+        except (subprocess.CalledProcessError, OSError):
+            return "files on disk"
 
     def file_names(self, folder: str) -> set[str]:
         """Return the name of each file in or below this folder."""
@@ -91,7 +109,7 @@ class Checkout:
         return {file.name for file in (self.path / folder).rglob("*")}
 
     def copy_to(self, tree: Path) -> None:
-        """Copy the sources into a new folder. Links are followed, so an edit cannot reach the checkout."""
+        """Copy the sources into a new folder."""
         tree.mkdir()
         if self.commit:
             archive = tree.with_suffix(".tar")
@@ -99,7 +117,7 @@ class Checkout:
             subprocess.run(["tar", "-xf", archive, "-C", tree], check=True)
         for source in self.sources:
             if source.is_dir():
-                shutil.copytree(source, tree / source.name, ignore_dangling_symlinks=True)
+                copy_folder(source, tree / source.name)
             else:
                 shutil.copy(source, tree)
 

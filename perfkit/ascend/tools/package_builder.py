@@ -2,14 +2,13 @@
 
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from perfkit.ascend.tools.checkout import DOWNLOADS, Checkout, Edit
+from perfkit.ascend.tools.checkout import DOWNLOADS, Checkout, Edit, copy_folder
 from perfkit.chips import Family, family_of
 from perfkit.errors import ContractError, Refused
 from perfkit.files import expanded
@@ -76,6 +75,10 @@ class PackageBuilder:
     def sources(self) -> list[Path]:
         return self._checkout.sources
 
+    @property
+    def revision(self) -> str:
+        return self._checkout.revision
+
     def __call__(self, tiling: Any, folder: Path) -> dict[str, str]:
         if re.search(r"[\s:]", str(folder)):
             reason = (
@@ -90,7 +93,7 @@ class PackageBuilder:
                 Edit(*edit).apply(tree)
             if self._downloads.is_dir():
                 # The build runs `git checkout` in one of these, so two builds cannot share them.
-                shutil.copytree(self._downloads, tree / DOWNLOADS, symlinks=True, dirs_exist_ok=True)
+                copy_folder(self._downloads, tree / DOWNLOADS)
             subprocess.run(["bash", "build.sh", *self._arguments], cwd=tree, env=variables, check=True)
             # The path must be absolute, and follow `=`. If it is ignored, ASCEND_OPP_PATH is used.
             command = ["bash", str(_installer_in(tree)), "--quiet", f"--install-path={folder}"]

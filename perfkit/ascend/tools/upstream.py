@@ -24,7 +24,10 @@ OP = "register_upstream"
 class SourceTiling:
     """The values in an operator's source that a build may change. An unset one stays as it is there."""
 
-    cores: None = refused_knob("the core count needs no build: use Variant('vendor', cores=...)")
+    cores: None = refused_knob(
+        "the core count needs no build: use Variant('vendor', cores=...). For a rebuilt operator, also set "
+        "ASCEND_CUSTOM_OPP_PATH in its env to the custom_op_path of that build's row"
+    )
 
     def edits(self) -> list[Edit]:
         return []

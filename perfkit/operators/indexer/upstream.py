@@ -32,17 +32,17 @@ class QuantTilingOnA2(_Tiling):
 
 @dataclass(frozen=True)
 class TilingOn950(_Tiling):
-    # A tile of more than 4 outgrows the workspace that the host reserves.
-    query_tile: int | None = knob((2, 4))
+    # The source has 4, or 2 above a top-k of 2048. More outgrows the workspace that the host reserves.
+    query_tile: int | None = knob((2,))
     key_tile: None = refused_knob("the scores of 128 keys already take 128 KiB of UB")
 
     def edits(self) -> list[Edit]:
+        if self.query_tile is None:
+            return []
         kernel = _KERNEL_ON_950.format(INDEXER.name)
-        edits = set_value(kernel, "S1_BASE_SIZE", self.query_tile)
-        if self.query_tile == 2:
-            # With 64 heads, this flag fixes the product at the rows of 4 queries.
-            edits += set_value(kernel, "constInfo.splitMFlag", "false")
-        return edits
+        # With 64 heads, this flag fixes the product at the rows of 4 queries.
+        flag_edits = set_value(kernel, "constInfo.splitMFlag", "false")
+        return set_value(kernel, "S1_BASE_SIZE", self.query_tile) + flag_edits
 
 
 @dataclass(frozen=True)
