@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from perfkit import ops
     from perfkit.ascend import published
     from perfkit.ascend.model.calibration import Calibration, calibrate
+    from perfkit.ascend.model.pairs import compare_predictions
     from perfkit.ascend.model.plan import plan
     from perfkit.ascend.model.predict import predict, predictions
     from perfkit.ascend.tools.checkout import Edit
@@ -62,6 +63,7 @@ _MODULES = {
 }
 _NAMES = {
     "ascend.model.calibration": ("Calibration", "calibrate"),
+    "ascend.model.pairs": ("compare_predictions",),
     "ascend.model.plan": ("plan",),
     "ascend.model.predict": ("predict", "predictions"),
     "ascend.tools.checkout": ("Edit",),

@@ -162,7 +162,9 @@ def _table() -> dict[str, Chip]:
         sources = dict.fromkeys(FIGURES, common["source"]) | common["sources"]
         for name, row in rows.items():
             figures = _in_bytes(dict(zip(data["columns"], row, strict=True)) | common["buffers"])
-            chips[_key(name)] = Chip(name, family, product, **figures, sources=sources)
+            chips[_key(name)] = Chip(
+                name, family, product, **figures, sources=sources | data["sources"].get(name, {})
+            )
     return chips
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.ascend.model.calibration import Calibration, fitted
+from perfkit.ascend.model.calibration import MIN_ROWS, Calibration, fitted_to_published
 from perfkit.ascend.model.costs import roofline_us
 from perfkit.ascend.model.fitting import Timing
 from perfkit.ascend.model.plan import plan
@@ -18,7 +18,7 @@ from perfkit.core.case_data import case_data_of
 from perfkit.core.results import ReasonCode, Status, require_columns, results_table
 from perfkit.core.table_files import ENCODINGS_NOTE, find_tables, only_table
 from perfkit.core.text import case_from_text
-from perfkit.errors import Refused, require_among
+from perfkit.errors import Refused, as_list, require_among
 from perfkit.headers import plain_name
 
 OP = "read_published"
@@ -32,6 +32,7 @@ def read_published(path: str | os.PathLike[str]) -> pd.DataFrame:
 
     Args:
         path: A CSV file in UTF-8, GBK or UTF-16, or an .xlsx file, with the columns in `COLUMNS`.
+            It may also have `publisher`. Without it, each source is a publisher of its own.
     """
     if not (tables := find_tables(path, OP, lambda names: all(names.count(name) == 1 for name in COLUMNS))):
         reason = f"there is no header that has each of {', '.join(COLUMNS)} once"
@@ -55,61 +56,59 @@ def fit_published(published: pd.DataFrame) -> Calibration:
         published: A table from `read_published`.
     """
     timings = _timings(_usable(published))
-    return fitted(timings, f"{len(timings)} published timings")
+    return fitted_to_published(timings, f"{len(timings)} published timings")
 
 
-def left_out(published: pd.DataFrame, by: str = "case") -> pd.DataFrame:
+def left_out(published: pd.DataFrame, by: str = "publisher") -> pd.DataFrame:
     """Return each usable row with its predicted time and interval, from a fit that did not use the row.
 
     Args:
         published: A table from `read_published`.
-        by: What each fit leaves out. `"case"` is all timings of one case on one chip, since a repeated
-            timing would make the prediction look too good. `"source"` is all timings of one source.
+        by: What each fit leaves out: all timings of one `"publisher"`, of one `"source"`, or of one `"case"`
+            on one chip. The last two leave the same machine in the fit, so they look better than they are.
     """
-    require_among("left_out", "by", by, ("case", "source"))
+    require_among("left_out", "by", by, ("publisher", "source", "case"))
     rows = _usable(published)
     timings = _timings(rows)
     predictions = {}
-    for indices in rows.groupby(
-        ["case", "chip"] if by == "case" else "source", dropna=False
-    ).indices.values():
-        tested = [timings[index] for index in indices]
-        families = {timing.plan.chip.family for timing in tested}
-        others = [
-            timing for timing in timings if timing.plan.chip.family in families and timing not in tested
-        ]
-        calibration = fitted(others, "the other timings")
+    for indices in rows.groupby(["case", "chip"] if by == "case" else by, dropna=False).indices.values():
+        others = [timing for index, timing in enumerate(timings) if index not in indices]
+        calibration = fitted_to_published(others, "the other timings")
         for index in indices:
             predictions[index] = _prediction_columns(timings[index], calibration)
     return rows.join(pd.DataFrame.from_dict(predictions, orient="index"))
 
 
-def accuracy(judged: pd.DataFrame) -> pd.DataFrame:
-    """Return the model's errors for each operator and product, as shares of the published time.
+def accuracy(judged: pd.DataFrame, by: str | Sequence[str] = ("op", "product")) -> pd.DataFrame:
+    """Return the model's errors, as shares of the published time.
 
-    `covered` is the share of times inside the interval that `pk.predict` gives. `covered_by_fit` is the same
-    without the term for another source's machine. `priors_median_error` is the error with no constant fitted.
+    `covered` is the share of times inside the interval that `pk.predict` gives. `untimed_kernel` counts the
+    rows whose kernel the fit had too few timings of, and whose interval is therefore wide.
+    `priors_median_error` is the error with no constant fitted.
 
     Args:
         judged: A table from `left_out`.
+        by: The column or columns to group by. An empty list gives one row for all timings.
     """
-    require_columns("accuracy", judged, ("op", "product", "predicted_us", "roofline_us"))
+    columns = as_list(by)
+    require_columns("accuracy", judged, (*columns, "predicted_us", "roofline_us"))
     errors = judged.assign(
         error=(judged["predicted_us"] / judged["time_us"] - 1).abs(),
         roofline_error=(judged["roofline_us"] / judged["time_us"] - 1).abs(),
         inside=judged["time_us"].between(judged["predicted_lo_us"], judged["predicted_hi_us"]),
-        inside_fit=judged["time_us"].between(judged["fit_lo_us"], judged["fit_hi_us"]),
         priors_error=(judged["priors_us"] / judged["time_us"] - 1).abs(),
         modified=judged["code"] == "modified",
+        timings="all",
     )
-    return errors.groupby(["op", "product"]).agg(
+    return errors.groupby(columns or "timings").agg(
         rows=("error", "size"),
         modified=("modified", "sum"),
+        publishers=("publisher", "nunique"),
         sources=("source", "nunique"),
         median_error=("error", "median"),
         p90_error=("error", lambda values: values.quantile(0.9)),
         covered=("inside", "mean"),
-        covered_by_fit=("inside_fit", "mean"),
+        untimed_kernel=("untimed_kernel", "sum"),
         priors_median_error=("priors_error", "median"),
         priors_p90_error=("priors_error", lambda values: values.quantile(0.9)),
         roofline_median_error=("roofline_error", "median"),
@@ -128,6 +127,7 @@ def _row(names: Sequence[str], cells: Sequence[str]) -> dict[str, Any]:
     time_us = _time_us(record["time_us"])
     common = {"device": "npu", "origin": "published", "timer": _TIMERS[timer], "source": record["source"]}
     common |= {"code": code, "cache": "", "run": record["source"]}
+    common["publisher"] = record.get("publisher") or record["source"]
     if record["left_out"]:
         row = {"case": record["case"], "variant": "vendor", "status": Status.SKIPPED.value}
         row["reason_code"] = ReasonCode.NOT_TRIED.value
@@ -145,28 +145,34 @@ def _time_us(cell: str) -> float:
 
 
 def _usable(published: pd.DataFrame) -> pd.DataFrame:
-    require_columns("published", published, ("case", "chip", "status", "timer", "time_us", "source"))
+    require_columns(
+        "published", published, ("case", "chip", "status", "timer", "time_us", "source", "publisher")
+    )
     return published[published["status"] == Status.OK].reset_index(drop=True)
 
 
 def _timings(rows: pd.DataFrame) -> list[Timing]:
     return [
-        Timing(plan(case_data_of(row, OP).build(OP), soc=row["chip"]), row["timer"], row["time_us"])
+        Timing(
+            plan(case_data_of(row, OP).build(OP), soc=row["chip"]),
+            row["timer"],
+            row["time_us"],
+            str(row["publisher"]),
+        )
         for row in rows.to_dict("records")
     ]
 
 
 def _prediction_columns(timing: Timing, calibration: Calibration) -> dict[str, Any]:
     prediction = prediction_of(timing.plan, timing.timer, calibration)
-    same_source = prediction_of(timing.plan, timing.timer, calibration, between_sources=0)
+    evidence = calibration.evidence_for(timing.plan)
     return {
         "product": timing.plan.chip.product,
         "predicted_us": prediction.time_us,
         "predicted_lo_us": prediction.lo_us,
         "predicted_hi_us": prediction.hi_us,
         "calibrated": prediction.calibrated,
-        "fit_lo_us": same_source.lo_us,
-        "fit_hi_us": same_source.hi_us,
+        "untimed_kernel": evidence is None or evidence.rows < MIN_ROWS,
         "priors_us": prediction_of(
             timing.plan, timing.timer, Calibration("no timings", None, {}, {})
         ).time_us,

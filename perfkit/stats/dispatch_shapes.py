@@ -12,8 +12,9 @@ from perfkit.core.results import Status, conditions_among, require_columns
 from perfkit.errors import ContractError, Refused, as_list, is_real
 from perfkit.privacy import masked
 from perfkit.stats.dispatch_rule import OP, Column, as_value
+from perfkit.stats.draws import judge_predicted
 from perfkit.stats.host_time import is_faster_only_on_the_device, loses_on_the_host
-from perfkit.stats.judging import FALSE_DISCOVERY_RATE, judge_paired, verdict_of, with_host_time
+from perfkit.stats.judging import FALSE_DISCOVERY_RATE, judge_paired, with_host_time
 from perfkit.stats.samples import require_samples, samples_in
 
 # A verdict takes about half a millisecond, so only the shapes with the largest gains get one.
@@ -35,7 +36,9 @@ class Shapes:
         variant_of, self.labels = pd.factorize(timed["variant"].map(str), sort=True)
         # `_timed_rows` has checked that each shape has one run.
         is_usable = ~is_faster_only_on_the_device(timed.assign(run=0)).to_numpy()
-        rows = timed.reindex(columns=[*_TIMES, "origin", "samples_us", "waits_us"]).to_dict("records")
+        rows = timed.reindex(columns=[*_TIMES, "origin", "samples_us", "waits_us", "draws_us"]).to_dict(
+            "records"
+        )
         self._rows = dict(zip(zip(self._shape_of, variant_of, strict=True), rows, strict=True))
         times_us = np.full((len(self.cases), len(self.labels)), np.inf)
         times_us[self._shape_of, variant_of] = np.where(is_usable, timed["time_us"], np.inf)
@@ -106,8 +109,7 @@ class Shapes:
         """Return the p-value of a `faster` verdict, or 1 for any other verdict."""
         row, baseline = self._rows[shape, variant], self._rows[shape, rival]
         if row["origin"] == "predicted":
-            lo, hi = baseline["time_lo_us"] / row["time_hi_us"], baseline["time_hi_us"] / row["time_lo_us"]
-            return 0 if verdict_of(lo, hi, self._margin) == "faster" else 1
+            return 0 if judge_predicted(baseline, row, self._margin).verdict == "faster" else 1
         judgement = judge_paired(samples_in(baseline), samples_in(row), self._margin)
         return judgement.p_value if with_host_time(judgement, baseline, row).verdict == "faster" else 1
 

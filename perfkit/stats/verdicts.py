@@ -10,7 +10,8 @@ from perfkit.core.results import Row, Status, require_columns
 from perfkit.errors import ContractError, as_list, require_among, require_real
 from perfkit.stats.codes import VerdictCode, with_verdict_reason
 from perfkit.stats.contenders import BY_VARIANT, contender_name, find_contender
-from perfkit.stats.judging import Judgement, judge_paired, judgements_table, verdict_of, with_host_time
+from perfkit.stats.draws import judge_predicted
+from perfkit.stats.judging import Judgement, judge_paired, judgements_table, with_host_time
 from perfkit.stats.pairing import Pairing, pairings
 from perfkit.stats.samples import require_samples, samples_in, samples_of
 
@@ -90,18 +91,10 @@ def _judge(row: Row, pairing: Pairing, margin: float) -> Judgement:
         code = VerdictCode.NO_SHARED_ROUNDS if pairing.is_in_other_run else VerdictCode.NO_BASELINE
         return Judgement().withheld(code)
     if row.get("origin") == "predicted":
-        return _judge_predicted(pairing.partner, row, margin)
+        return judge_predicted(pairing.partner, row, margin)
     if pairing.partner is row:
         # A baseline always equals itself, so its waits are ignored and it is not counted as a test.
         samples = samples_of(row["samples_us"])
         return judge_paired(samples, samples, margin)._replace(p_value=math.nan)
     judgement = judge_paired(samples_in(pairing.partner), samples_in(row), margin)
     return with_host_time(judgement, pairing.partner, row)
-
-
-def _judge_predicted(baseline: Row, row: Row, margin: float) -> Judgement:
-    """Judge predictions, which have no samples, by their intervals. Overlapping ones give `unclear`."""
-    if row is baseline:
-        return Judgement(1.0, 1.0, 1.0, verdict="same")
-    lo, hi = baseline["time_lo_us"] / row["time_hi_us"], baseline["time_hi_us"] / row["time_lo_us"]
-    return Judgement(baseline["time_us"] / row["time_us"], lo, hi, verdict=verdict_of(lo, hi, margin))

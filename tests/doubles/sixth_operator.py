@@ -56,7 +56,6 @@ MODEL = VendorModel(
     terms=lambda plan, case: [Term(FIXED, "launch", "vector_launch_us", 1), hbm_term(plan, case.bytes)],
     sizes=lambda plan, case: {"size": case.size},
     settings=(),
-    default_timer="kernel",
     uses_cube_cores=False,
 )
 EXAMPLES = Examples(

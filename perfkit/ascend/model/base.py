@@ -1,6 +1,7 @@
 """The fields of a plan, and the arithmetic that all of upstream's tilings share."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,7 +36,9 @@ class Plan:
     `cores` has a row for each core of the chip, idle cores included. `work_column` names its column of work.
     `buffers` has the bytes that a tile needs and the bytes that the chip has.
     `other_builds` are upstream's other builds for this chip. `pipes_overlap` is False for a chain of kernels,
-    where one kernel's arithmetic cannot hide the next kernel's memory traffic.
+    where one kernel's arithmetic cannot hide the next kernel's memory traffic. `steps` is the number of
+    pieces in which the busiest core's work passes through its pipes. `tensors` counts a call's inputs and its
+    result. `stages` has the plan of each kernel, for a case that runs several operators in turn.
     """
 
     case: Case
@@ -44,6 +47,9 @@ class Plan:
     build: str | None = None
     other_builds: tuple[str, ...] = ()
     pipes_overlap: bool = True
+    steps: float = math.inf
+    tensors: int = 0
+    stages: tuple["Plan", ...] = ()
     block_dim: int
     tiling_key: int | tuple[int, ...] | None
     workspace_bytes: int

@@ -4,9 +4,9 @@ import functools
 import json
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -16,8 +16,9 @@ import pandas as pd
 from typing_extensions import Self
 
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.costs import PRIORS, TIMERS, settings_of, sizes_of
-from perfkit.ascend.model.fitting import Constants, Timing, fit
+from perfkit.ascend.model.costs import TIMERS, priors_of, settings_of, sizes_of
+from perfkit.ascend.model.fitting import Timing, fit, log_errors_of
+from perfkit.ascend.model.pricing import Constants, Covariance
 from perfkit.ascend.model.timings import runnable_variants, timings_of_profile, timings_of_results
 from perfkit.chips import Chip, Family
 from perfkit.core.variant import Variant
@@ -26,14 +27,17 @@ from perfkit.files import checked_path, replace_file
 from perfkit.privacy import masked, unmasked
 from perfkit.profiles.cases import GivenLengths
 from perfkit.profiles.profile import Profile
+from perfkit.stats.draws import COVERAGE
 
-FORMAT, VERSION = "perfkit calibration", 1
+FORMAT, VERSION = "perfkit calibration", 2
 PUBLISHED_PATH = Path(__file__).with_name("published_calibration.json")
-UNFITTED = {name: prior.value for name, prior in PRIORS.items()}
-COVERAGE = 0.8
-# An uncalibrated interval has this factor in each direction. Huawei's msopmodeling was up to 3× off.
-WIDE = 3.0
+# A kernel with fewer timings than this counts as never timed.
+MIN_ROWS = 3
+# The interval of code that was never timed has this factor in each direction. It is assumed.
+WIDE = 2.0
 MAX_FILE_BYTES = 2**20
+# No fit gives a range this wide, and a wider one would overflow in a draw.
+MAX_COVARIANCE = 100
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class Evidence:
     """The timings of one kernel on one family. 80% of left-out timings are predicted within `factor`.
 
     `sizes` has the values that each quantity took. `chips` names a user's boards, and the evidence applies
-    only to them. It is empty for published timings, which apply to the whole family.
+    only to them. It is empty for published timings, which apply to the whole family. `timed_chips` names the
+    chips that the timings are from.
     """
 
     rows: int
@@ -50,14 +55,14 @@ class Evidence:
     sizes: dict[str, list[float]]
     settings: list[str]
     chips: list[str]
+    timed_chips: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         numbers = [self.rows, self.factor, *(size for sizes in self.sizes.values() for size in sizes)]
         if not (all(is_real(number) and 0 <= number < math.inf for number in numbers) and self.factor >= 1):
             raise ValueError(f"{self} has a number out of range")
-        if not (
-            isinstance(self.settings, list) and isinstance(self.chips, list) and all(self.sizes.values())
-        ):
+        lists = self.settings, self.chips, self.timed_chips
+        if not (all(isinstance(names, list) for names in lists) and all(self.sizes.values())):
             raise ValueError(f"{self} lacks a list")
         if not set(self.timers) <= set(TIMERS):
             raise ValueError(f"unknown timer in {self.timers}")
@@ -68,19 +73,27 @@ class Calibration:
     """Constants for each chip family, and evidence for each of its kernels that was timed.
 
     `timer` is the default timer of its predictions. A kernel or chip that it has no evidence for is
-    predicted from the published calibration.
+    predicted from the published calibration. `covariances` has the ranges of the constants that were fitted.
     """
 
     source: str
     timer: str | None
     constants: dict[str, dict[str, float]]
     evidence: dict[str, dict[str, Evidence]]
+    covariances: dict[str, Covariance] = field(default_factory=dict)
 
     @classmethod
     @functools.cache
     def published(cls) -> Self:
         """Return the calibration that perfkit ships, fitted to timings that others have published."""
         return cls.load(PUBLISHED_PATH)
+
+    @functools.cached_property
+    def _by_family(self) -> dict[str, Constants]:
+        return {
+            family: Constants(str(family), self.constants.get(family, {}), self.covariances.get(family, {}))
+            for family in Family
+        }
 
     def evidence_for(self, plan: Plan) -> Evidence | None:
         """Return the evidence for a plan's kernel and chip, or None.
@@ -90,6 +103,14 @@ class Calibration:
         """
         evidence = self.evidence.get(plan.chip.family, {}).get(plan.kernel)
         return evidence if evidence and (not evidence.chips or plan.chip.name in evidence.chips) else None
+
+    def constants_for(self, plan: Plan) -> Constants:
+        """Return the constants of a plan's chip family, with their ranges.
+
+        Args:
+            plan: What `pk.plan` returned.
+        """
+        return self._by_family[plan.chip.family]
 
     def table(self) -> pd.DataFrame:
         """Return the constants, with a column for each family."""
@@ -129,21 +150,22 @@ class Calibration:
 
     @classmethod
     def _from_saved(cls, saved: Mapping[str, Any]) -> Self:
-        if (saved["format"], saved["version"]) != (FORMAT, VERSION):
+        if saved["format"] != FORMAT or saved["version"] not in (1, VERSION):
             raise ValueError(f"it is {saved['format']!r} version {saved['version']!r}, not version {VERSION}")
+        if saved["version"] == 1:
+            saved = _from_version_1(saved)
         if saved["timer"] not in (None, *TIMERS):
             raise ValueError(f"its timer is {saved['timer']!r}")
-        constants, evidence = {}, {}
+        constants, evidence, covariances = {}, {}, {}
         for family, kernels in saved["evidence"].items():
-            constants[str(Family(family))] = {name: saved["constants"][family][name] for name in PRIORS}
-            for name, value in constants[family].items():
-                prior = PRIORS[name]
-                if not (is_real(value) and 0 < value < math.inf and prior.least <= value <= prior.most):
-                    raise ValueError(f"its {name} is {value!r}")
+            constants[family] = _checked_constants(Family(family), saved["constants"][family])
+            if family in saved["covariances"]:
+                covariances[family] = _checked_covariance(saved["covariances"][family])
             evidence[family] = {kernel: Evidence(**fields) for kernel, fields in kernels.items()}
             for kernel_evidence in evidence[family].values():
-                kernel_evidence.chips[:] = map(unmasked, kernel_evidence.chips)
-        return cls(unmasked(str(saved["source"])), saved["timer"], constants, evidence)
+                for names in (kernel_evidence.chips, kernel_evidence.timed_chips):
+                    names[:] = map(unmasked, names)
+        return cls(unmasked(str(saved["source"])), saved["timer"], constants, evidence, covariances)
 
     def __repr__(self) -> str:
         lines = [
@@ -152,6 +174,32 @@ class Calibration:
             for kernel, evidence in kernels.items()
         ]
         return "\n".join([f"Calibration from {self.source}", *lines])
+
+
+def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 has no ranges, so the priors' apply. The constants that it lacks get the published values."""
+    published = Calibration.published().constants
+    constants = {family: published[family] | own for family, own in saved["constants"].items()}
+    return {**saved, "constants": constants, "covariances": {}}
+
+
+def _checked_constants(family: Family, saved: Mapping[str, Any]) -> dict[str, float]:
+    """Return a file's constants. One that it lacks gets its prior, and one that the model lacks is kept."""
+    priors = priors_of(family)
+    for name, value in saved.items():
+        is_positive = is_real(value) and 0 < value < math.inf
+        if not is_positive or (name in priors and not priors[name].least <= value <= priors[name].most):
+            raise ValueError(f"its {name} is {value!r}")
+    return {name: prior.value for name, prior in priors.items()} | dict(saved)
+
+
+def _checked_covariance(saved: Covariance) -> Covariance:
+    for name, row in saved.items():
+        if not (
+            all(is_real(value) and abs(value) < MAX_COVARIANCE for value in row.values()) and row[name] >= 0
+        ):
+            raise ValueError(f"the range of its {name} is {row!r}")
+    return saved
 
 
 def calibrate(
@@ -186,41 +234,75 @@ def calibrate(
         raise ContractError("calibrate", "measurements", "empty cases", "expected one that launches a kernel")
     chips = ", ".join(dict.fromkeys(timing.plan.chip.label for timing in timings))
     timer = mode(timing.timer for timing in timings)
-    return fitted(timings, f"{len(timings)} timings on {chips}", timer, Calibration.published())
+    by_family = _grouped(timings, lambda timing: str(timing.plan.chip.family))
+    constants, factors = [], {}
+    for family, rows in by_family.items():
+        result = fit(rows, Calibration.published().constants_for(rows[0].plan))
+        constants.append(result.constants)
+        log_errors = dict(zip(rows, result.left_out_errors, strict=True))
+        for kernel, kernel_rows in _grouped(rows, lambda timing: timing.plan.kernel).items():
+            factors[family, kernel] = _error_factor([log_errors[timing] for timing in kernel_rows])
+    return _calibration(f"{len(timings)} timings on {chips}", timer, timings, constants, factors)
 
 
-def fitted(
-    timings: Sequence[Timing], source: str, timer: str | None = None, start: Calibration | None = None
-) -> Calibration:
-    """Fit a calibration from the priors. With `start`, fit from that, and only for the timings' boards."""
-    constants: dict[str, dict[str, float]] = {}
-    evidence: dict[str, dict[str, Evidence]] = {}
-    for family in dict.fromkeys(str(timing.plan.chip.family) for timing in timings):
-        family_timings = [timing for timing in timings if timing.plan.chip.family == family]
-        initial: Constants = start.constants[family] if start else UNFITTED
-        constants[family], log_errors = fit(family_timings, initial, rescale=start is not None)
-        by_kernel = defaultdict(list)
-        for timing, log_error in zip(family_timings, log_errors, strict=True):
-            by_kernel[timing.plan.kernel].append((timing, log_error))
-        evidence[family] = {
-            kernel: _evidence(rows, is_users_board=start is not None) for kernel, rows in by_kernel.items()
-        }
-    return Calibration(source, timer, constants, evidence)
+def fitted_to_published(timings: Sequence[Timing], source: str) -> Calibration:
+    """Fit a calibration from the priors. Its error is that of each publisher in a fit to the other ones."""
+    constants, log_errors = [], []
+    for family, rows in _grouped(timings, lambda timing: str(timing.plan.chip.family)).items():
+        priors = Constants(family, {}, {})
+        constants.append(fit(rows, priors).constants)
+        for publisher, own in _grouped(rows, lambda timing: timing.publisher).items():
+            others = [timing for timing in rows if timing.publisher != publisher]
+            counts = Counter(timing.plan.kernel for timing in others)
+            if tested := [timing for timing in own if counts[timing.plan.kernel] >= MIN_ROWS]:
+                log_errors += list(log_errors_of(tested, fit(others, priors).constants))
+    # Most kernels have too few publishers for a factor of their own.
+    factor = _error_factor(log_errors)
+    return _calibration(source, None, timings, constants, defaultdict(lambda: factor))
 
 
-def _evidence(rows: Sequence[tuple[Timing, float]], is_users_board: bool) -> Evidence:
-    timings, log_errors = zip(*rows, strict=True)
-    count = len(timings)
-    sizes = [sizes_of(timing.plan) for timing in timings]
+def _grouped(timings: Iterable[Timing], key: Callable[[Timing], Any]) -> dict[Any, list[Timing]]:
+    groups = defaultdict(list)
+    for timing in timings:
+        groups[key(timing)].append(timing)
+    return groups
+
+
+def _error_factor(log_errors: Sequence[float]) -> float:
+    """Return the factor within which `COVERAGE` of new timings should be predicted."""
+    if not (count := len(log_errors)):
+        return WIDE
     # A new timing is one of count + 1, so the quantile of those seen has to be a little higher.
     log_factor = np.quantile(np.abs(log_errors), min(1, COVERAGE * (count + 1) / count))
     # A few timings can agree by chance, so the factor has a lower limit.
-    factor = max(math.exp(log_factor), WIDE ** (1 / (count + 1)))
+    return max(math.exp(log_factor), WIDE ** (1 / (count + 1)))
+
+
+def _calibration(
+    source: str,
+    timer: str | None,
+    timings: Sequence[Timing],
+    constants: Sequence[Constants],
+    factors: Mapping[tuple[str, str], float],
+) -> Calibration:
+    evidence: dict[str, dict[str, Evidence]] = {fitted.family: {} for fitted in constants}
+    by_kernel = _grouped(timings, lambda timing: (str(timing.plan.chip.family), timing.plan.kernel))
+    for (family, kernel), rows in by_kernel.items():
+        evidence[family][kernel] = _evidence(rows, factors[family, kernel])
+    values = {fitted.family: dict(fitted.by_name) for fitted in constants}
+    return Calibration(
+        source, timer, values, evidence, {fitted.family: fitted.covariance for fitted in constants}
+    )
+
+
+def _evidence(timings: Sequence[Timing], factor: float) -> Evidence:
+    sizes = [sizes_of(timing.plan) for timing in timings]
     return Evidence(
-        count,
+        len(timings),
         factor,
         timers=sorted({timing.timer for timing in timings}),
         sizes={name: sorted({float(plan_sizes[name]) for plan_sizes in sizes}) for name in sizes[0]},
         settings=sorted({setting for timing in timings for setting in settings_of(timing.plan)}),
-        chips=sorted({timing.plan.chip.name for timing in timings if is_users_board}),
+        chips=sorted({timing.plan.chip.name for timing in timings if timing.publisher is None}),
+        timed_chips=sorted({timing.plan.chip.label for timing in timings}),
     )

@@ -1,4 +1,4 @@
-"""The physical model: the time that a plan needs on each pipe, and how the pipes add up to one time.
+"""The physical model: the time that a plan needs on each pipe. `pricing.py` adds the pipes up.
 
 Every term is a count from the plan at a published rate, times one named constant. Terms are for the busiest
 core, so waves and idle cores need no separate term. An operator's terms are in `operators/<name>/costs.py`.
@@ -20,11 +20,11 @@ from perfkit.core.variant import Variant
 
 FIXED = "fixed"
 PIPES = ("cube", "vector", "transfer", "hbm")
-TIMERS = ("kernel", "event")
+TIMERS = ("kernel", "graph", "event")
 
 
 class Prior(NamedTuple):
-    """A constant's value before any fit, the factor by which that value may be wrong, and its limits."""
+    """A constant's value before any fit, the factor that is one standard deviation, and its limits."""
 
     value: float
     factor: float
@@ -32,12 +32,13 @@ class Prior(NamedTuple):
     most: float = math.inf
 
 
-# The constants describe a chip family, and all operators share them. A calibration file has exactly these.
+# The constants describe a chip family, and all operators share them.
 # A slowdown is the time taken, divided by the time at the published rate. Only the rates of the cube and HBM
 # are peaks. The other pipes use assumed counts, which may be too high.
 PRIORS = {
-    "launch_us": Prior(15, 2),
-    "event_us": Prior(15, 2),
+    "launch_us": Prior(15, 1.5),
+    "event_us": Prior(5, 2),
+    "host_us_per_tensor": Prior(10, 1.5),
     "exposed": Prior(0.25, 2, most=1),
     "cube_slowdown": Prior(1.1, 1.1, least=1),
     "vector_slowdown": Prior(1.5, 1.5),
@@ -45,10 +46,17 @@ PRIORS = {
     "transfer_slowdown": Prior(1, 1.5),
     "hbm_slowdown": Prior(1.25, 1.15, least=1),
     "gather_cycles": Prior(100, 2),
+    "step_cycles": Prior(4000, 2),
     "vector_launch_us": Prior(2.2, 2),
     "trig_cycles": Prior(0.6, 3),
     "thread_cycles": Prior(0.4, 2),
 }
+# A family's own priors, for those constants of `PRIORS` that other evidence says more about.
+FAMILY_PRIORS: dict[str, dict[str, Prior]] = {}
+
+
+def priors_of(family: str) -> dict[str, Prior]:
+    return PRIORS | FAMILY_PRIORS.get(family, {})
 
 
 class Rates(NamedTuple):
@@ -85,17 +93,15 @@ class VendorModel:
     """The quantities in which a plan can be far from the fitted ones. A bool selects another kernel."""
     settings: tuple[str, ...]
     """The case's columns that may change a real kernel's time in ways that the model does not have."""
-    default_timer: str
-    """The timer that most of the operator's published timings used."""
     uses_cube_cores: bool
     builds: tuple[str, ...] = ()
     """The values that `Variant("vendor", build=...)` may have."""
     cube_speedup: Callable[[Any], int] = lambda case: 1
     """The cube's peak rate for the case's dtype, divided by its 16-bit rate."""
-    size_products: tuple[str, ...] = ()
-    """The `sizes` that are products of other sizes."""
     aliased_inputs: tuple[str, ...] = ()
     """The inputs that share their memory with another input."""
+    is_chain: bool = False
+    """Whether its plans have `stages`. The stages then have the terms and sizes, and only they are fitted."""
 
 
 def vendor_models() -> dict[type[Case], VendorModel]:
@@ -114,23 +120,17 @@ def model_of(plan: Plan) -> VendorModel:
 def why_no_model(type_name: str) -> str:
     """Return the message for a case class that has no model."""
     for built_in in built_ins():
-        if built_in.case_type.__name__ == type_name:
+        if built_in.case_type.__name__ != type_name:
+            continue
+        if isinstance(built_in.vendor_model, str):
             return f"{type_name} has no vendor plan: {built_in.vendor_model}"
+        return f"{type_name} runs several kernels, and only the time of a single one can be fitted"
     modelled = ", ".join(f"pk.{case_type.__name__}" for case_type in vendor_models())
     return f"{type_name} has no vendor plan: perfkit models only the vendor's kernels for {modelled}"
 
 
-def terms_of(plan: Plan, timer: str) -> list[Term]:
-    if not plan.block_dim:
-        return []
-    events = [Term(FIXED, "gaps between events", "event_us", 1)] if timer == "event" else []
-    return [*model_of(plan).terms(plan, plan.case), *events]
-
-
-def total_us(fixed_us: Any, pipes_us: Any, exposed: Any) -> Any:
-    """Return the fixed time, plus the longest pipe's, plus the `exposed` share of the other pipes' times."""
-    longest_us = np.max(pipes_us, -1)
-    return fixed_us + longest_us + exposed * (np.sum(pipes_us, -1) - longest_us)
+def terms_of(plan: Plan) -> list[Term]:
+    return model_of(plan).terms(plan, plan.case) if plan.block_dim else []
 
 
 def roofline_us(plan: Plan, cached_bytes: int = 0) -> float:

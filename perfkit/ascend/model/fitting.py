@@ -1,74 +1,118 @@
-"""Fitting the model's constants to timings, and estimating its error on timings that it has not seen."""
+"""Fitting one family's constants to timings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import least_squares
 
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.costs import FIXED, PIPES, PRIORS, terms_of, total_us
+from perfkit.ascend.model.costs import priors_of
+from perfkit.ascend.model.pricing import (
+    EVENT,
+    EXPOSED,
+    HOST,
+    NAMES,
+    Constants,
+    Work,
+    stacked,
+    timed_us,
+    work_of,
+)
 
-Constants = Mapping[str, float]
-
-NAMES = tuple(PRIORS)
-EXPOSED = NAMES.index("exposed")
 # The expected log error of one timing under a correct model. Published reruns differ by 6% and 11%.
 NOISE = 0.08
+# The log error that another machine and harness are assumed to add: a little more than those reruns.
+BETWEEN_PUBLISHERS = 0.12
 # The estimate of a left-out error is linear, and grows without limit if one timing alone sets a constant.
 MAX_LEVERAGE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
 class Timing:
-    """A time that someone measured for the vendor's kernel."""
+    """A time that someone measured for the vendor's kernel. A user's own timing has no `publisher`."""
 
     plan: Plan
     timer: str
     time_us: float
+    publisher: str | None = None
 
     @cached_property
-    def unit_times_us(self) -> np.ndarray:
-        """The time that each constant adds to the fixed cost and to each pipe, for a value of 1."""
-        unit_times_us = np.zeros((1 + len(PIPES), len(NAMES)))
-        for term in terms_of(self.plan, self.timer):
-            unit_times_us[(FIXED, *PIPES).index(term.pipe), NAMES.index(term.constant)] += term.us
-        return unit_times_us
+    def work(self) -> Work:
+        return work_of(self.plan)
 
 
-def fit(timings: Sequence[Timing], start: Constants, rescale: bool) -> tuple[dict[str, float], np.ndarray]:
-    """Return the likeliest constants, and the log error that each timing would have in a fit without it.
+class Fit(NamedTuple):
+    constants: Constants
+    left_out_errors: np.ndarray
+    """The log error that each timing would have in a fit without that one timing."""
 
-    A constant that the timings say little about stays near `start`. `rescale` first multiplies all the
-    constants that the timings use by one common factor, which suits a board that is simply slower.
+
+def log_errors_of(timings: Sequence[Timing], constants: Constants) -> np.ndarray:
+    predicted_us = [timed_us([(timing.work, constants.values)], timing.timer) for timing in timings]
+    return np.log(predicted_us) - np.log([timing.time_us for timing in timings])
+
+
+def fit(timings: Sequence[Timing], start: Constants) -> Fit:
+    """Return the likeliest constants and their ranges. One that no timing decides stays near `start`.
+
+    Each publisher's timings may all be off by one factor, so that many rows from one machine do not outweigh
+    a few from others. For a user's board, `start` is first scaled by one factor, as if it were simply slower.
     """
-    unit_times_us = np.stack([timing.unit_times_us for timing in timings])
+    work = stacked([timing.work for timing in timings])
+    timers = np.array([timing.timer for timing in timings])
     times_us = np.array([timing.time_us for timing in timings])
-    overlapping = np.array([timing.plan.pipes_overlap for timing in timings])
-    centre, widths = np.log([[start[name], PRIORS[name].factor] for name in NAMES]).T
+    is_of_publisher = pd.get_dummies([timing.publisher for timing in timings]).to_numpy(float)
+    publishers = is_of_publisher.shape[1]
+    scales_kernels = work.unit_times_us.any((0, 1))
+    is_fitted = scales_kernels.copy()
+    is_fitted[[EXPOSED, EVENT, HOST]] = True, (timers != "kernel").any(), (timers == "event").any()
+    names = [name for name, fitted in zip(NAMES, is_fitted, strict=True) if fitted]
+    widths = np.log([priors_of(start.family)[name].factor for name in names])
+
+    def log_errors(values: np.ndarray) -> np.ndarray:
+        return np.log(timed_us([(work, values)], timers) / times_us)
+
+    centre = start.values
+    if not publishers:
+        slower = np.exp(-np.median(log_errors(centre)))
+        centre = np.clip(centre * np.where(scales_kernels, slower, 1), *start.limits)
+
+    # The unknowns are the steps of the constants, and then of the publishers, in standard deviations.
+    def values_at(steps: np.ndarray) -> np.ndarray:
+        values = centre.copy()
+        values[is_fitted] *= np.exp(steps[: len(names)] * widths)
+        return values
+
+    def residuals(steps: np.ndarray) -> np.ndarray:
+        offsets = is_of_publisher @ steps[len(names) :] * BETWEEN_PUBLISHERS
+        return np.append((log_errors(values_at(steps)) + offsets) / NOISE, steps)
+
     with np.errstate(divide="ignore"):
-        least, most = np.log([[PRIORS[name].least, PRIORS[name].most] for name in NAMES]).T
-
-    def log_errors(log_constants: np.ndarray) -> np.ndarray:
-        constants = np.exp(log_constants)
-        busy_us = unit_times_us @ constants
-        exposed = np.where(overlapping, constants[EXPOSED], 1)
-        return np.log(total_us(busy_us[:, 0], busy_us[:, 1:], exposed) / times_us)
-
-    if rescale:
-        shift = np.where(unit_times_us.any((0, 1)), np.median(log_errors(centre)), 0)
-        centre = np.clip(centre - shift, least, most)
+        least, most = np.log(start.limits / centre)[:, is_fitted] / widths
     # The soft_l1 loss limits the effect of one outlier.
     solution = least_squares(
-        lambda steps: np.append(log_errors(centre + steps * widths) / NOISE, steps),
-        np.zeros(len(NAMES)),
-        bounds=((least - centre) / widths, (most - centre) / widths),
+        residuals,
+        np.zeros(len(names) + publishers),
+        bounds=(np.append(least, [-np.inf] * publishers), np.append(most, [np.inf] * publishers)),
         # The default method stalls when it starts on a bound, as a rescaled constant may.
         method="dogbox",
         loss="soft_l1",
     )
-    best = np.clip(centre + solution.x * widths, least, most)
+    values = np.clip(values_at(solution.x), *start.limits)
+    # The loss flattens the prior of a constant that moved far. Its range must not grow beyond the prior's.
+    slopes = solution.jac[: len(timings)]
+    step_covariance = np.linalg.inv(slopes.T @ slopes + np.eye(len(solution.x)))
+    covariance = step_covariance[: len(names), : len(names)] * np.outer(widths, widths)
+    if publishers:
+        covariance += np.diag(np.minimum(widths, BETWEEN_PUBLISHERS) ** 2)
+    by_name = dict(zip(NAMES, values.tolist(), strict=True))
+    rows = {
+        name: dict(zip(names, row, strict=True)) for name, row in zip(names, covariance.tolist(), strict=True)
+    }
     # A timing's leverage is the share of its error that the fit removes by including it.
-    leverages = np.square(np.linalg.qr(solution.jac)[0][: len(timings)]).sum(1).clip(max=MAX_LEVERAGE)
-    return dict(zip(NAMES, np.exp(best).tolist(), strict=True)), log_errors(best) / (1 - leverages)
+    leverages = (slopes @ step_covariance * slopes).sum(1).clip(max=MAX_LEVERAGE)
+    return Fit(Constants(start.family, by_name, rows), log_errors(values) / (1 - leverages))

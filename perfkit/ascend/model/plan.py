@@ -7,6 +7,7 @@ from perfkit.ascend.model.base import Plan
 from perfkit.ascend.model.costs import VendorModel, vendor_models, why_no_model
 from perfkit.chips import Chip
 from perfkit.core.case import Case
+from perfkit.core.tensors import tensors_in
 from perfkit.core.variant import BUILDS, Variant, as_variant
 from perfkit.errors import ContractError, Unavailable, format_choices
 
@@ -33,8 +34,10 @@ def plan(case: Case, variant: str | Variant = "vendor", soc: str | Chip = DEFAUL
     model.require_plannable(case)
     arguments = case.check_inputs(case.outline(), chip.family, contents=False)
     result = model.plan(case, variant, chip, arguments)
+    tensors = tensors_in(arguments)
+    result = dataclasses.replace(result, tensors=len(tensors) + 1 if result.block_dim else 0)
     needed_bytes = result.workspace_bytes + sum(
-        getattr(value, "nbytes", 0) for name, value in arguments.items() if name not in model.aliased_inputs
+        tensor.nbytes for path, tensor in tensors.items() if path[-1] not in model.aliased_inputs
     )
     if chip.hbm_bytes and needed_bytes > chip.hbm_bytes:
         note = f"Inputs and workspace take {needed_bytes:,} bytes, more than the chip's {chip.hbm_bytes:,}."

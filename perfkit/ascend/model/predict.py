@@ -3,28 +3,21 @@
 import math
 import os
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from perfkit import chips
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.calibration import UNFITTED, WIDE, Calibration, Evidence
-from perfkit.ascend.model.costs import (
-    FIXED,
-    PIPES,
-    TIMERS,
-    model_of,
-    roofline_us,
-    settings_of,
-    sizes_of,
-    terms_of,
-    total_us,
-)
+from perfkit.ascend.model.calibration import Calibration
+from perfkit.ascend.model.costs import FIXED, PIPES, TIMERS, roofline_us, terms_of
 from perfkit.ascend.model.plan import DEFAULT_SOC, checked_model, plan, vendor_variant
+from perfkit.ascend.model.pricing import EVENT, NAMES, Constants, Work, host_us, timed_us, work_of
+from perfkit.ascend.model.support import Support, support_of
 from perfkit.chips import Chip
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns
@@ -32,20 +25,13 @@ from perfkit.core.results import ReasonCode, Status, results_table
 from perfkit.core.variant import Variant
 from perfkit.display import as_html, as_text
 from perfkit.errors import ContractError, Unavailable, as_list, require_among
+from perfkit.stats.draws import middle_of
 
 GivenCalibration = Calibration | str | os.PathLike[str] | None
 
-MIN_ROWS = 3
-# Beyond this factor from the fitted range, a prediction counts as uncalibrated.
-FAR = 4
-# The log error that each doubling beyond the fitted range is assumed to add.
-DRIFT = 0.15
-# The log error that another machine and harness are assumed to add to a fit of published timings. Too few
-# sources overlap to estimate it, so it is a little more than published reruns differ by: 6% and 11%.
-BETWEEN_SOURCES = 0.12
-SHOWN_REASONS = 2
 _PLAN_COLUMNS = ("block_dim", "idle_cores", "workspace_bytes")
-_ADDED_COLUMNS = ("calibration", "bound", *(f"{name}_us" for name in (FIXED, *PIPES)), *_PLAN_COLUMNS)
+_TIME_COLUMNS = tuple(f"{name}_us" for name in (FIXED, *PIPES, "host"))
+_ADDED_COLUMNS = ("calibration", "bound", *_TIME_COLUMNS, *_PLAN_COLUMNS, "draws_us")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,8 +39,10 @@ class Prediction:
     """`time_us` with an interval meant to hold about 80% of real timings.
 
     `pipes` has each pipe's busy time in µs, `bound` names the longest, and `parts` says what fills them and
-    `fixed_us`. If the interval is wider than the fit's error, `caveat` says why. `source` names the timings
-    that the calibration was fitted to.
+    `fixed_us`. `host_us` is the time of the launch from Python, which only the `event` timer can see.
+    `caveat` says what no timing covers, and `source` names the timings that the constants were fitted to.
+    `draws_us` has the time under each draw of the constants. `stages` has the prediction of each kernel, for
+    a case that runs several operators in turn.
     """
 
     plan: Plan
@@ -68,6 +56,10 @@ class Prediction:
     calibrated: bool
     caveat: str
     source: str
+    host_us: float
+    draws_us: np.ndarray
+    kernels: tuple[tuple[Work, Constants], ...]
+    stages: tuple["Prediction", ...] = ()
 
     origin = "predicted"
 
@@ -79,7 +71,8 @@ class Prediction:
         """Return the time, its interval and each pipe's time, as text."""
         rows = {"time": f"{self.time_us:,.1f} µs ({self.lo_us:,.1f} to {self.hi_us:,.1f})"}
         rows |= {"timer": self.timer, "bound": self.bound, "calibrated": str(self.calibrated)}
-        times = {FIXED: self.fixed_us, **self.pipes}
+        times = {stage.plan.kernel: stage.time_us for stage in self.stages}
+        times |= {FIXED: self.fixed_us, **self.pipes}
         return pd.Series(rows | {name: f"{time_us:,.1f} µs" for name, time_us in times.items()})
 
     def __repr__(self) -> str:
@@ -108,49 +101,97 @@ def predict(
         case: One case of a built-in operator.
         variant: `"vendor"`, or a `Variant` of it with a build or with what-if tiling values.
         soc: The chip's full name, or a `pk.Chip`.
-        timer: `"kernel"` for a profiler's task duration, or `"event"` for NPU events around the call. Unset,
-            the timer of most timings in your calibration, or else of the operator's published timings.
+        timer: `"kernel"` for a profiler's task duration. `"graph"` for events around a call whose launch is
+            not timed. `"event"` for events around a loop of calls, which cannot be faster than the host.
+            Unset, it is `"kernel"`, or the timer of most timings in your calibration.
         calibration: What `pk.calibrate` returned, or the path that it was saved to. Unset, the published one.
     """
     require_among("predict", "timer", timer, (None, *TIMERS))
-    model = checked_model(case, "predict")
+    checked_model(case, "predict")
     case_plan = plan(case, vendor_variant(variant, "predict"), chips.chip(soc, "predict"))
     calibration = _loaded(calibration, "predict")
-    timer = timer or calibration.timer or model.default_timer
-    published = prediction_of(case_plan, timer, Calibration.published())
-    if calibration is Calibration.published() or not calibration.evidence_for(case_plan):
+    timer = timer or calibration.timer or "kernel"
+    if not case_plan.stages:
+        return _best_prediction(case_plan, timer, calibration)
+    stages = [_best_prediction(stage, "kernel", calibration) for stage in case_plan.stages]
+    return _chained(case_plan, timer, stages)
+
+
+def _best_prediction(plan: Plan, timer: str, calibration: Calibration) -> Prediction:
+    published = prediction_of(plan, timer, Calibration.published())
+    if calibration is Calibration.published() or not calibration.evidence_for(plan):
         return published
-    refitted = prediction_of(case_plan, timer, calibration)
+    refitted = prediction_of(plan, timer, calibration)
     # Keep the published prediction if the user's timings cannot calibrate this case and agree with it.
     agrees = published.calibrated and published.lo_us <= refitted.time_us <= published.hi_us
     return published if agrees and not refitted.calibrated else refitted
 
 
-def prediction_of(
-    plan: Plan, timer: str, calibration: Calibration, between_sources: float = BETWEEN_SOURCES
+def prediction_of(plan: Plan, timer: str, calibration: Calibration) -> Prediction:
+    """Return the prediction for the plan of one kernel under exactly this calibration."""
+    kernel = work_of(plan), calibration.constants_for(plan)
+    support = support_of(plan, calibration.evidence_for(plan))
+    return _prediction(plan, timer, [kernel], support, calibration.source)
+
+
+def _chained(plan: Plan, timer: str, stages: Sequence[Prediction]) -> Prediction:
+    """Return the prediction for kernels that run in turn. Their errors are assumed not to cancel."""
+    support = Support(
+        sum(stage.hi_us for stage in stages) / sum(stage.time_us for stage in stages),
+        all(stage.calibrated for stage in stages),
+        " ".join(f"For {stage.plan.kernel}: {stage.caveat}" for stage in stages if stage.caveat),
+    )
+    kernels = [kernel for stage in stages for kernel in stage.kernels]
+    source = " and ".join(dict.fromkeys(stage.source for stage in stages))
+    return replace(_prediction(plan, timer, kernels, support, source), stages=tuple(stages))
+
+
+def _prediction(
+    plan: Plan, timer: str, kernels: Sequence[tuple[Work, Constants]], support: Support, source: str
 ) -> Prediction:
-    """Return the prediction for a plan under exactly this calibration."""
-    constants = calibration.constants.get(plan.chip.family, UNFITTED)
-    parts = {(term.pipe, term.name): term.us * constants[term.constant] for term in terms_of(plan, timer)}
+    # A call that launches nothing has no time under any timer.
+    priced_timer = timer if plan.block_dim else "kernel"
+    likeliest = [(work, constants.values) for work, constants in kernels]
+    time_us = float(timed_us(likeliest, priced_timer))
+    draws_us = timed_us([(work, constants.draws) for work, constants in kernels], priced_timer)
+    parts = _parts(plan, priced_timer, likeliest)
     pipes = {
         pipe: math.fsum(us for (part_pipe, _), us in parts.items() if part_pipe == pipe)
         for pipe in (FIXED, *PIPES)
     }
-    fixed_us = pipes.pop(FIXED)
-    exposed = constants["exposed"] if plan.pipes_overlap else 1
-    time_us = float(total_us(fixed_us, list(pipes.values()), exposed))
-    # A model may put HBM traffic on two pipes. They overlap, but cannot together be faster than HBM.
-    time_us = max(time_us, fixed_us + roofline_us(plan)) if parts else 0.0
-    evidence = calibration.evidence_for(plan)
-    factor, calibrated, caveat = _interval_factor(plan, evidence, between_sources)
-    if evidence and time_us and timer not in evidence.timers:
-        # One timer alone cannot separate the gaps from the launch, so half of the gaps counts as error.
-        factor = math.exp(math.hypot(math.log(factor), math.log1p(constants["event_us"] / 2 / time_us)))
-        caveat = f"{caveat} No fitted timing of this kernel used the {timer} timer.".strip()
+    lo_us, hi_us = middle_of(draws_us)
     # A repeated call may find part of its inputs in L2.
-    floor_us = min(time_us, roofline_us(plan, cached_bytes=plan.chip.l2_bytes))
-    times_us = time_us, max(time_us / factor, floor_us), time_us * factor
-    return Prediction(plan, timer, *times_us, fixed_us, pipes, parts, calibrated, caveat, calibration.source)
+    floor_us = sum(roofline_us(stage, cached_bytes=plan.chip.l2_bytes) for stage in plan.stages or [plan])
+    return Prediction(
+        plan=plan,
+        timer=timer,
+        time_us=time_us,
+        lo_us=max(min(lo_us, time_us / support.factor), min(time_us, floor_us)),
+        hi_us=max(hi_us, time_us * support.factor),
+        fixed_us=pipes.pop(FIXED),
+        pipes=pipes,
+        parts=parts,
+        calibrated=support.calibrated,
+        caveat=support.caveat,
+        source=source,
+        host_us=math.fsum(host_us(*kernel) for kernel in likeliest),
+        draws_us=draws_us,
+        kernels=tuple(kernels),
+    )
+
+
+def _parts(
+    plan: Plan, timer: str, kernels: Sequence[tuple[Work, np.ndarray]]
+) -> dict[tuple[str, str], float]:
+    parts: dict[tuple[str, str], float] = defaultdict(float)
+    for stage, (_, values) in zip(plan.stages or [plan], kernels, strict=True):
+        for term in terms_of(stage):
+            parts[term.pipe, term.name] += term.us * float(values[NAMES.index(term.constant)])
+    if timer != "kernel":
+        parts[FIXED, "events"] = float(kernels[0][1][EVENT])
+    if timer == "event":
+        parts[FIXED, "waiting for the host"] = float(timed_us(kernels, "event") - timed_us(kernels, "graph"))
+    return dict(parts)
 
 
 def predictions(
@@ -216,8 +257,7 @@ def _row(
 ) -> dict[str, Any]:
     # pk.compare compares only rows that have the same run.
     run = f"{zlib.crc32(repr((chip, timer, calibration.constants)).encode()):08x}"
-    row = untimed_row(case, variant, chip) | {"device": "model", "origin": "predicted", "run": run}
-    row |= {"calibrated": False, **dict.fromkeys(_ADDED_COLUMNS, math.nan)}
+    row = _unpredicted_row(case, variant, chip) | {"run": run}
     try:
         prediction = predict(case, variant, chip, timer=timer, calibration=calibration)
     except ContractError as error:
@@ -228,59 +268,30 @@ def _row(
     if not prediction.time_us:
         reason = "no kernel is launched, so there is nothing to time"
         return row | {"reason": reason, "reason_code": ReasonCode.NO_KERNEL.value}
-    row |= timed_row(prediction.plan, prediction.time_us, prediction.lo_us, prediction.hi_us)
+    return predicted_row(prediction) | {"run": run}
+
+
+def _unpredicted_row(case: Case, variant: Variant, chip: Chip) -> dict[str, Any]:
+    row = untimed_row(case, variant, chip) | {"device": "model", "origin": "predicted"}
+    return row | {"calibrated": False, **dict.fromkeys(_ADDED_COLUMNS, math.nan)}
+
+
+def predicted_row(prediction: Prediction) -> dict[str, Any]:
+    """Return the results row of a prediction that has a time."""
+    plan = prediction.plan
+    row = _unpredicted_row(plan.case, plan.variant, plan.chip)
+    row |= timed_row(plan, prediction.time_us, prediction.lo_us, prediction.hi_us)
     row |= {
         "timer": prediction.timer,
-        "reason": " ".join([prediction.caveat, *prediction.plan.notes]).strip(),
+        "reason": " ".join([prediction.caveat, *plan.notes]).strip(),
         "calibration": prediction.source,
         "calibrated": prediction.calibrated,
         "bound": prediction.bound,
+        "draws_us": prediction.draws_us.tolist(),
     }
-    row |= {
-        f"{name}_us": time_us for name, time_us in {FIXED: prediction.fixed_us, **prediction.pipes}.items()
-    }
-    return row | {name: getattr(prediction.plan, name) for name in _PLAN_COLUMNS}
-
-
-def _interval_factor(
-    plan: Plan, evidence: Evidence | None, between_sources: float
-) -> tuple[float, bool, str]:
-    """Return the interval's factor in each direction, whether timings support it, and what widened it."""
-    if evidence is None or evidence.rows < MIN_ROWS:
-        count = f"only {evidence.rows}" if evidence else "no"
-        return WIDE, False, f"Uncalibrated: {count} timing of {plan.kernel} on {plan.chip.family} was fitted."
-    # Each way in which the plan differs from the timed plans, and by what factor.
-    differences = {
-        f"no fitted timing has {setting}": 2.0
-        for setting in settings_of(plan)
-        if setting not in evidence.settings
-    }
-    if plan.is_what_if:
-        differences["no kernel with this tiling was timed"] = 2.0
-    for name, size in sizes_of(plan).items():
-        timed = evidence.sizes.get(name, [size])
-        nearest = type(size)(min(timed, key=partial(_ratio, size)))
-        ratio = _ratio(size, nearest)
-        if min(timed) < size < max(timed):
-            # A size between two timed sizes is less uncertain, unless the gap is very wide.
-            ratio /= FAR
-        if ratio > 1:
-            # The factors of a product are counted too, so a doubling of the product counts as half.
-            difference = f"{name} is {size}, and the nearest fitted timing has {nearest}"
-            differences[difference] = math.sqrt(ratio) if name in model_of(plan).size_products else ratio
-    reasons = "; ".join(sorted(differences, key=differences.__getitem__, reverse=True)[:SHOWN_REASONS])
-    if max(differences.values(), default=1) > FAR:
-        return max(WIDE, evidence.factor), False, f"Uncalibrated: {reasons}."
-    drifts = (DRIFT * math.log2(ratio) for ratio in differences.values())
-    log_factor = math.hypot(math.log(evidence.factor), 0 if evidence.chips else between_sources, *drifts)
-    return math.exp(log_factor), True, f"Extrapolated: {reasons}." if differences else ""
-
-
-def _ratio(size: float, other: float) -> float:
-    """Return the larger size divided by the smaller. It is infinite for 0, or for a switch that differs."""
-    if size == other:
-        return 1
-    return max(size / other, other / size) if size and other else math.inf
+    times_us = prediction.fixed_us, *prediction.pipes.values(), prediction.host_us
+    row |= dict(zip(_TIME_COLUMNS, times_us, strict=True))
+    return row | {name: getattr(plan, name) for name in _PLAN_COLUMNS}
 
 
 def _loaded(calibration: GivenCalibration, op: str) -> Calibration:

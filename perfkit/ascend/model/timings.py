@@ -3,17 +3,18 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from statistics import median
 from typing import Any
 
 import pandas as pd
 
 from perfkit import chips
-from perfkit.ascend.model.costs import TIMERS, vendor_models, why_no_model
+from perfkit.ascend.model.costs import TIMERS, VendorModel, vendor_models, why_no_model
 from perfkit.ascend.model.fitting import Timing
 from perfkit.ascend.model.plan import plan, vendor_variant
 from perfkit.chips import Chip
+from perfkit.core.case import Case
 from perfkit.core.case_data import case_data_of
 from perfkit.core.results import Status, provenance, require_columns
 from perfkit.core.variant import BUILDS, Variant
@@ -24,7 +25,10 @@ from perfkit.profiles.summary import launches
 
 OP = "calibrate"
 # The default label of a vendor variant.
-_VENDOR_LABEL = rf"vendor(\((build='(?P<build>{'|'.join(BUILDS)})')?(, )?(?P<env>env=<\w+>)?\))?"
+_VENDOR_LABEL = (
+    rf"vendor(\((build='(?P<build>{'|'.join(BUILDS)})')?(, )?"
+    r"(cores=(?P<cores>\d+))?(, )?(?P<env>env=<\w+>)?\))?"
+)
 
 
 def timings_of_results(
@@ -49,12 +53,24 @@ def timings_of_results(
     for row in rows.to_dict("records"):
         require_among(OP, "timer", row["timer"], TIMERS)
         # The text keeps apart two cases that have equal sizes and were made from different tensors.
-        key = row["case"], case_data_of(row, OP).build(OP), row["variant"], row["chip"], row["timer"]
+        key = row["case"], case_data_of(row, OP).build(OP), row["variant"], row["chip"], _timer_of(row)
         times_us[key].append(_checked_time(row["time_us"]))
-    return [
-        Timing(plan(case, by_label[label], given_chip or chip), timer, median(repeats_us))
-        for (_, case, label, chip, timer), repeats_us in times_us.items()
-    ]
+    timings = []
+    for (_, case, label, chip, timer), repeats_us in times_us.items():
+        variant, soc = by_label[label], given_chip or chip
+        # A plan without a tiling cannot follow a core limit.
+        if not variant.tiling or plan(case, variant.with_tiling(cores=None), soc).tiling:
+            timings.append(Timing(plan(case, variant, soc), timer, median(repeats_us)))
+    return timings
+
+
+def _timer_of(row: Mapping[Any, Any]) -> str:
+    """Return the model's timer for a row.
+
+    A sweep's events leave out the launch, as a graph's do. Those of the versions that recorded no
+    `end_to_end_us` included it.
+    """
+    return "graph" if row["timer"] == "event" and pd.notna(row.get("end_to_end_us")) else str(row["timer"])
 
 
 def timings_of_profile(
@@ -73,7 +89,7 @@ def timings_of_profile(
     kernels = launches(profile.kernels)
     if (kernels["origin"] != "profile").any():
         raise ContractError(OP, "measurements", profile, "expected a real capture, not a synthetic example")
-    models = vendor_models()
+    models = _fitted_models()
     types = [operator.kernel_type for case_type in models for operator in case_type.operators]
     is_modelled = kernels["type"].str.lower().isin([name.lower() for name in types])
     kernels = kernels[is_modelled & (kernels["duration_us"] > 0)]
@@ -84,7 +100,7 @@ def timings_of_profile(
         if assumed:
             reason = f"expected the real lengths of {case.name}, since a profile has only the padded shapes"
             raise ContractError(OP, assumed[0], None, reason)
-        variant = given_variant if models[type(case)].builds else "vendor"
+        variant = given_variant if models[type(case)].builds else Variant("vendor", **given_variant.tiling)
         timings.append(Timing(plan(case, variant, soc), "kernel", float(rows["duration_us"].median())))
     if not timings:
         reason = f"expected launches with their shapes (Level1), of any of {', '.join(types)}"
@@ -93,21 +109,27 @@ def timings_of_profile(
 
 
 def runnable_variants(variants: Any) -> list[Variant] | None:
-    """Return `calibrate`'s argument as a list of vendor variants without what-if values, or None."""
+    """Return `calibrate`'s argument as a list of vendor variants that can be run, or None."""
     if variants is None:
         return None
     variants = [vendor_variant(variant, OP) for variant in as_list(variants)]
     for variant in variants:
-        if variant.tiling:
-            reason = "expected no tiling fields, since the model is fitted only to the vendor's own tiling"
+        if variant.tiling.keys() - {"cores"}:
+            reason = (
+                "expected no tiling fields but cores, since the vendor's kernel cannot be run with others"
+            )
             raise ContractError(OP, "variants", variant, reason)
     return variants
+
+
+def _fitted_models() -> dict[type[Case], VendorModel]:
+    return {case_type: model for case_type, model in vendor_models().items() if not model.is_chain}
 
 
 def _modelled_rows(rows: pd.DataFrame) -> pd.DataFrame:
     """Leave out the rows of operators that have no model. Raises `Refused` if that is all of them."""
     type_names = [case_data_of(row, OP).type_name for row in rows.to_dict("records")]
-    modelled_names = {case_type.__name__ for case_type in vendor_models()}
+    modelled_names = {case_type.__name__ for case_type in _fitted_models()}
     if type_names and modelled_names.isdisjoint(type_names):
         raise Refused(OP, f"there is nothing to fit. {why_no_model(type_names[0])}")
     return rows.loc[[name in modelled_names for name in type_names]]
@@ -132,7 +154,8 @@ def _vendor_variants(labels: Iterable[object]) -> Iterator[Variant]:
             if match["env"] and not match["build"]:
                 reason = "expected a build for an operator package of your own; name what to fit in variants="
                 raise ContractError(OP, "measurements", label, reason)
-            yield Variant("vendor", build=match["build"], label=label)
+            cores = match["cores"] and int(match["cores"])
+            yield Variant("vendor", build=match["build"], cores=cores, label=label)
 
 
 def _checked_time(time_us: Any) -> float:

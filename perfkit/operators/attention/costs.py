@@ -13,10 +13,11 @@ from perfkit.ascend.model.costs import (
     core_work,
     hbm_term,
 )
+from perfkit.chips import Family
 from perfkit.core.sizes import ceil_div
 from perfkit.operators.attention.case import FLOPS_PER_HEAD_AND_KEY, SparseAttention
 from perfkit.operators.attention.plan import ROW_BYTES, plan_attention, selected_keys
-from perfkit.operators.batch.costs import HEAD_ROWS, query_sizes
+from perfkit.operators.batch.costs import query_sizes
 from perfkit.operators.batch.plan import require_plannable
 from perfkit.operators.batch.quant import LATENT_DIM
 
@@ -44,6 +45,12 @@ def _terms(plan: Plan, case: SparseAttention) -> list[Term]:
         hbm_term(plan, key_bytes + _evicted_bytes(case, plan.chip.l2_bytes), "transfer", "waiting for HBM"),
         hbm_term(plan, case.bytes - key_bytes, name="queries and outputs"),
     ]
+    if plan.chip.family is Family.A2_A3:
+        # Cube and vector cores share no buffer. Each step goes through the workspace, and each side waits for
+        # the other. The cube reads the gathered keys from there, once for each product.
+        terms.append(core_term(plan, "cube", "handing over steps", work["steps"], "step_cycles"))
+        reads = work["keys"] * (ROW_BYTES + 2 * LATENT_DIM) / rates.read_bytes
+        terms.append(core_term(plan, "cube", "loading keys", reads, "transfer_slowdown"))
     if cores_per_token > 1 and plan.fields["template"] == "V":
         # A core writes out its part of each step, waits for the others, and reads theirs.
         exchange = (
@@ -86,8 +93,6 @@ MODEL = VendorModel(
     terms=_terms,
     sizes=_sizes,
     settings=("layout_kv", "selection", "page_size"),
-    default_timer="event",
     uses_cube_cores=True,
-    size_products=(HEAD_ROWS,),
     aliased_inputs=("value",),
 )

@@ -24,7 +24,13 @@ from perfkit.core.tiling import knob
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError
 from perfkit.operators.attention.case import KEY_DIM, SparseAttention
-from perfkit.operators.batch.plan import layout_key, padded_keys, padded_tokens, query_tiles
+from perfkit.operators.batch.plan import (
+    layout_key,
+    padded_keys,
+    padded_tokens,
+    query_tiles,
+    short_context_notes,
+)
 from perfkit.operators.batch.quant import LATENT_DIM
 
 ROW_BYTES = 2 * KEY_DIM
@@ -68,6 +74,7 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
         # Each split leaves a float32 output, a maximum and a sum for every head.
         workspace_bytes += padded_tokens(arguments) * tiling.kv_splits * case.heads * (LATENT_DIM + 2) * 4
     fields = {"template": "V" if gathers else "C", "cores_per_token": cores_per_token}
+    cores = _split_over_cores(case, tiling, cores_per_token, chip)
     return Plan(
         case=case,
         variant=variant,
@@ -81,9 +88,11 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
         fields=asdict(tiling) | fields | {"padded_keys": padded_keys(arguments)},
         tiling=asdict(tiling),
         vendors_tiling=default,
-        cores=_split_over_cores(case, tiling, cores_per_token, chip),
+        cores=cores,
         work_column="keys",
         buffers=buffers,
+        steps=int(cores["steps"].max()),
+        notes=() if case.given else short_context_notes(case, case.topk * case.block_size),
     )
 
 

@@ -4,13 +4,11 @@ from typing import Any
 
 from perfkit.operators.batch.case import BatchCase
 
-HEAD_ROWS = "heads × query_tokens"
-
 
 def query_sizes(case: BatchCase) -> dict[str, Any]:
     return {
         "q_len": max(q_len for q_len, _ in case.length_pairs),
         "query_tokens": case.query_tokens,
         "heads": case.heads,
-        HEAD_ROWS: case.heads * case.query_tokens,
+        "heads × query_tokens": case.heads * case.query_tokens,
     }

@@ -32,6 +32,17 @@ def padded_keys(arguments: Arguments) -> int:
     return int(width * arguments["key"].shape[-3])
 
 
+def short_context_notes(case: BatchCase, selectable_keys: int) -> tuple[str, ...]:
+    """Return a note if top-k takes every key of some requests."""
+    short = sum(requests for (_, kv_len), requests in case.length_pairs.items() if kv_len <= selectable_keys)
+    if not short:
+        return ()
+    subject = "There are" if short == case.batch else f"In {short:,} of {case.batch:,} requests there are"
+    return (
+        f"{subject} no more keys than top-k, so every visible key is selected and sparsity saves nothing.",
+    )
+
+
 def layout_key(case: BatchCase) -> tuple[int, ...]:
     """Return the layouts' part of a tiling key."""
     return int(case.layout_kv == "PA_BSND"), LAYOUT_CODES[case.layout_query], LAYOUT_CODES[case.layout_kv]

@@ -17,13 +17,16 @@ from perfkit.ascend.model.costs import (
     hbm_term,
 )
 from perfkit.chips import Family
-from perfkit.operators.batch.costs import HEAD_ROWS, query_sizes
+from perfkit.operators.batch.costs import query_sizes
 from perfkit.operators.batch.plan import require_plannable
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.indexer.contract import HEAD_DIM
 from perfkit.operators.indexer.plan import ENTRY_BYTES, plan_indexer
 
 MERGE_BYTES_PER_CYCLE = 16
+# On A2/A3, the workspace has room for lists of this length whatever top-k is. The kernel is assumed to fill
+# them, since published times hardly differ between a top-k of 512 and of 2048.
+SHORTEST_LIST = 2048
 
 
 def _terms(plan: Plan, case: Indexer) -> list[Term]:
@@ -36,9 +39,11 @@ def _terms(plan: Plan, case: Indexer) -> list[Term]:
     weighting = work["vector_pairs"] * case.heads * 2 / rates.lanes / (2 if case.quant == "int8" else 1)
     # Sorting and merging on A2/A3, and histogram passes on 950 (hicann/cann-recipes-infer fbc225d).
     if plan.chip.family is Family.A2_A3:
-        cycles_per_key = 0.68 + max(math.log2(case.topk) - 5, 0) / 4
-        cycles_per_row = 1.66 * case.topk
+        list_length = max(case.topk, SHORTEST_LIST)
+        cycles_per_key = 0.68 + (math.log2(list_length) - 5) / 4
+        cycles_per_row = 1.66 * list_length
     else:
+        list_length = case.topk
         cycles_per_key = 111 / 256
         cycles_per_row = 192
     # A tile is one transfer, or one for each of its pages.
@@ -46,7 +51,7 @@ def _terms(plan: Plan, case: Indexer) -> list[Term]:
     starts = np.maximum(work["tiles"], pages) * rates.start_cycles
     loads = starts + work["keys"] * case.cache_bytes_per_token / rates.read_bytes
     top_k = work["vector_pairs"] * cycles_per_key + work["vector_rows"] * cycles_per_row
-    merges = work["merges"] * case.topk * ENTRY_BYTES / MERGE_BYTES_PER_CYCLE
+    merges = work["merges"] * list_length * ENTRY_BYTES / MERGE_BYTES_PER_CYCLE
     return [
         Term(FIXED, "launch", "launch_us", 1),
         core_term(plan, "cube", "products", products),
@@ -72,9 +77,7 @@ MODEL = VendorModel(
     terms=_terms,
     sizes=_sizes,
     settings=("layout_kv",),
-    default_timer="event",
     uses_cube_cores=True,
     # The quantised indexer multiplies in 8 bits.
     cube_speedup=lambda case: 2 if case.quant else 1,
-    size_products=(HEAD_ROWS,),
 )

@@ -24,7 +24,13 @@ from perfkit.core.rules import Arguments
 from perfkit.core.sizes import ceil_div
 from perfkit.core.tiling import knob
 from perfkit.core.variant import Variant
-from perfkit.operators.batch.plan import layout_key, padded_keys, padded_tokens, query_tiles
+from perfkit.operators.batch.plan import (
+    layout_key,
+    padded_keys,
+    padded_tokens,
+    query_tiles,
+    short_context_notes,
+)
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.indexer.contract import HEAD_DIM
 
@@ -73,7 +79,8 @@ def plan_indexer(case: Indexer, variant: Variant, chip: Chip, arguments: Argumen
         cores=cores,
         work_column="pairs",
         buffers=buffers,
-        notes=(_SPLIT_NOTE,) if is_split_unknown else (),
+        steps=int(cores["tiles"].max()),
+        notes=short_context_notes(case, case.topk) + ((_SPLIT_NOTE,) if is_split_unknown else ()),
     )
 
 

@@ -8,8 +8,8 @@ from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.attention.vendor import AttentionCoreLimit
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.pipeline.case import Pipeline, chain
+from perfkit.operators.pipeline.plan import MODEL
 
-NO_MODEL = "it runs two kernels. Use its stages, which are its .indexer and .attention"
 EXAMPLES = Examples(
     smallest=[], is_in_torch=False, checked=[Pipeline(kv_len=4096)], other_tilings=[], timed=[]
 )
@@ -33,4 +33,4 @@ def register_operator() -> None:
         function = chain(select.at_default_tiling, attend.at_default_tiling)
         tiling = PipelineCoreLimit if select.name == "vendor" else None
         register(Pipeline, select.name, function, tiling, devices=select.devices)
-    register_built_in(BuiltIn(case_type=Pipeline, vendor_model=NO_MODEL, read_launch=None, examples=EXAMPLES))
+    register_built_in(BuiltIn(case_type=Pipeline, vendor_model=MODEL, read_launch=None, examples=EXAMPLES))

@@ -63,7 +63,6 @@ MODEL = VendorModel(
     terms=_terms,
     sizes=_sizes,
     settings=(),
-    default_timer="kernel",
     uses_cube_cores=False,
     builds=BUILDS,
 )

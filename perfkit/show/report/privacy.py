@@ -43,7 +43,7 @@ class Mask:
                 # A profile has few names in a million rows.
                 masked = {text: self.text(text) for text in column.dropna().unique()}
                 table[name] = column.map(masked).astype(column.dtype)
-            elif column.dtype.kind == "O" and name != "samples_us":
+            elif column.dtype.kind == "O" and name not in ("samples_us", "draws_us"):
                 table[name] = pd.Series(map(self.value, column), dtype=object)
         return table
 

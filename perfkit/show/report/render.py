@@ -117,7 +117,11 @@ def _csv(table: Table, mask: Mask) -> bytes:
     def as_text(value: Any) -> Any:
         return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
-    rows = table.rows.drop(columns=["samples_us", "case_json"], errors="ignore").astype(object).map(as_text)
+    rows = (
+        table.rows.drop(columns=["samples_us", "draws_us", "case_json"], errors="ignore")
+        .astype(object)
+        .map(as_text)
+    )
     rows = rows.rename(columns=lambda name: as_text(mask.text(str(name))))
     # Excel needs the byte order mark to read UTF-8.
     return rows.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).encode("utf-8-sig")
