@@ -6,6 +6,7 @@ python -m benchmarks.fit_published [--write]
 """
 
 import argparse
+import itertools
 import sys
 import timeit
 from functools import partial
@@ -16,14 +17,11 @@ import pandas as pd
 import perfkit as pk
 from perfkit.ascend.model.calibration import PUBLISHED_PATH
 from perfkit.ascend.published import accuracy, fit_published, left_out, read_published
+from perfkit.stats.draws import judge_predicted
 
 TIMINGS = Path(__file__).parents[1] / "data/published/timings.csv"
 TARGETS = {"median_error": 0.15, "p90_error": 0.35}
-TARGET_GROUPS = [
-    ("lightning_indexer", "910C"),
-    ("lightning_indexer", "950DT"),
-    ("sparse_flash_attention", "910C"),
-]
+COVERED = (0.75, 0.90)
 TIMED_CASES = [
     pk.Polar((256, 256, 64), (64,)),
     pk.Indexer(batch=64, kv_len=131072),
@@ -34,6 +32,26 @@ TIMED_CASES = [
 
 def show(heading: str, table: pd.DataFrame) -> None:
     print(f"\n{heading}\n{table.to_string(float_format='{:.3f}'.format)}")
+
+
+def pairs(judged: pd.DataFrame) -> pd.DataFrame:
+    """Return how well the predicted ratios of two left-out timings of one publisher, chip and timer hold."""
+    rows = []
+    for _, group in judged.groupby(["publisher", "chip", "timer"]):
+        predicted = group.assign(published_us=group["time_us"], time_us=group["predicted_us"])
+        for baseline, row in itertools.combinations(predicted.to_dict("records"), 2):
+            judgement = judge_predicted(baseline, row, margin=1.02)
+            speedup = baseline["published_us"] / row["published_us"]
+            has_winner = judgement.verdict in ("faster", "slower")
+            rows.append(
+                {
+                    "pairs": 1,
+                    "inside": judgement.speedup_lo <= speedup <= judgement.speedup_hi,
+                    "with a winner": has_winner,
+                    "wrong winner": has_winner and (speedup > 1) != (judgement.verdict == "faster"),
+                }
+            )
+    return pd.DataFrame(rows).sum().to_frame("count")
 
 
 def main() -> int:
@@ -47,13 +65,17 @@ def main() -> int:
     show("Constants", calibration.table())
     unused = published[published["status"] != "ok"]
     show("Not fitted", unused.groupby(["source", "reason"]).size().to_frame("rows"))
-    by_case, by_source = (accuracy(left_out(published, by)) for by in ("case", "source"))
-    show("Leaving out one case", by_case)
-    show("Leaving out one source", by_source[by_source["sources"] > 1].filter(regex="^(?!roofline|priors)"))
+    judged = left_out(published)
+    for by in ([], "publisher", ["op", "product"], "timer", "calibrated"):
+        table = accuracy(judged, by).drop(columns=["sources", "priors_p90_error", "roofline_p90_error"])
+        show(f"Leaving out one publisher, by {by}" if by else "Leaving out one publisher", table)
+    show("Pairs of left-out timings", pairs(judged))
     times_s = {repr(case): min(timeit.repeat(partial(pk.predict, case), number=1)) for case in TIMED_CASES}
     show("One prediction on this machine", (pd.Series(times_s) * 1e3).to_frame("ms"))
-    is_met = (by_case.loc[TARGET_GROUPS, list(TARGETS)] <= pd.Series(TARGETS)).all(axis=None)
-    print(f"\nTargets {TARGETS}: {'met' if is_met else 'MISSED'}")
+    overall = accuracy(judged, []).iloc[0]
+    is_met = all(overall[name] <= most for name, most in TARGETS.items())
+    is_met = is_met and COVERED[0] <= overall["covered"] <= COVERED[1]
+    print(f"\nTargets {TARGETS}, covered {COVERED}: {'met' if is_met else 'MISSED'}")
     return 0 if is_met else 1
 
 

@@ -83,7 +83,7 @@ def accuracy(judged: pd.DataFrame, by: str | Sequence[str] = ("op", "product")) 
     """Return the model's errors, as shares of the published time.
 
     `covered` is the share of times inside the interval that `pk.predict` gives. `untimed_kernel` counts the
-    rows whose kernel the fit had too few timings of, and whose interval is therefore wide.
+    rows whose kernel the fit had too few timings of, and whose interval is therefore wider.
     `priors_median_error` is the error with no constant fitted.
 
     Args:
@@ -171,6 +171,7 @@ def _prediction_columns(timing: Timing, calibration: Calibration) -> dict[str, A
         "predicted_us": prediction.time_us,
         "predicted_lo_us": prediction.lo_us,
         "predicted_hi_us": prediction.hi_us,
+        "draws_us": prediction.draws_us.tolist(),
         "calibrated": prediction.calibrated,
         "untimed_kernel": evidence is None or evidence.rows < MIN_ROWS,
         "priors_us": prediction_of(

@@ -147,7 +147,7 @@ def parity(judged: pd.DataFrame, by: Columns = ("op", "product"), ax: Axes | Non
     ax.plot(ends, ends, color="black", linewidth=0.8)
     _log_axes(ax)
     legend(ax, drawn, loc="upper left")
-    heading = "Each timing predicted by a fit that left it out\nhollow points are from modified kernels"
+    heading = "Each timing predicted by a fit that did not see it\nhollow points are from modified kernels"
     return finish(ax, heading, "published time (µs)", "predicted time (µs)")
 
 

@@ -25,6 +25,7 @@ from perfkit.show.series import (
 )
 from perfkit.stats.codes import why_withheld
 from perfkit.stats.contenders import cell_text
+from perfkit.stats.draws import ASSUMED_RANGES
 from perfkit.stats.host_time import host_time_note
 
 if TYPE_CHECKING:
@@ -119,7 +120,19 @@ def verdicts(comparison: pd.DataFrame, variant: Any, where: Columns = "case") ->
     if is_predicted(rows).any():
         against = f"As {origin_of(rows)}: against"
     sentence = f"{against} {listed(rows['baseline'])}, {subject} is {'; '.join(parts)}."
-    return Finding(" ".join([sentence, *why_withheld(chosen)]))
+    return Finding(" ".join([sentence, *why_withheld(chosen), *_about_predictions(rows)]))
+
+
+def _about_predictions(rows: pd.DataFrame) -> list[str]:
+    """Return what the intervals of predicted speed-ups rest on, and which constants decide the close calls."""
+    if not is_predicted(rows).any():
+        return []
+    sentences = []
+    if "deciding_constant" in rows:
+        counts = rows.loc[rows["verdict"] == "unclear", "deciding_constant"].value_counts()
+        if named := ", ".join(f"{name} ({count})" for name, count in counts.items()):
+            sentences.append(f"The unclear ones depend most on {named}.")
+    return [*sentences, ASSUMED_RANGES]
 
 
 def growth(results: pd.DataFrame, x: str, by: Columns = "variant") -> Finding:
@@ -216,22 +229,28 @@ def limit(prediction: "Prediction") -> Finding:
 
 
 def model_error(accuracy: pd.DataFrame, least_rows: int = 10) -> Finding:
-    """Say the model's error on timings that its fit did not use, for each operator and product.
+    """Say the model's error on timings that its fit did not use, for each row of the table.
 
     Args:
         accuracy: The table of `pk.published.accuracy`.
-        least_rows: Leave out an operator and product with fewer published timings than this.
+        least_rows: Leave out a row with fewer published timings than this.
     """
     require_columns("findings.model_error", accuracy, ("rows", "median_error", "roofline_median_error"))
     lines = [
-        f"For {op} on {product}, the error is {row['median_error']:.0%} at the median and "
+        f"For {_timings_of(group, row)}, the error is {row['median_error']:.0%} at the median and "
         f"{row['p90_error']:.0%} at the 90th percentile, where a plain roofline's median is "
         f"{row['roofline_median_error']:.0%}. The interval holds {row['covered']:.0%} of "
         f"{row['rows']} timings"
         + (f", and {row['modified']} of them are from modified kernels." if row["modified"] else ".")
-        for (op, product), row in accuracy[accuracy["rows"] >= least_rows].to_dict("index").items()
+        for group, row in accuracy[accuracy["rows"] >= least_rows].to_dict("index").items()
     ]
-    return together(*lines or [f"No operator has {least_rows} published timings on one product."])
+    return together(*lines or [f"No group has {least_rows} published timings."])
+
+
+def _timings_of(group: Any, row: dict[Any, Any]) -> str:
+    if group == "all":
+        return f"all timings of {row['publishers']} publishers"
+    return " on ".join(map(str, as_list(group)))
 
 
 def diagnosis(profile: Profile, top: int = 5) -> Finding:

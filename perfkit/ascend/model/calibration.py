@@ -6,7 +6,7 @@ import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -16,7 +16,7 @@ import pandas as pd
 from typing_extensions import Self
 
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.costs import TIMERS, priors_of, settings_of, sizes_of
+from perfkit.ascend.model.costs import TIMERS, priors_of
 from perfkit.ascend.model.fitting import Timing, fit, log_errors_of
 from perfkit.ascend.model.pricing import Constants, Covariance
 from perfkit.ascend.model.timings import runnable_variants, timings_of_profile, timings_of_results
@@ -33,7 +33,7 @@ FORMAT, VERSION = "perfkit calibration", 2
 PUBLISHED_PATH = Path(__file__).with_name("published_calibration.json")
 # A kernel with fewer timings than this counts as never timed.
 MIN_ROWS = 3
-# The interval of code that was never timed has this factor in each direction. It is assumed.
+# The factor by which a prediction is assumed to be wrong, if no left-out timing says otherwise.
 WIDE = 2.0
 MAX_FILE_BYTES = 2**20
 # No fit gives a range this wide, and a wider one would overflow in a draw.
@@ -74,6 +74,7 @@ class Calibration:
 
     `timer` is the default timer of its predictions. A kernel or chip that it has no evidence for is
     predicted from the published calibration. `covariances` has the ranges of the constants that were fitted.
+    `untimed_factor` is like `Evidence.factor`, for a kernel that has too few timings.
     """
 
     source: str
@@ -81,6 +82,7 @@ class Calibration:
     constants: dict[str, dict[str, float]]
     evidence: dict[str, dict[str, Evidence]]
     covariances: dict[str, Covariance] = field(default_factory=dict)
+    untimed_factor: float = WIDE
 
     @classmethod
     @functools.cache
@@ -156,6 +158,8 @@ class Calibration:
             saved = _from_version_1(saved)
         if saved["timer"] not in (None, *TIMERS):
             raise ValueError(f"its timer is {saved['timer']!r}")
+        if not (is_real(factor := saved["untimed_factor"]) and 1 <= factor < math.inf):
+            raise ValueError(f"its untimed_factor is {factor!r}")
         constants, evidence, covariances = {}, {}, {}
         for family, kernels in saved["evidence"].items():
             constants[family] = _checked_constants(Family(family), saved["constants"][family])
@@ -165,7 +169,7 @@ class Calibration:
             for kernel_evidence in evidence[family].values():
                 for names in (kernel_evidence.chips, kernel_evidence.timed_chips):
                     names[:] = map(unmasked, names)
-        return cls(unmasked(str(saved["source"])), saved["timer"], constants, evidence, covariances)
+        return cls(unmasked(str(saved["source"])), saved["timer"], constants, evidence, covariances, factor)
 
     def __repr__(self) -> str:
         lines = [
@@ -180,7 +184,7 @@ def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 has no ranges, so the priors' apply. The constants that it lacks get the published values."""
     published = Calibration.published().constants
     constants = {family: published[family] | own for family, own in saved["constants"].items()}
-    return {**saved, "constants": constants, "covariances": {}}
+    return {**saved, "constants": constants, "covariances": {}, "untimed_factor": WIDE}
 
 
 def _checked_constants(family: Family, saved: Mapping[str, Any]) -> dict[str, float]:
@@ -247,18 +251,20 @@ def calibrate(
 
 def fitted_to_published(timings: Sequence[Timing], source: str) -> Calibration:
     """Fit a calibration from the priors. Its error is that of each publisher in a fit to the other ones."""
-    constants, log_errors = [], []
+    constants, timed_errors, untimed_errors = [], [], []
     for family, rows in _grouped(timings, lambda timing: str(timing.plan.chip.family)).items():
         priors = Constants(family, {}, {})
         constants.append(fit(rows, priors).constants)
         for publisher, own in _grouped(rows, lambda timing: timing.publisher).items():
             others = [timing for timing in rows if timing.publisher != publisher]
             counts = Counter(timing.plan.kernel for timing in others)
-            if tested := [timing for timing in own if counts[timing.plan.kernel] >= MIN_ROWS]:
-                log_errors += list(log_errors_of(tested, fit(others, priors).constants))
+            left_out = log_errors_of(own, fit(others, priors).constants if others else priors)
+            for timing, log_error in zip(own, left_out, strict=True):
+                (timed_errors if counts[timing.plan.kernel] >= MIN_ROWS else untimed_errors).append(log_error)
     # Most kernels have too few publishers for a factor of their own.
-    factor = _error_factor(log_errors)
-    return _calibration(source, None, timings, constants, defaultdict(lambda: factor))
+    factor = _error_factor(timed_errors)
+    calibration = _calibration(source, None, timings, constants, defaultdict(lambda: factor))
+    return replace(calibration, untimed_factor=max(factor, _error_factor(untimed_errors)))
 
 
 def _grouped(timings: Iterable[Timing], key: Callable[[Timing], Any]) -> dict[Any, list[Timing]]:
@@ -296,13 +302,13 @@ def _calibration(
 
 
 def _evidence(timings: Sequence[Timing], factor: float) -> Evidence:
-    sizes = [sizes_of(timing.plan) for timing in timings]
+    sizes = [timing.sizes for timing in timings]
     return Evidence(
         len(timings),
         factor,
         timers=sorted({timing.timer for timing in timings}),
         sizes={name: sorted({float(plan_sizes[name]) for plan_sizes in sizes}) for name in sizes[0]},
-        settings=sorted({setting for timing in timings for setting in settings_of(timing.plan)}),
+        settings=sorted({setting for timing in timings for setting in timing.settings}),
         chips=sorted({timing.plan.chip.name for timing in timings if timing.publisher is None}),
         timed_chips=sorted({timing.plan.chip.label for timing in timings}),
     )

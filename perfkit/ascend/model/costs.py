@@ -36,8 +36,8 @@ class Prior(NamedTuple):
 # A slowdown is the time taken, divided by the time at the published rate. Only the rates of the cube and HBM
 # are peaks. The other pipes use assumed counts, which may be too high.
 PRIORS = {
-    "launch_us": Prior(15, 1.5),
-    "event_us": Prior(5, 2),
+    "launch_us": Prior(13, 1.2),
+    "event_us": Prior(5, 3),
     "host_us_per_tensor": Prior(10, 1.5),
     "exposed": Prior(0.25, 2, most=1),
     "cube_slowdown": Prior(1.1, 1.1, least=1),

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.costs import priors_of
+from perfkit.ascend.model.costs import priors_of, settings_of, sizes_of
 from perfkit.ascend.model.pricing import (
     EVENT,
     EXPOSED,
@@ -29,6 +29,7 @@ NOISE = 0.08
 BETWEEN_PUBLISHERS = 0.12
 # The estimate of a left-out error is linear, and grows without limit if one timing alone sets a constant.
 MAX_LEVERAGE = 0.8
+SMALL_STEP = 1e-7
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +44,14 @@ class Timing:
     @cached_property
     def work(self) -> Work:
         return work_of(self.plan)
+
+    @cached_property
+    def sizes(self) -> dict[str, Any]:
+        return sizes_of(self.plan)
+
+    @cached_property
+    def settings(self) -> list[str]:
+        return settings_of(self.plan)
 
 
 class Fit(NamedTuple):
@@ -83,13 +92,18 @@ def fit(timings: Sequence[Timing], start: Constants) -> Fit:
 
     # The unknowns are the steps of the constants, and then of the publishers, in standard deviations.
     def values_at(steps: np.ndarray) -> np.ndarray:
-        values = centre.copy()
-        values[is_fitted] *= np.exp(steps[: len(names)] * widths)
-        return values
+        log_factors = np.zeros((*steps.shape[:-1], len(NAMES)))
+        log_factors[..., is_fitted] = steps[..., : len(names)] * widths
+        return centre * np.exp(log_factors)
 
     def residuals(steps: np.ndarray) -> np.ndarray:
-        offsets = is_of_publisher @ steps[len(names) :] * BETWEEN_PUBLISHERS
-        return np.append((log_errors(values_at(steps)) + offsets) / NOISE, steps)
+        offsets = steps[..., len(names) :] @ is_of_publisher.T * BETWEEN_PUBLISHERS
+        errors = log_errors(values_at(steps)[..., None, :]) + offsets
+        return np.concatenate([errors / NOISE, steps], -1)
+
+    def slopes_at(steps: np.ndarray) -> np.ndarray:
+        """Return all finite differences from one call, which is several times faster than SciPy's loop."""
+        return (residuals(steps + SMALL_STEP * np.eye(len(steps))) - residuals(steps)).T / SMALL_STEP
 
     with np.errstate(divide="ignore"):
         least, most = np.log(start.limits / centre)[:, is_fitted] / widths
@@ -97,6 +111,7 @@ def fit(timings: Sequence[Timing], start: Constants) -> Fit:
     solution = least_squares(
         residuals,
         np.zeros(len(names) + publishers),
+        jac=slopes_at,
         bounds=(np.append(least, [-np.inf] * publishers), np.append(most, [np.inf] * publishers)),
         # The default method stalls when it starts on a bound, as a rescaled constant may.
         method="dogbox",

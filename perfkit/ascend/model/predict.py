@@ -130,7 +130,7 @@ def _best_prediction(plan: Plan, timer: str, calibration: Calibration) -> Predic
 def prediction_of(plan: Plan, timer: str, calibration: Calibration) -> Prediction:
     """Return the prediction for the plan of one kernel under exactly this calibration."""
     kernel = work_of(plan), calibration.constants_for(plan)
-    support = support_of(plan, calibration.evidence_for(plan))
+    support = support_of(plan, calibration)
     return _prediction(plan, timer, [kernel], support, calibration.source)
 
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.calibration import MIN_ROWS, WIDE, Evidence
+from perfkit.ascend.model.calibration import MIN_ROWS, Calibration
 from perfkit.ascend.model.costs import settings_of, sizes_of
 
 # A size that is more than this factor outside the timed sizes makes a prediction uncalibrated.
@@ -19,10 +19,11 @@ class Support(NamedTuple):
     caveat: str
 
 
-def support_of(plan: Plan, evidence: Evidence | None) -> Support:
+def support_of(plan: Plan, calibration: Calibration) -> Support:
+    evidence, wide = calibration.evidence_for(plan), calibration.untimed_factor
     if evidence is None or evidence.rows < MIN_ROWS:
         count = f"only {evidence.rows}" if evidence else "no"
-        return _uncalibrated(WIDE, [f"{count} timing of {plan.kernel} on {plan.chip.family} was fitted"])
+        return _uncalibrated(wide, [f"{count} timing of {plan.kernel} on {plan.chip.family} was fitted"])
     other_code, far, near = [], [], []
     if not evidence.chips and plan.chip.label not in evidence.timed_chips:
         far.append(f"no fitted timing of {plan.kernel} is from {plan.chip.label}")
@@ -44,7 +45,7 @@ def support_of(plan: Plan, evidence: Evidence | None) -> Support:
     ):
         other_code.append("no kernel with this tiling was timed")
     if other_code:
-        return _uncalibrated(max(WIDE, evidence.factor), other_code + far)
+        return _uncalibrated(max(wide, evidence.factor), other_code + far)
     if far:
         return _uncalibrated(evidence.factor, far)
     near += [

@@ -50,14 +50,14 @@ def _terms(plan: Plan, case: Indexer) -> list[Term]:
     pages = work["keys"] / case.page_size if case.layout_kv == "PA_BSND" else 0
     starts = np.maximum(work["tiles"], pages) * rates.start_cycles
     loads = starts + work["keys"] * case.cache_bytes_per_token / rates.read_bytes
-    top_k = work["vector_pairs"] * cycles_per_key + work["vector_rows"] * cycles_per_row
     merges = work["merges"] * list_length * ENTRY_BYTES / MERGE_BYTES_PER_CYCLE
     return [
         Term(FIXED, "launch", "launch_us", 1),
         core_term(plan, "cube", "products", products),
         core_term(plan, "vector", "weighting", weighting),
         core_term(plan, "vector", "starting tiles", work["tiles"] * rates.start_cycles),
-        core_term(plan, "vector", "top-k", top_k),
+        core_term(plan, "vector", "top-k", work["vector_pairs"] * cycles_per_key),
+        core_term(plan, "vector", "finishing lists", work["vector_rows"] * cycles_per_row, "merge_slowdown"),
         core_term(plan, "vector", "merging splits", merges, "merge_slowdown"),
         core_term(plan, "transfer", "loading keys", loads),
         hbm_term(plan, case.bytes),

@@ -18,6 +18,7 @@ from perfkit.show.report.recorded import case_columns_in, variants_in
 from perfkit.show.series import mention, origin_of, title
 from perfkit.stats.codes import why_withheld
 from perfkit.stats.contenders import cell_text
+from perfkit.stats.draws import ASSUMED_RANGES
 from perfkit.stats.host_time import is_faster_only_on_the_device
 from perfkit.stats.verdicts import compare
 
@@ -170,6 +171,8 @@ def _winners(timed: pd.DataFrame, fields: list[str]) -> Iterator[str]:
             subject = "The best two" + (f", {' and '.join(names)}," if len(names) == 2 else "")
             yield f"{subject} {wording} in {len(chosen):,} of {total}."
     yield from why_withheld(best_two)
+    if is_predicted:
+        yield ASSUMED_RANGES
 
 
 def _where(chosen: pd.DataFrame, others: pd.DataFrame, fields: list[str]) -> str:
