@@ -27,6 +27,11 @@ def test_figures(soc, cores, ub_kib, l2_mib, tflops):
     assert found.cube_tflops == pytest.approx(tflops, abs=0.05)
 
 
+def test_the_9362_has_the_clock_of_its_profiles():
+    assert (chip("Ascend910_9362").clock_mhz, chip("Ascend910_9363").clock_mhz) == (1650, 1500)
+    assert "profile" in chip("Ascend910_9362").sources["clock_mhz"]
+
+
 def test_every_chip_has_its_family_and_a_source_for_each_figure():
     assert {each.product for each in known_chips()} == {"910B", "910C", "950PR", "950DT"}
     for each in known_chips():

@@ -83,7 +83,7 @@ def accuracy(judged: pd.DataFrame, by: str | Sequence[str] = ("op", "product")) 
     """Return the model's errors, as shares of the published time.
 
     `covered` is the share of times inside the interval that `pk.predict` gives. `untimed_kernel` counts the
-    rows whose kernel the fit had too few timings of, and whose interval is therefore wider.
+    rows whose kernel the fit had too few timings of.
     `priors_median_error` is the error with no constant fitted.
 
     Args:

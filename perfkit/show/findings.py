@@ -124,7 +124,7 @@ def verdicts(comparison: pd.DataFrame, variant: Any, where: Columns = "case") ->
 
 
 def _about_predictions(rows: pd.DataFrame) -> list[str]:
-    """Return what the intervals of predicted speed-ups rest on, and which constants decide the close calls."""
+    """Return which constants decide the close calls, and where the intervals come from."""
     if not is_predicted(rows).any():
         return []
     sentences = []

@@ -8,10 +8,12 @@ import pandas as pd
 import pytest
 
 import perfkit as pk
+from perfkit import findings
 from perfkit.ascend.published import accuracy, fit_published, left_out, read_published
 
 TIMINGS = Path(__file__).parents[2] / "data/published/timings.csv"
 A3, A5 = "Ascend910_9391", "Ascend950PR_9589"
+TIMED_950 = "Ascend950DT_9582"
 QSFA = pk.grid(pk.SparseAttention, batch=[1, 16, 40, 96], kv_len=9000, heads=[8, 64], quant="int8")
 
 
@@ -20,13 +22,13 @@ def published():
     return read_published(TIMINGS)
 
 
-def board(cases, variants="vendor", slower=1.0, **constants):
+def board(cases, variants="vendor", slower=1.0, soc=A5, timer="kernel", **constants):
     """A sweep as a made-up board would give it: the model under other constants, with 2% of noise."""
     shipped = pk.Calibration.published()
     own = {"950": shipped.constants["950"] | constants}
     kernels = [pk.plan(case, variant, A5).kernel for case in cases for variant in np.atleast_1d(variants)]
     evidence = {"950": dict.fromkeys(kernels, shipped.evidence["950"]["lightning_indexer"])}
-    results = pk.predictions(cases, variants, A5, calibration=pk.Calibration("", "kernel", own, evidence))
+    results = pk.predictions(cases, variants, soc, calibration=pk.Calibration("", timer, own, evidence))
     noise = np.random.default_rng(0).normal(1, 0.02, len(results))
     return results.assign(origin="measured", device="npu:0", time_us=results["time_us"] * slower * noise)
 
@@ -38,6 +40,9 @@ def test_the_shipped_calibration_is_the_fit_to_the_published_timings(published):
         for kernel, own in kernels.items():
             assert replace(own, factor=1) == replace(shipped.evidence[family][kernel], factor=1)
             assert own.factor == pytest.approx(shipped.evidence[family][kernel].factor, rel=0.02)
+        ranges = [pd.DataFrame(each.covariances[family]) for each in (refitted, shipped)]
+        pd.testing.assert_frame_equal(*ranges, rtol=0.05, atol=1e-3)
+    assert refitted.uncalibrated_factor == pytest.approx(shipped.uncalibrated_factor, rel=0.02)
 
 
 def test_published_rows_have_a_reason_code(published):
@@ -45,24 +50,29 @@ def test_published_rows_have_a_reason_code(published):
     assert codes == {("ok", ""), ("skipped", "not_tried")}
 
 
-def test_left_out_timings_meet_the_targets(published):
-    table = accuracy(left_out(published)).query("rows >= 10")
-    assert list(table.index) == [
-        *[("lightning_indexer", "910C"), ("lightning_indexer", "950DT"), ("sparse_flash_attention", "910C")]
-    ]
-    assert (table["median_error"] <= 0.15).all()
-    assert (table["p90_error"] <= 0.35).all()
-    assert 0.7 <= table["covered_by_fit"].mean() <= 0.9
-    assert (table["priors_median_error"] > table["median_error"]).all()
-    assert (table["roofline_median_error"] > 3 * table["median_error"]).all()
+def test_left_out_publishers_meet_the_targets(published):
+    table = accuracy(left_out(published), [])
+    (overall,) = table.to_dict("records")
+    assert overall["rows"] == (published["status"] == "ok").sum()
+    assert overall["median_error"] <= 0.15
+    assert overall["p90_error"] <= 0.35
+    assert 0.75 <= overall["covered"] <= 0.9
+    assert overall["priors_median_error"] > overall["median_error"]
+    assert overall["roofline_median_error"] > 3 * overall["median_error"]
+    assert findings.model_error(table).startswith("For all timings of 8 publishers, the error is")
 
 
-def test_the_interval_holds_timings_from_another_source(published):
-    table = accuracy(left_out(published, by="source")).query("sources > 1")
-    assert table["covered_by_fit"].min() < 0.8 <= table["covered"].min()
+def test_a_publisher_is_left_out_with_all_its_sources(published):
+    rows = published[published["publisher"].isin(["tilelang", "vllm-ascend"])]
+    changed = rows.assign(time_us=rows["time_us"].mask(rows["source"] == "tilelang-indexer", 900))
+    for by, is_unchanged in (("publisher", True), ("source", False)):
+        before, after = (
+            left_out(each, by).query("source == 'tilelang-attention'") for each in (rows, changed)
+        )
+        assert before["predicted_us"].equals(after["predicted_us"]) == is_unchanged
 
 
-@pytest.mark.parametrize("by", ["case", "source"])
+@pytest.mark.parametrize("by", ["case", "source", "publisher"])
 def test_a_left_out_timing_has_no_say_in_its_own_prediction(published, by):
     rows = published[published["source"].isin(["tilelang-attention", "vllm-ascend-attention"])]
     changed = rows.assign(time_us=rows["time_us"].mask(rows["source"] == "tilelang-attention", 900))
@@ -75,6 +85,10 @@ def test_a_left_out_timing_has_no_say_in_its_own_prediction(published, by):
 def test_every_upstream_timing_is_listed_with_a_source(shared):
     own = pd.read_csv(TIMINGS)
     assert set(pd.read_csv(shared / "measurements/measured.csv")["duration_us"]) <= set(own["time_us"])
+    more = pd.read_csv(shared / "measurements/more.csv")
+    more = more[more["case"].str.match(r"(Indexer|SparseAttention)\(")]
+    columns = ["case", "soc", "timer", "time_us", "code"]
+    assert len(more[columns].merge(own[own["left_out"].isna()])) == len(more) == 65
     assert all(f"`{source}`" in TIMINGS.with_name("README.md").read_text() for source in own["source"])
 
 
@@ -110,7 +124,7 @@ def test_a_fit_respects_the_peaks_and_leaves_unexercised_constants(slower, tmp_p
     own, shipped = calibration.constants["950"], pk.Calibration.published().constants["950"]
     assert min(own["hbm_slowdown"], own["cube_slowdown"]) >= 1
     assert own["launch_us"] / shipped["launch_us"] == pytest.approx(slower, rel=0.3)
-    for name in ("event_us", "gather_cycles", "merge_slowdown", "trig_cycles"):
+    for name in ("event_us", "host_us_per_tensor", "gather_cycles", "step_cycles"):
         assert own[name] == pytest.approx(shipped[name])
     calibration.save(tmp_path / "board.json")
     assert pk.Calibration.load(tmp_path / "board.json") == calibration
@@ -121,28 +135,67 @@ def test_a_calibration_is_for_its_own_chip_and_has_no_term_for_other_sources():
     found = pk.predictions(QSFA[0], soc=[A5, "Ascend950DT_9582"], calibration=calibration)
     assert list(found["calibration"]) == [calibration.source, pk.Calibration.published().source]
     assert list(found["calibrated"]) == [True, False]
-    (evidence,) = calibration.evidence["950"].values()
-    assert found["time_hi_us"][0] / found["time_us"][0] == pytest.approx(evidence.factor)
+    assert found["time_hi_us"][0] / found["time_us"][0] < 1.1
 
 
 @pytest.mark.parametrize(("slower", "calibrated"), [(1, True), (2, False)])
 def test_one_timing_unseats_the_published_calibration_only_by_disagreeing(slower, calibrated):
     case = pk.Indexer(batch=8, kv_len=65536, heads=32)
-    results = board([case], slower=slower)
-    found = pk.predict(case, soc=A5, calibration=pk.calibrate(results))
+    results = board([case], slower=slower, soc=TIMED_950)
+    found = pk.predict(case, soc=TIMED_950, calibration=pk.calibrate(results))
     assert found.calibrated == calibrated
     assert found.time_us == pytest.approx(results["time_us"][0], rel=0.05)
 
 
-def test_timing_both_polar_builds_settles_their_verdict():
+def test_timing_both_polar_builds_narrows_their_ratio():
     cases = [pk.Polar((4**n,), (4**n,)) for n in range(5, 14)]
     builds = [pk.Variant("vendor", build="simt"), pk.Variant("vendor", build="simd", env={"OPP": "/own"})]
-    calibration = pk.calibrate(board(cases, builds, thread_cycles=0.9))
-    verdicts = [
-        pk.compare(pk.predictions(cases[-2], builds, A5, calibration=own))["verdict"][1]
-        for own in (None, calibration)
-    ]
-    assert verdicts == ["unclear", "faster"]
+    results = board(cases, builds)
+    before, after = (
+        pk.compare(pk.predictions(cases[-2], builds, A5, calibration=own)).loc[1]
+        for own in (None, pk.calibrate(results))
+    )
+    assert after["speedup_hi"] / after["speedup_lo"] < before["speedup_hi"] / before["speedup_lo"]
+    assert after["speedup"] == pytest.approx(
+        results["time_us"].iloc[-4] / results["time_us"].iloc[-3], rel=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("timer", "end_to_end_us", "fitted_as"),
+    [("graph", 500, "graph"), ("event", 500, "graph"), ("event", np.nan, "event")],
+)
+def test_a_sweeps_events_leave_out_the_launch_unless_it_is_from_the_first_release(
+    timer, end_to_end_us, fitted_as
+):
+    cases = pk.grid(pk.Indexer, batch=[1, 8], kv_len=[1024, 4096, 65536])
+    results = board(cases, timer=fitted_as).assign(timer=timer, end_to_end_us=end_to_end_us)
+    calibration = pk.calibrate(results)
+    assert calibration.timer == fitted_as
+    assert list(pk.predictions(cases, soc=A5, calibration=calibration)["time_us"]) == pytest.approx(
+        list(results["time_us"]), rel=0.06
+    )
+    kernel_us = pk.predict(cases[0], soc=A5, timer="kernel", calibration=calibration).time_us
+    assert kernel_us == pytest.approx(pk.predict(cases[0], soc=A5).time_us, rel=0.06)
+
+
+def test_rows_under_a_core_limit_calibrate():
+    limits = [pk.Variant("vendor", cores=cores) for cores in (2, 8, 32)]
+    calibration = pk.calibrate(board(QSFA[2:4], limits, slower=2))
+    between = pk.Variant("vendor", cores=4)
+    found = pk.predict(QSFA[2], between, A5, calibration=calibration)
+    assert (calibration.source, found.calibrated) == (f"6 timings on {A5}", True)
+    assert found.time_us == pytest.approx(board(QSFA[2:3], between, slower=2)["time_us"][0], rel=0.06)
+
+
+def test_rows_that_the_model_cannot_fit_are_ignored():
+    rows = pk.predictions([pk.Polar(4096, 4096), pk.Pipeline(kv_len=9)], soc=A3)
+    rows = pd.concat([rows, rows[:1].assign(variant="vendor(cores=4)")]).assign(
+        origin="measured", device="npu:0"
+    )
+    assert pk.calibrate(rows).source == f"1 timings on {A3}"
+    with pytest.raises(pk.ContractError, match="Pipeline runs several kernels"):
+        pk.calibrate(rows[1:2])
 
 
 def test_own_labels_and_a_table_saved_as_csv(tmp_path):
@@ -165,11 +218,11 @@ def test_own_labels_and_a_table_saved_as_csv(tmp_path):
         ({"variant": "tiled"}, {}, "timed rows"),
         ({"variant": "vendor(env=<0badf00d>)"}, {}, "expected a build"),
         ({"time_us": np.nan}, {}, "above 0"),
-        ({"timer": "wall"}, {}, "'kernel' or 'event'"),
+        ({"timer": "wall"}, {}, "'kernel', 'graph' or 'event'"),
         ({"case": "Indexer(kv_len=print())", "case_json": None}, {}, "literal values"),
         ({}, {"soc": A3}, f"expected {A5}"),
         ({}, {"kv_len": 5}, "holds its lengths"),
-        ({}, {"variants": pk.Variant("vendor", cores=2)}, "no tiling fields"),
+        ({}, {"variants": pk.Variant("vendor", key_tile=256)}, "no tiling fields"),
     ],
 )
 def test_what_cannot_calibrate(change, options, reason):
@@ -188,7 +241,8 @@ def test_a_real_profile_calibrates_once_its_lengths_are_given(shared):
     profile = pk.read_profile(shared / "profiles/dsa-910c-rows")
     with pytest.raises(pk.ContractError, match="real lengths"):
         pk.calibrate(profile, A3)
-    lengths = {"q_len": {1024: (204, 205, 205, 205, 205), 16384: 4096}, "kv_len": {1024: 2300, 16384: 6000}}
+    # The key lengths are not published. These give the indexer's published time on the cube.
+    lengths = {"q_len": {1024: (204, 205, 205, 205, 205), 16384: 4096}, "kv_len": {1024: 1950, 16384: 4400}}
     found = pk.predictions(profile.cases(**lengths), soc=A3, calibration=pk.calibrate(profile, A3, **lengths))
     assert list(found["time_us"]) == pytest.approx(list(profile.kernels["duration_us"]), rel=0.2)
 
@@ -218,7 +272,7 @@ def test_saving_and_loading(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
-        (lambda saved: saved.update(version=2), "version 2"),
+        (lambda saved: saved.update(version=3), "version 3"),
         (lambda saved: saved.pop("format"), "no 'format'"),
         (lambda saved: saved["constants"]["950"].update(launch_us=-1), "launch_us is -1"),
         (lambda saved: saved["constants"]["950"].update(hbm_slowdown=0.5), "hbm_slowdown is 0.5"),
@@ -226,7 +280,9 @@ def test_saving_and_loading(tmp_path, monkeypatch):
             lambda saved: saved["evidence"]["950"]["lightning_indexer"]["sizes"].update(heads=[]),
             "lacks a list",
         ),
-        (lambda saved: saved["constants"]["950"].pop("exposed"), "no 'exposed'"),
+        (lambda saved: saved["constants"].pop("950"), "no '950'"),
+        (lambda saved: saved["covariances"]["950"]["exposed"].update(exposed=-1), "range of its exposed"),
+        (lambda saved: saved.update(uncalibrated_factor=0.5), "uncalibrated_factor is 0.5"),
         (lambda saved: saved["evidence"]["950"]["lightning_indexer"].update(factor="1"), "out of range"),
     ],
 )
@@ -236,3 +292,36 @@ def test_a_damaged_file_is_refused(tmp_path, damage, reason):
     path.write_text(json.dumps(saved))
     with pytest.raises(pk.ContractError, match=reason):
         pk.Calibration.load(path)
+
+
+def test_a_file_that_lacks_a_constant_gets_its_prior(tmp_path):
+    pk.Calibration.published().save(path := tmp_path / "board.json")
+    saved = json.loads(path.read_text())
+    del saved["constants"]["950"]["exposed"], saved["covariances"]["950"]["exposed"]
+    path.write_text(json.dumps(saved))
+    assert pk.Calibration.load(path).constants["950"]["exposed"] == 0.25
+    case = pk.Indexer(batch=8, kv_len=65536)
+    assert pk.predict(case, calibration=path).time_us > pk.predict(case).time_us
+
+
+def test_a_version_1_file_opens_whole(tmp_path):
+    """The first release wrote the file, for a made-up board that was 1.5× slower than its own model."""
+    path = Path(__file__).parents[1] / "stored/calibration_v1.json"
+    saved, calibration = json.loads(path.read_text()), pk.Calibration.load(path)
+    assert (saved["version"], calibration.source, calibration.timer) == (1, saved["source"], saved["timer"])
+    assert saved["constants"]["A2/A3"].items() <= calibration.constants["A2/A3"].items()
+    for kernel, fields in saved["evidence"]["A2/A3"].items():
+        assert fields.items() <= vars(calibration.evidence["A2/A3"][kernel]).items()
+    # What the first release predicted from the file.
+    for case, time_us in (
+        (pk.Indexer(batch=8, kv_len=32768, heads=32), 129.7),
+        (pk.Indexer(batch=32, kv_len=65536, heads=32), 772.4),
+        (pk.SparseAttention(kv_len=8192, heads=16), 111.4),
+        (pk.SparseAttention(batch=48, kv_len=8192, heads=16), 373.3),
+    ):
+        found = pk.predict(case, soc="Ascend910B3", calibration=calibration)
+        assert (found.source, found.calibrated) == (saved["source"], True)
+        assert found.lo_us < time_us < found.hi_us
+        assert found.time_us == pytest.approx(time_us, rel=0.2)
+    calibration.save(tmp_path / "again.json")
+    assert pk.Calibration.load(tmp_path / "again.json") == calibration

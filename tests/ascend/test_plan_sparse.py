@@ -171,7 +171,7 @@ def test_the_vendors_largest_tiles_fit_every_chip():
         (SparseAttention(kv_len=9, topk=10**30), {}, A5, "case", "at most"),
         (Indexer(kv_len=9, batch=10**12), {}, A5, "batch", "at most"),
         (Indexer(kv_len=2**31), {}, A5, "kv_len", "int32"),
-        (pk.Pipeline(kv_len=9), {}, A5, "case", "stages"),
+        (pk.Pipeline(kv_len=9), {"key_tile": 128}, A5, "key_tile", "cores"),
         ([Indexer(kv_len=9)], {}, A5, "case", "one case"),
     ],
 )
@@ -224,3 +224,12 @@ def test_a_plan_shows_a_table_and_a_bar_for_each_core():
     picture = ElementTree.fromstring(base64.b64decode(re.search(r'base64,([^"]+)', page)[1]))
     heights = [float(shape.get("height")) for shape in picture if shape.tag.endswith("rect")][1:]
     assert (len(heights), heights[0]) == (32, 2 * heights[1])
+
+
+@pytest.mark.parametrize("kind", [Indexer, SparseAttention, pk.Pipeline])
+def test_a_plan_says_when_there_are_no_more_keys_than_top_k(kind):
+    short, mixed, long = (pk.plan(kind(kv_len=kv_len)).notes for kv_len in (2048, (2048, 9, 2049), 2049))
+    assert [note.partition(" no more keys than top-k")[0] for note in short + mixed] == [
+        *("There are", "In 2 of 3 requests there are")
+    ]
+    assert long == ()

@@ -38,7 +38,11 @@ def test_a_prediction_is_consistent_and_never_beats_the_roofline(case, soc):
     found, chip = pk.predict(case, soc=soc), pk.chip(soc)
     assert 0 < found.lo_us < found.time_us < found.hi_us < math.inf
     assert found.pipes[found.bound] == max(found.pipes.values())
-    assert found.pipes[found.bound] < found.time_us - found.fixed_us < sum(found.pipes.values())
+    assert found.pipes[found.bound] < found.time_us - found.fixed_us
+    if found.plan.steps == 1:
+        assert found.time_us == pytest.approx(sum(found.parts.values()))
+    else:
+        assert found.time_us < sum(found.parts.values())
     assert sum(found.parts.values()) == pytest.approx(found.fixed_us + sum(found.pipes.values()))
     assert found.time_us > case.bytes / chip.hbm_gb_per_s / 1e3
     assert found.lo_us >= case.flops / chip.cube_tflops / (2 if case.quant else 1) / 1e6
@@ -91,13 +95,37 @@ def test_what_ifs_move_the_time_the_right_way():
     assert time_us(row, pk.Variant("vendor", build="simd", reuse_trig=True)) < time_us(row, SIMD)
 
 
-def test_events_add_their_gaps_to_the_kernels_time():
-    case = SparseAttention(batch=8, kv_len=9000, heads=8)
-    kernel, event = (pk.predict(case, soc=A3, timer=timer) for timer in ("kernel", "event"))
-    gaps_us = pk.Calibration.published().constants["A2/A3"]["event_us"]
-    assert event.time_us - kernel.time_us == pytest.approx(gaps_us)
-    assert width(kernel) > width(event)
-    assert (pk.predict(case).timer, pk.predict(Polar((4,), (4,))).timer) == ("event", "kernel")
+def test_event_time_is_the_longer_of_the_hosts_and_the_devices():
+    gap_us = pk.Calibration.published().constants["A2/A3"]["event_us"]
+    for batch, is_host_bound in ((1, True), (32, False)):
+        case = Indexer(batch=batch, kv_len=32768, heads=32)
+        kernel, graph, event = (
+            pk.predict(case, soc=A3, timer=timer) for timer in ("kernel", "graph", "event")
+        )
+        assert graph.time_us - kernel.time_us == pytest.approx(gap_us)
+        assert (event.host_us > graph.time_us) == is_host_bound
+        assert event.time_us == max(event.host_us, graph.time_us)
+        assert event.time_us - event.fixed_us == pytest.approx(kernel.time_us - kernel.fixed_us)
+    assert {pk.predict(case).timer for case in (DECODE, Indexer(kv_len=9), Polar(4, 4))} == {"kernel"}
+
+
+def test_a_pipeline_takes_the_time_of_its_stages_and_one_pair_of_events():
+    case, limited = pk.Pipeline(batch=16, kv_len=32768, heads=16), pk.Variant("vendor", cores=8)
+    for variant in ("vendor", limited):
+        found = pk.predict(case, variant, A3)
+        stages_us = [time_us(stage, variant, A3) for stage in (case.indexer, case.attention)]
+        assert [stage.time_us for stage in found.stages] == stages_us
+        assert (
+            found.time_us == pytest.approx(sum(stages_us)) == pk.predictions(case, variant, A3)["time_us"][0]
+        )
+        assert found.lo_us < found.time_us < found.hi_us
+    gap_us = pk.Calibration.published().constants["A2/A3"]["event_us"]
+    assert time_us(case, soc=A3, timer="graph") - time_us(case, soc=A3) == pytest.approx(gap_us)
+    on_950 = pk.predict(case, soc=A5)
+    assert [each.calibrated for each in (pk.predict(case, soc=A3), on_950, *on_950.stages)] == [
+        *(True, False, True, False)
+    ]
+    assert "For sparse_flash_attention: Uncalibrated" in repr(on_950)
 
 
 @pytest.mark.parametrize(
@@ -105,16 +133,20 @@ def test_events_add_their_gaps_to_the_kernels_time():
     [
         (Polar((2**20,), (1,)), SIMT, A5, "no timing"),
         (Polar((2**20,), (1,)), SIMD, A5, "no timing"),
-        (SparseAttention(kv_len=9000, quant="int8"), "vendor", A3, "no timing"),
-        (SparseAttention(kv_len=9000, quant="fp8"), "vendor", A5, "no timing"),
+        (SparseAttention(kv_len=9000, quant="int8"), "vendor", A3, "is from Ascend910_9391"),
+        (DECODE, "vendor", "Ascend910_9392", "is from Ascend910_9392"),
+        (DECODE, "vendor", pk.chip(A3, clock_mhz=1700), "clock_mhz=1700"),
+        (DECODE, pk.Variant("vendor", key_tile=496), A3, "no kernel with this tiling"),
+        (Indexer(kv_len=9000, quant="fp8"), "vendor", A5, "no timing"),
+        (SparseAttention(kv_len=9000, quant="fp8"), "vendor", A5, "only 1"),
         (SparseAttention(kv_len=9000, heads=8, batch=32), "vendor", A5, "only 1"),
         (Indexer(kv_len=2_000_000, heads=32), "vendor", A3, "kv_len is 2000000"),
-        (Indexer(kv_len=65536, q_len=4096), "vendor", A3, "q_len is 4096"),
+        (Indexer(kv_len=65536, q_len=32768), "vendor", A3, "q_len is 32768"),
         (Indexer(kv_len=65536, heads=32), pk.Variant("vendor", split_keys=True), A5, "split_keys"),
         (DECODE, pk.Variant("vendor", head_tile=4), A3, "sharing a token"),
         (DECODE, pk.Variant("vendor", kv_splits=2), A3, "splitting a token's keys"),
-        (Indexer(batch=8, kv_len=65536, heads=32, page_size=16), "vendor", A3, "page_size is 16"),
-        (SparseAttention(q_len=64, kv_len=8192, heads=8), "vendor", A3, "q_len is 64"),
+        (Indexer(batch=8, kv_len=65536, heads=32, page_size=16), "vendor", A5, "page_size is 16"),
+        (SparseAttention(q_len=20000, kv_len=20000, heads=8), "vendor", A3, "q_len is 20000"),
         (Polar((2**16,), (2**16,)), "vendor", "Ascend910B4", "elements is 65536"),
         (Polar((2**18, 64), (64,)), "vendor", "Ascend910B4", "angle broadcast"),
         (Polar((64,), (2**18, 64)), "vendor", "Ascend910B4", "abs broadcast"),
@@ -122,32 +154,26 @@ def test_events_add_their_gaps_to_the_kernels_time():
 )
 def test_uncalibrated_predictions_are_wide_and_say_why(case, variant, soc, cause):
     found = pk.predict(case, variant, soc)
-    assert (found.calibrated, width(found)) == (False, pytest.approx(3, rel=0.02))
+    assert not found.calibrated
+    assert width(found) > 1.1 * width(pk.predict(DECODE, soc=A3))
     assert cause in found.caveat
     assert found.caveat in repr(found)
-
-
-def test_the_interval_widens_away_from_the_fitted_range():
-    found = [pk.predict(Indexer(batch=8, kv_len=65536, heads=heads), soc=A5) for heads in (32, 16, 8)]
-    assert all(each.calibrated for each in found)
-    assert width(found[0]) < width(found[1]) < width(found[2]) < 1.5
 
 
 @pytest.mark.parametrize(
     ("fields", "tiling", "cause"),
     [
-        ({"selection": "recent"}, {}, "selection='recent'"),
+        ({"selection": "shared"}, {}, "selection='shared'"),
         ({"page_size": 16}, {}, "page_size=16"),
-        ({"heads": 128, "batch": 64}, {}, "heads × query_tokens is 8192"),
-        ({}, {"key_tile": 496}, "no kernel with this tiling"),
+        ({"topk": 4096}, {}, "selected_keys is 4096"),
+        ({}, {"cores": 12}, "cores is 12"),
     ],
 )
-def test_what_no_timing_covers_widens_the_interval(fields, tiling, cause):
+def test_a_small_difference_from_the_timings_is_named(fields, tiling, cause):
     timed = pk.predict(DECODE, soc=A3)
     found = pk.predict(dataclasses.replace(DECODE, **fields), pk.Variant("vendor", **tiling), A3)
     assert (timed.caveat, found.calibrated) == ("", True)
     assert cause in found.caveat
-    assert width(found) > 1.05 * width(timed)
 
 
 def test_an_override_that_changes_nothing_is_the_vendors_kernel():
@@ -165,7 +191,8 @@ def test_neither_time_nor_interval_outruns_hbm(selection, heads):
     )
     found = pk.predict(case, soc=chip)
     assert found.time_us > case.bytes / chip.hbm_gb_per_s / 1e3
-    assert found.lo_us == pytest.approx((case.bytes - chip.l2_bytes) / chip.hbm_gb_per_s / 1e3)
+    floor_us = (case.bytes - chip.l2_bytes) / chip.hbm_gb_per_s / 1e3
+    assert found.lo_us == pytest.approx(max(floor_us, found.time_us / width(found)))
 
 
 def test_cores_that_share_a_token_pay_to_exchange_its_keys():
@@ -198,13 +225,12 @@ def test_given_indices_are_read_once_and_counted_as_they_overlap(monkeypatch):
     assert rows == list(range(6))
 
 
-def test_predictions_are_a_results_table_that_compare_judges_by_overlap():
+def test_predictions_are_a_results_table_that_compare_judges():
     results = pk.predictions(
         [Polar((2**24,), (2**24,)), Polar((64,), (64,))], [SIMT, SIMD], [A5, "950PR_9589"]
     )
     assert (len(results), set(results["origin"]), set(results["status"])) == (8, {"predicted"}, {"ok"})
     assert results["time_us"][1] == time_us(Polar((2**24,), (2**24,)), SIMD)
-    assert set(pk.compare(results, SIMT).query("variant == @SIMD.label")["verdict"]) == {"unclear"}
     fewer = pk.predictions(
         Indexer(batch=32, kv_len=65536, heads=32), ["vendor", pk.Variant("vendor", cores=8)], A5
     )
@@ -212,10 +238,11 @@ def test_predictions_are_a_results_table_that_compare_judges_by_overlap():
 
 
 def test_a_row_without_a_prediction_says_why():
-    results = pk.predictions([Indexer(kv_len=9, heads=12), pk.Pipeline(kv_len=9), Polar((0,), (1,))], soc=A5)
+    results = pk.predictions([Indexer(kv_len=9, heads=12), Polar((0,), (1,))], soc=A5)
+    results = pd.concat([results, pk.predictions(pk.Pipeline(kv_len=9), SIMD)])
     assert list(results["status"]) == ["rejected", "skipped", "skipped"]
     assert all(results["reason"])
-    assert list(results["reason_code"]) == ["invalid", "unavailable", "no_kernel"]
+    assert list(results["reason_code"]) == ["invalid", "no_kernel", "unavailable"]
     assert pk.predictions(Polar(4, 4))["reason_code"].item() == ""
     assert pd.isna(results[["time_us", "block_dim"]]).all(axis=None)
 

@@ -7,7 +7,7 @@ import torch
 import perfkit as pk
 from perfkit.ascend.tools.compile_check import triton_kernels
 
-MESSAGE = "NormRope has no vendor plan: perfkit models only .*pk.Indexer, pk.Polar, pk.SparseAttention"
+MESSAGE = "NormRope has no vendor plan: perfkit models only .*pk.Pipeline, pk.Polar, pk.SparseAttention"
 BUILT_IN_CASES = pk.grid(pk.Indexer, batch=[1, 4, 16], kv_len=8192)
 
 

@@ -49,8 +49,9 @@ def test_each_pipes_bars_end_at_its_time():
 
 
 def test_pipes_that_are_nearly_level_are_not_ranked():
-    level, clear = (pk.predict(DECODE[0], soc=pk.chip(A5, hbm_gb_per_s=rate)) for rate in (4200, 800))
-    assert "cannot tell it from vector" in findings.limit(level)
+    case = pk.Indexer(batch=8, kv_len=65536, heads=64)
+    level, clear = (pk.predict(case, soc=pk.chip(A5, hbm_gb_per_s=rate)) for rate in (4000, 400))
+    assert "cannot tell it from transfer" in findings.limit(level)
     assert "cannot tell" not in findings.limit(clear)
 
 

@@ -37,7 +37,7 @@ def test_every_operator_opens_on_a_valid_case():
         panel.operator.value = case_type
         assert type(panel.case) is case_type
         assert "reference" in [variant.name for variant in panel.variants]
-        assert (panel.prediction is None) == (case_type is pk.Pipeline)
+        assert panel.prediction.plan.case == panel.case
 
 
 def test_the_prediction_follows_shape_chip_build_and_what_ifs():

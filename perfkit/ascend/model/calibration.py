@@ -74,7 +74,7 @@ class Calibration:
 
     `timer` is the default timer of its predictions. A kernel or chip that it has no evidence for is
     predicted from the published calibration. `covariances` has the ranges of the constants that were fitted.
-    `untimed_factor` is like `Evidence.factor`, for a kernel that has too few timings.
+    `uncalibrated_factor` is like `Evidence.factor`, for a prediction that no timing supports.
     """
 
     source: str
@@ -82,7 +82,7 @@ class Calibration:
     constants: dict[str, dict[str, float]]
     evidence: dict[str, dict[str, Evidence]]
     covariances: dict[str, Covariance] = field(default_factory=dict)
-    untimed_factor: float = WIDE
+    uncalibrated_factor: float = WIDE
 
     @classmethod
     @functools.cache
@@ -158,8 +158,8 @@ class Calibration:
             saved = _from_version_1(saved)
         if saved["timer"] not in (None, *TIMERS):
             raise ValueError(f"its timer is {saved['timer']!r}")
-        if not (is_real(factor := saved["untimed_factor"]) and 1 <= factor < math.inf):
-            raise ValueError(f"its untimed_factor is {factor!r}")
+        if not (is_real(factor := saved["uncalibrated_factor"]) and 1 <= factor < math.inf):
+            raise ValueError(f"its uncalibrated_factor is {factor!r}")
         constants, evidence, covariances = {}, {}, {}
         for family, kernels in saved["evidence"].items():
             constants[family] = _checked_constants(Family(family), saved["constants"][family])
@@ -184,7 +184,7 @@ def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 has no ranges, so the priors' apply. The constants that it lacks get the published values."""
     published = Calibration.published().constants
     constants = {family: published[family] | own for family, own in saved["constants"].items()}
-    return {**saved, "constants": constants, "covariances": {}, "untimed_factor": WIDE}
+    return {**saved, "constants": constants, "covariances": {}, "uncalibrated_factor": WIDE}
 
 
 def _checked_constants(family: Family, saved: Mapping[str, Any]) -> dict[str, float]:
@@ -261,10 +261,11 @@ def fitted_to_published(timings: Sequence[Timing], source: str) -> Calibration:
             left_out = log_errors_of(own, fit(others, priors).constants if others else priors)
             for timing, log_error in zip(own, left_out, strict=True):
                 (timed_errors if counts[timing.plan.kernel] >= MIN_ROWS else untimed_errors).append(log_error)
-    # Most kernels have too few publishers for a factor of their own.
+    # Most kernels have too few publishers for a factor of their own. The error on kernels that the fit had no
+    # timings of stands for that of every uncalibrated prediction.
     factor = _error_factor(timed_errors)
     calibration = _calibration(source, None, timings, constants, defaultdict(lambda: factor))
-    return replace(calibration, untimed_factor=max(factor, _error_factor(untimed_errors)))
+    return replace(calibration, uncalibrated_factor=max(factor, _error_factor(untimed_errors)))
 
 
 def _grouped(timings: Iterable[Timing], key: Callable[[Timing], Any]) -> dict[Any, list[Timing]]:
