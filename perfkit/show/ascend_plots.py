@@ -85,7 +85,7 @@ def predicted_pipes(prediction: "Prediction", ax: Axes | None = None) -> Axes:
         ax: The axes to draw on. Unset, a new figure is made.
     """
     require_prediction("plot.predicted_pipes", prediction)
-    ax = ax or new_axes(8, 3.6)
+    ax = ax or new_axes(8, 4.6 if prediction.stages else 3.8)
     lines = {"fixed": prediction.fixed_us, **prediction.pipes}
     labels = []
     for position, pipe in enumerate(lines):

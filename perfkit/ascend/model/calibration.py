@@ -182,8 +182,13 @@ class Calibration:
 
 def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Version 1 has no ranges, so the priors' apply. The constants that it lacks get the published values."""
-    published = Calibration.published().constants
-    constants = {family: published[family] | own for family, own in saved["constants"].items()}
+    constants = {}
+    for family, own in saved["constants"].items():
+        constants[family] = Calibration.published().constants[family] | own
+        # A fit of that version did not know the lower limits that were added later.
+        for name, prior in priors_of(family).items():
+            if 0 < constants[family][name] < prior.least:
+                constants[family][name] = prior.least
     return {**saved, "constants": constants, "covariances": {}, "uncalibrated_factor": WIDE}
 
 
