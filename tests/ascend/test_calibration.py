@@ -9,9 +9,11 @@ import pytest
 
 import perfkit as pk
 from perfkit import findings
+from perfkit.ascend.model import costs
 from perfkit.ascend.published import accuracy, fit_published, left_out, read_published
 
 TIMINGS = Path(__file__).parents[2] / "data/published/timings.csv"
+VERSION_1 = Path(__file__).parents[1] / "stored/calibration_v1.json"
 A3, A5 = "Ascend910_9391", "Ascend950PR_9589"
 TIMED_950 = "Ascend950DT_9582"
 QSFA = pk.grid(pk.SparseAttention, batch=[1, 16, 40, 96], kv_len=9000, heads=[8, 64], quant="int8")
@@ -306,8 +308,7 @@ def test_a_file_that_lacks_a_constant_gets_its_prior(tmp_path):
 
 def test_a_version_1_file_opens_whole(tmp_path):
     """The first release wrote the file, for a made-up board that was 1.5× slower than its own model."""
-    path = Path(__file__).parents[1] / "stored/calibration_v1.json"
-    saved, calibration = json.loads(path.read_text()), pk.Calibration.load(path)
+    saved, calibration = json.loads(VERSION_1.read_text()), pk.Calibration.load(VERSION_1)
     assert (saved["version"], calibration.source, calibration.timer) == (1, saved["source"], saved["timer"])
     assert saved["constants"]["A2/A3"].items() <= calibration.constants["A2/A3"].items()
     for kernel, fields in saved["evidence"]["A2/A3"].items():
@@ -325,3 +326,10 @@ def test_a_version_1_file_opens_whole(tmp_path):
         assert found.time_us == pytest.approx(time_us, rel=0.2)
     calibration.save(tmp_path / "again.json")
     assert pk.Calibration.load(tmp_path / "again.json") == calibration
+
+
+def test_a_version_1_constant_below_a_later_limit_is_raised_to_it(monkeypatch):
+    limited = {"trig_cycles": costs.Prior(2, 2, least=1)}
+    pk.Calibration.published()
+    monkeypatch.setitem(costs.FAMILY_PRIORS, "A2/A3", limited)
+    assert pk.Calibration.load(VERSION_1).constants["A2/A3"]["trig_cycles"] == 1

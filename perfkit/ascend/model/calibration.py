@@ -256,7 +256,9 @@ def calibrate(
 
 def fitted_to_published(timings: Sequence[Timing], source: str) -> Calibration:
     """Fit a calibration from the priors. Its error is that of each publisher in a fit to the other ones."""
-    constants, timed_errors, untimed_errors = [], [], []
+    constants = []
+    timed_errors: list[float] = []
+    untimed_errors: list[float] = []
     for family, rows in _grouped(timings, lambda timing: str(timing.plan.chip.family)).items():
         priors = Constants(family, {}, {})
         constants.append(fit(rows, priors).constants)

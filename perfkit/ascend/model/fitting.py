@@ -76,7 +76,7 @@ def fit(timings: Sequence[Timing], start: Constants) -> Fit:
     times_us = np.array([timing.time_us for timing in timings])
     is_of_publisher = pd.get_dummies([timing.publisher for timing in timings]).to_numpy(float)
     publishers = is_of_publisher.shape[1]
-    scales_kernels = work.unit_times_us.any((0, 1))
+    scales_kernels = work.unit_times_us.sum((0, 1)) > 0
     is_fitted = scales_kernels.copy()
     is_fitted[[EXPOSED, EVENT, HOST]] = True, (timers != "kernel").any(), (timers == "event").any()
     names = [name for name, fitted in zip(NAMES, is_fitted, strict=True) if fitted]
