@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import perfkit as pk
+from perfkit.operators.polar.interleave import wrong_share
 
 # Upstream's unit tests run on 64 vector cores with the whole 256 KiB of UB.
 FIXTURE = pk.chip("Ascend950PR_9589", ub_bytes=262144)
@@ -154,3 +155,46 @@ def test_refused_overrides(build, tiling, reason):
     with pytest.raises(pk.ContractError, match=reason) as caught:
         plan((2**20,), (2**20,), build, **tiling)
     assert {caught.value.argument: caught.value.value} == tiling
+
+
+@pytest.mark.parametrize(
+    ("abs", "angle", "blocks"),
+    [
+        ((8, 8, 64), (8, 1, 64), (1, 32)),
+        ((128, 8, 64), (128, 1, 64), (13, 64)),
+        ((4, 4), (4,), (1, 1)),
+        ((4096, 4096), (4096, 1), (64, 64)),
+        ((4096,), (4096,), (16, 16)),
+    ],
+)
+def test_prefer_multi_core_spreads_only_a_small_broadcast(abs, angle, blocks):
+    vendors, spread = plan(abs, angle, "simd"), plan(abs, angle, "simd", prefer_multi_core=True)
+    assert (vendors.block_dim, spread.block_dim) == blocks
+    assert spread.cores["elements"].sum() == spread.case.elements
+    assert spread.is_what_if
+    assert spread.variant in vendors.neighbours()
+
+
+def test_prefer_multi_core_keeps_a_smaller_tile_and_names_its_assumption():
+    shapes = (128, 8, 64), (128, 1, 64)
+    assert "assumed to shrink the tile as for one axis, to 1024" in repr(
+        plan(*shapes, "simd", prefer_multi_core=True)
+    )
+    assert plan(*shapes, "simd", prefer_multi_core=True, tile=512).fields["tiles"] == 128
+
+
+@pytest.mark.parametrize(("tile", "right"), [(8, 4), (128, 64), (5248, 64)])
+def test_interleaving_in_place_gets_only_its_first_step_right(tile, right):
+    assert wrong_share(tile) == pytest.approx(1 - right / tile)
+    assert wrong_share(tile, in_place=False) == 0
+
+
+@pytest.mark.parametrize("tile", [0, 12, 8.0, 2**40])
+def test_the_replay_takes_only_whole_blocks(tile):
+    with pytest.raises(pk.ContractError, match="multiple of 8"):
+        wrong_share(tile)
+
+
+def test_only_the_simd_plan_warns_of_the_interleave():
+    assert "may fail the result check" in repr(plan((64,), (64,), "simd"))
+    assert "may fail" not in repr(plan((64,), (64,), "simt"))

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from perfkit.errors import Unavailable
 from perfkit.operators.polar.broadcast import aligned_shapes, merged_shapes
 from perfkit.operators.polar.case import COMPOSITE_KERNELS, Polar
 from perfkit.operators.polar.contract import MAX_RANK, Shape, broadcast_shape
+from perfkit.operators.polar.interleave import FAULT_NOTE
 
 BUILDS = ("simd", "simt")
 SIMD_WORKSPACE_BYTES = 16 * 2**20
@@ -50,6 +51,7 @@ class SimdTiling:
     cores: int = knob(CORE_COUNTS)
     tile: int = knob(range(64, 2**31, 64))
     reuse_trig: bool = knob(SWITCH, False)
+    prefer_multi_core: bool = knob(SWITCH, False)
 
 
 def require_plannable(case: Polar) -> None:
@@ -128,12 +130,18 @@ def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
     bytes_per_element = (8 if is_wide else 6) * ELEMENT_BYTES
     cores = overridden(SimdTiling(chip.vector_cores), variant, case.op, chip, chip.vector_cores).cores
     tile = max(64, chip.ub_bytes // bytes_per_element // 64 * 64)
+    tile_for_all_cores = max(128, case.elements // cores // 64 * 64)
     if len(dims) == 1 and case.elements < cores * max(tile, 128):
-        tile = max(128, case.elements // cores // 64 * 64)
+        tile = tile_for_all_cores
     default = SimdTiling(chip.vector_cores, tile)
     tiling = overridden(default, variant, case.op, chip, chip.vector_cores)
     buffers = fitted_buffers({"UB": tiling.tile * bytes_per_element}, ("tile",), variant, chip, case.op)
-    parts = _one_axis(case, tiling, chip) if len(dims) == 1 else _several_axes(dims, is_wide, tiling, chip)
+    notes = ["The number of buffers, and so the tile, is derived; no upstream test asserts it.", FAULT_NOTE]
+    used = tiling
+    if tiling.prefer_multi_core and len(dims) > 1 and tile_for_all_cores < tiling.tile:
+        used = replace(tiling, tile=tile_for_all_cores)
+        notes.append(f"prefer_multi_core is assumed to shrink the tile as for one axis, to {used.tile}.")
+    parts = _one_axis(case, used, chip) if len(dims) == 1 else _several_axes(dims, is_wide, used, chip)
     axes = {"dims": list(dims), "absStride": _strides(abs), "angleStride": _strides(angle)}
     return parts | {
         "block_dim": parts["fields"]["blockNum"],
@@ -143,7 +151,7 @@ def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
         "tiling": asdict(tiling),
         "vendors_tiling": default,
         "buffers": buffers,
-        "notes": ("The number of buffers, and so the tile, is derived; no upstream test asserts it.",),
+        "notes": tuple(notes),
     }
 
 
