@@ -49,10 +49,28 @@ PRIORS = {
     "step_cycles": Prior(4000, 2),
     "vector_launch_us": Prior(2.2, 2),
     "trig_cycles": Prior(0.6, 3),
-    "thread_cycles": Prior(0.4, 2),
+    # Only a 950 uses the rest. `benchmarks/fit_vector_kernels.py` fits these to timings of simple kernels.
+    "block_launch_us": Prior(0.0147, 1.53),
+    "vector_hbm_slowdown": Prior(0.997, 1.25, least=0.95),
+    "l2_us_per_mb": Prior(0.17, 1.9),
+    "thread_wait_cycles": Prior(296, 1.85),
+    "thread_access_cycles": Prior(0.103, 1.54),
+    "thread_trig_cycles": Prior(0.33, 1.94),
+    # Assumed: one axis of 64-bit offsets costs four of the 32-bit divisions in that fit, and at least one.
+    "thread_cycles": Prior(1.02, 2.2, least=0.254),
+    # Assumed: a tile's copies take between the times of the vendor's models for few cores and for many.
+    "tile_slowdown": Prior(1.4, 1.5),
 }
 # A family's own priors, for those constants of `PRIORS` that other evidence says more about.
-FAMILY_PRIORS: dict[str, dict[str, Prior]] = {}
+FAMILY_PRIORS: dict[str, dict[str, Prior]] = {
+    Family.ASCEND_950: {
+        # Fitted to the same simple kernels.
+        "vector_launch_us": Prior(1.79, 1.34),
+        # Assumed: about 30 instructions for 64 elements (hicann/asc-devkit 38f45a4), at 0.9 a cycle. The
+        # limit is 2 a cycle. Triton's sine, a different routine, takes 1.49 cycles.
+        "trig_cycles": Prior(0.55, 1.7, least=0.24),
+    }
+}
 
 
 def priors_of(family: str) -> dict[str, Prior]:

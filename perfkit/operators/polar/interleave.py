@@ -13,7 +13,7 @@ REGISTER_ELEMENTS = 64
 MAX_TILE = 2**16
 FAULT_NOTE = (
     "By a reading of its source, upstream's SIMD build overwrites values while it interleaves its output, "
-    "so it may fail the result check on a board."
+    "so it may fail the result check on a board. Its predicted time assumes that a repair costs nothing."
 )
 
 

@@ -136,7 +136,7 @@ def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
     default = SimdTiling(chip.vector_cores, tile)
     tiling = overridden(default, variant, case.op, chip, chip.vector_cores)
     buffers = fitted_buffers({"UB": tiling.tile * bytes_per_element}, ("tile",), variant, chip, case.op)
-    notes = ["The number of buffers, and so the tile, is derived; no upstream test asserts it.", FAULT_NOTE]
+    notes = [FAULT_NOTE, "The number of buffers, and so the tile, is derived; no upstream test asserts it."]
     used = tiling
     if tiling.prefer_multi_core and len(dims) > 1 and tile_for_all_cores < tiling.tile:
         used = replace(tiling, tile=tile_for_all_cores)
@@ -151,6 +151,7 @@ def _simd(case: Polar, variant: Variant, chip: Chip) -> dict[str, Any]:
         "tiling": asdict(tiling),
         "vendors_tiling": default,
         "buffers": buffers,
+        "steps": int(parts["cores"]["units"].max()),
         "notes": tuple(notes),
     }
 
