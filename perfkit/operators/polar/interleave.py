@@ -5,7 +5,10 @@ second half (hicann/ops-math `4a522bf2`, `polar_dag.h`). It then gives that buff
 (hicann/asc-devkit `1e13a96`) as both source and destination. This follows the source, and not a chip.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
+import pandas as pd
 
 from perfkit.errors import ContractError, is_integer
 
@@ -36,3 +39,10 @@ def wrong_share(tile: int, in_place: bool = True) -> float:
             step = slice(start, min(start + REGISTER_ELEMENTS, half_end))
             pairs[step] = np.column_stack([real[step], imaginary[step]])
     return float((pairs != expected).any(axis=1).mean())
+
+
+def replay(tiles: Iterable[int]) -> pd.DataFrame:
+    """Return the percentage of wrong outputs for each tile size, in place and with a separate buffer."""
+    rows = {tile: [100 * wrong_share(tile, in_place) for in_place in (True, False)] for tile in tiles}
+    columns = ["% wrong, in place", "% wrong, with a separate buffer"]
+    return pd.DataFrame.from_dict(rows, "index", columns=columns).rename_axis("tile").round(1)

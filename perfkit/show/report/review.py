@@ -7,23 +7,29 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.ascend.model.predict import predictions
+from perfkit.ascend.model.predict import predict, predictions
 from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, compile_check
 from perfkit.chips import chip
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns, case_data_of
 from perfkit.core.registry import is_users, kernels_of
+from perfkit.core.results import Status
 from perfkit.core.variant import BUILDS, Variant, VariantLike, as_variant, function_path
-from perfkit.errors import ContractError, Refused, ToolchainError
+from perfkit.errors import ContractError, Refused, ToolchainError, format_choices
 from perfkit.show.findings import Finding, together
-from perfkit.show.report import recorded, reproduce
+from perfkit.show.plot import speedup_map
+from perfkit.show.report import advice, recorded, reproduce
 from perfkit.show.report.parts import Code, count
 from perfkit.show.report.privacy import Mask
 from perfkit.show.report.runs import two_runs
 from perfkit.show.report.sources import parts_of
+from perfkit.show.series import is_predicted, origin_of
 from perfkit.stats.runs import compare_runs
+from perfkit.stats.verdicts import compare
 from perfkit.store.file import StorePath, load
 from perfkit.workers.operator_packages import PATH_VARIABLE
+
+NOT_SETTLED = "Not settled"
 
 
 def rivals(*variants: VariantLike | Mapping[str, Any]) -> list[Variant]:
@@ -79,8 +85,7 @@ def stored_runs(before: StorePath, after: StorePath) -> tuple[pd.DataFrame, list
     both = pd.concat([load(before), rows])[["origin", "device", "chip"]]
     shared = {name: values.iloc[0] for name, values in both.items() if values.nunique() == 1}
     changes = changes.drop(columns=list(both), errors="ignore").assign(**shared)
-    variants = [variant for variant, _ in filter(None, recorded.variants_in(rows).values())]
-    return changes, list(dict.fromkeys(cases)), variants
+    return changes, list(dict.fromkeys(cases)), _variants_in(rows)
 
 
 def finding(table: pd.DataFrame) -> Finding:
@@ -95,9 +100,15 @@ def finding(table: pd.DataFrame) -> Finding:
 def draw(table: pd.DataFrame) -> None:
     """Draw a report's last figure for each operator. It shows speed-ups if there are any.
 
+    Predictions of two builds become a map of patterns and sizes, if each case has a cell of its own.
+
     Args:
         table: A results table, or that of `pk.compare` or `pk.compare_runs`.
     """
+    rows = _predicted_contests(table)
+    if len(rows) and not rows.duplicated(["pattern", "size"]).any():
+        speedup_map(rows, rows["variant"].iloc[0], x="size", y="pattern")
+        return
     for part in parts_of([table], None, Mask()):
         if part.figures:
             part.figures[-1].draw()
@@ -159,17 +170,119 @@ def _matching_builds(cases: Sequence[Case], variants: Sequence[Variant]) -> list
     return matching if len(matching) > 1 else []
 
 
-def predicted(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> pd.DataFrame:
+def predicted(
+    cases: Sequence[Case],
+    variants: Sequence[Variant],
+    soc: str,
+    what_if: Mapping[str, Mapping[str, Any]] | None = None,
+) -> pd.DataFrame:
     """Return predictions of the vendor's kernels: the builds that match the variants, or the one it ships.
 
     Args:
         cases: The cases under review.
         variants: The variants under review.
         soc: The chip's name.
+        what_if: Tiling fields for some of the builds, such as `{"simd": {"prefer_multi_core": True}}`.
     """
-    return predictions(
-        cases, [Variant("vendor", build=name) for name in _matching_builds(cases, variants)] or "vendor", soc
+    what_if = what_if or {}
+    if not (
+        isinstance(what_if, Mapping)
+        and all(name in BUILDS and isinstance(tiling, Mapping) for name, tiling in what_if.items())
+    ):
+        reason = f"expected a dict from {format_choices(BUILDS)} to a dict of tiling fields"
+        raise ContractError("review", "what_if", what_if, reason)
+    builds = [
+        Variant("vendor", build=name, **what_if.get(name, {})) for name in _matching_builds(cases, variants)
+    ]
+    return predictions(cases, builds or "vendor", soc)
+
+
+def _predicted_contests(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the comparisons in a table of predictions of two builds. Any other table has none."""
+    if not (is_predicted(table).all() and len(_builds_in(table)) == table["variant"].nunique() == 2):
+        return pd.DataFrame()
+    return advice.contests(table if "verdict" in table else compare(table))
+
+
+def deciding_cases(predicted: pd.DataFrame) -> list[Case]:
+    """Return the few cases whose timings would test the predicted verdicts on two builds, if there are any.
+
+    Args:
+        predicted: What `predicted` returns.
+    """
+    return _deciding_cases(_predicted_contests(predicted))
+
+
+def _deciding_cases(rows: pd.DataFrame) -> list[Case]:
+    chosen = advice.deciding_rows(rows).to_dict("records") if len(rows) else []
+    return [case_data_of(row, "review").build("review") for row in chosen]
+
+
+def recommendation(
+    measured: pd.DataFrame, predicted: pd.DataFrame, soc: str, changed: pd.DataFrame | None = None
+) -> Finding:
+    """Say which variant to use for which cases, how sure that is, and which runs would overturn it.
+
+    It follows the measurements if they decide the question on this chip, and otherwise the predictions.
+
+    Args:
+        measured: The table of `pk.compare`, or the one from `stored_runs`.
+        predicted: What `predicted` returns.
+        soc: The chip's name.
+        changed: What `predicted` returns with `what_if`, to say what that change would gain.
+    """
+    chip_name = chip(soc).name
+    if "regression" in measured:
+        return Finding("No recommendation: this review is of a change, and not of two variants.")
+    on_chip = measured[(measured["origin"] == "measured") & (measured["chip"] == chip_name)]
+    if len(wrong := on_chip[on_chip["status"] == Status.WRONG]):
+        return together(
+            *(
+                f"Recommendation: do not use {advice.name_of(str(label))} until it is repaired. "
+                f"It failed the result check on {chip_name} in {count(len(rows), 'case')}."
+                for label, rows in wrong.groupby("variant")
+            )
+        )
+    conclusion = _conclusion(measured, predicted, chip_name)
+    if not conclusion.startswith(NOT_SETTLED):
+        lines = []
+        for _, rows in advice.contests(measured).groupby("variant", sort=False):
+            lines += [f"Recommendation, as measured: {advice.choice(rows)}.", *advice.by_shape(rows)]
+        return together(*lines, f"How sure: {conclusion} Only the cases that were timed are covered.")
+    rows = _predicted_contests(predicted)
+    if rows.empty:
+        return Finding(f"No recommendation, since no prediction compares the two variants. {conclusion}")
+    builds = _variants_in(predicted)
+    pairs = [[predict(case, build, soc) for build in builds] for case in _deciding_cases(rows)]
+    return together(
+        f"Recommendation, as {origin_of(rows)}: {advice.choice(rows)}.",
+        *advice.conditions([side for pair in pairs for side in pair]),
+        *advice.by_shape(rows),
+        *([] if changed is None else _with_change(rows, changed, builds)),
+        advice.how_sure(rows, conclusion),
+        f"What could overturn it: a check and a timing of both builds in {count(len(pairs), 'case')}.",
+        *(advice.overturned_by(*pair) for pair in pairs),
     )
+
+
+def _with_change(rows: pd.DataFrame, changed: pd.DataFrame, builds: Sequence[Variant]) -> list[str]:
+    changes = [
+        f"{name}={value} in the {variant.build} build"
+        for variant in _variants_in(changed)
+        for name, value in variant.tiling.items()
+        if variant not in builds
+    ]
+    if not changes:
+        return []
+    changed_rows = _predicted_contests(changed)
+    if changed_rows.empty:
+        refusal = changed.loc[changed["status"] != Status.OK, "reason"].iloc[0]
+        return [f"The what-if has no prediction: {refusal}."]
+    return [advice.with_change(rows, changed_rows, " and ".join(changes))]
+
+
+def _variants_in(rows: pd.DataFrame) -> list[Variant]:
+    return [variant for variant, _ in filter(None, recorded.variants_in(rows).values())]
 
 
 def answer(measured: pd.DataFrame, fit: str, predicted: pd.DataFrame, soc: str) -> Finding:
@@ -194,14 +307,14 @@ def _conclusion(measured: pd.DataFrame, predicted: pd.DataFrame, chip_name: str)
     timed = timed[timed["speedup"].notna()]
     rows = timed[timed["variant"] != timed["baseline"]]
     if rows.empty or (rows["origin"] != "measured").any() or (rows["chip"] != chip_name).any():
-        return f"Not settled: nothing here is a comparison measured on {chip_name}."
+        return f"{NOT_SETTLED}: nothing here is a comparison measured on {chip_name}."
     clear = int(rows["verdict"].isin(["faster", "slower", "same"]).sum())
     if not clear:
-        return f"Not settled: the variants were timed on {chip_name}, but every verdict is unclear."
+        return f"{NOT_SETTLED}: the variants were timed on {chip_name}, but every verdict is unclear."
     is_of_a_change = "regression" in measured
     if not is_of_a_change and len(_builds_in(predicted)) > 1 and len(_builds_in(measured)) < 2:
         return (
-            f"Not settled for upstream's builds: the kernels that were timed on {chip_name} are perfkit's, "
+            f"{NOT_SETTLED} for upstream's builds: the kernels that were timed on {chip_name} are perfkit's, "
             "and the Ascend C builds may rank differently."
         )
     conclusion = f"The variants were timed on {chip_name}, so the measured evidence decides"
