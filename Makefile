@@ -44,6 +44,7 @@ bench: install
 	$(RUN) benchmarks.device_kernels
 	$(RUN) benchmarks.timers
 	$(RUN) benchmarks.fit_published
+	$(RUN) benchmarks.fit_vector_kernels
 	$(RUN) benchmarks.result_check
 	$(RUN) benchmarks.sweep_start
 	$(RUN) benchmarks.tuner

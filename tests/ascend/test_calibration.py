@@ -161,6 +161,8 @@ def test_timing_both_polar_builds_narrows_their_ratio():
     assert after["speedup"] == pytest.approx(
         results["time_us"].iloc[-4] / results["time_us"].iloc[-3], rel=0.1
     )
+    rebuilt = results.assign(variant=["upstream_simt", "upstream_simd"] * len(cases))
+    assert pk.calibrate(rebuilt) == pk.calibrate(results)
 
 
 @pytest.mark.parametrize(

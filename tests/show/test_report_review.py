@@ -8,6 +8,9 @@ import papermill
 import pytest
 
 import perfkit as pk
+from perfkit.core.registry import find_kernel
+from perfkit.operators.polar import upstream
+from tests.doubles.operator_tree import make_checkout
 from perfkit.show.report import review
 
 ROOT = Path(__file__).parents[2]
@@ -50,9 +53,10 @@ def test_two_stored_runs(reviewed, tmp_path):
     assert "measured on cpu" in (tmp_path / "review.html").read_text()
 
 
-def test_the_run_on_a_board_gives_each_build_its_own_package(monkeypatch):
+def test_the_run_on_a_board_gives_each_build_its_own_package(monkeypatch, tmp_path):
     swept = []
-    monkeypatch.setenv("HOME", "/me")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    make_checkout(tmp_path / "ops-math")
     real = pk.sweep
     monkeypatch.setattr(pk, "sweep", lambda *given, **options: swept.append((given, options)), False)
     monkeypatch.setattr(pk, "report", lambda results, path: None, False)
@@ -60,9 +64,8 @@ def test_the_run_on_a_board_gives_each_build_its_own_package(monkeypatch):
     (cases, builds), options = swept[0]
     assert inspect.signature(real).bind(cases, builds, **options).arguments["device"] == "npu"
     assert cases == [CASE]
-    assert [(variant.build, *variant.env.values()) for variant in builds] == [
-        (name, f"/me/operator-builds/vendors/{name}_math") for name in ("simt", "simd")
-    ]
+    kernels = [find_kernel(CASE, variant.name, "npu", "test") for variant in builds]
+    assert [kernel.tiling for kernel in kernels] == [upstream.SimtTiling, upstream.SimdTiling]
 
 
 def test_only_a_measurement_on_the_chip_decides():
@@ -93,6 +96,8 @@ def test_perfkits_kernels_do_not_decide_between_upstreams_builds():
     assert review.answer(builds, "", predicted, SOC).startswith("Not settled for upstream's builds")
     is_baseline = builds["variant"] == builds["baseline"]
     builds["definition"] = is_baseline.map({True: "vendor(build='simt')", False: "vendor(build='simd')"})
+    assert "evidence decides." in review.answer(builds, "", predicted, SOC)
+    builds["definition"] = is_baseline.map({True: "upstream_simt(threads=512)", False: "upstream_simd"})
     assert "evidence decides." in review.answer(builds, "", predicted, SOC)
 
 

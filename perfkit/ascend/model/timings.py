@@ -149,7 +149,9 @@ def _checked_chip(soc: str | Chip, row_chips: pd.Series) -> Chip:
 
 def _vendor_variants(labels: Iterable[object]) -> Iterator[Variant]:
     for label in map(str, labels):
-        if match := re.fullmatch(_VENDOR_LABEL, label):
+        if label in (f"upstream_{build}" for build in BUILDS):
+            yield Variant("vendor", build=label.removeprefix("upstream_"), label=label)
+        elif match := re.fullmatch(_VENDOR_LABEL, label):
             # An operator package may hold any build.
             if match["env"] and not match["build"]:
                 reason = "expected a build for an operator package of your own; name what to fit in variants="

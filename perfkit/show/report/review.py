@@ -27,7 +27,6 @@ from perfkit.show.series import is_predicted, origin_of
 from perfkit.stats.runs import compare_runs
 from perfkit.stats.verdicts import compare
 from perfkit.store.file import StorePath, load
-from perfkit.workers.operator_packages import PATH_VARIABLE
 
 NOT_SETTLED = "Not settled"
 
@@ -326,7 +325,7 @@ def _conclusion(measured: pd.DataFrame, predicted: pd.DataFrame, chip_name: str)
 def _builds_in(table: pd.DataFrame) -> list[str]:
     """Return upstream's builds that have rows in the table."""
     definitions = table.get("definition", table["variant"]).astype(str)
-    return [name for name in BUILDS if definitions.str.startswith(f"vendor(build={name!r}").any()]
+    return [name for name in BUILDS if definitions.str.match(rf"(vendor\(build='|upstream_){name}\b").any()]
 
 
 def _brief(kind: str, table: pd.DataFrame) -> list[str]:
@@ -359,17 +358,8 @@ def settling_run(cases: Sequence[Case], variants: Sequence[Variant], of_a_change
     sweeps = ["variants"]
     if names := _matching_builds(cases, variants):
         sweeps.insert(0, "builds")
-        env = f"env={{{PATH_VARIABLE!r}: vendors + '/%s_math'}}"
-        lines += [
-            "vendors = os.path.expanduser('~/operator-builds/vendors')",
-            reproduce.listing(
-                "builds",
-                (
-                    f"Variant('vendor', build={name!r}, label='Ascend C {name}', {env % name})"
-                    for name in names
-                ),
-            ),
-        ]
+        registering = (f"pk.register_upstream({cases[0].op!r}, checkout, build={name!r})" for name in names)
+        lines += ["checkout = '~/ops-math'  # with its history", reproduce.listing("builds", registering)]
     call = "pk.sweep(cases, {0}, device='npu', counters='pipe', store='{0}.jsonl')"
     lines += [reproduce.listing("results", map(call.format, sweeps)), "pk.report(results, 'review.html')"]
-    return reproduce.script(case_data, sources, lines, ["import os"] if names else [])
+    return reproduce.script(case_data, sources, lines, [])
