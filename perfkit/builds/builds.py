@@ -187,7 +187,7 @@ class Builds:
         if changed := self._read(sources).items() ^ self._digests[sources].items():
             reason = (
                 f"{min(changed)[0]} changed while kernels were being built from it. If you edited it, run "
-                "this again. If the builder wrote it, remove it, and let the builder write only into its folder"
+                "this again. If the builder wrote it, remove it, and let it write only into its folder"
             )
             raise Refused(self._op, reason)
 

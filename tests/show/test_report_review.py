@@ -10,8 +10,8 @@ import pytest
 import perfkit as pk
 from perfkit.core.registry import find_kernel
 from perfkit.operators.polar import upstream
-from tests.doubles.operator_tree import make_checkout
 from perfkit.show.report import review
+from tests.doubles.operator_tree import make_checkout
 
 ROOT = Path(__file__).parents[2]
 STORE = ROOT / "tests/stored/results_v1.jsonl"
