@@ -65,6 +65,29 @@ def against_products(title: str, cases: list[Any], rate_at_least: float, quantis
         )
 
 
+def eager_dense(inputs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Dense MLA for one query, in plain PyTorch. The request must fill its pages."""
+    pages = inputs["block_table"][0]
+    latent, rope = (inputs[name].index_select(0, pages).flatten(0, 2).float() for name in ("key", "key_rope"))
+    logits = inputs["query"][0].float() @ latent.T + inputs["query_rope"][0].float() @ rope.T
+    out = (inputs["softmax_scale"] * logits).softmax(-1) @ latent
+    return out[None].to(inputs["query"].dtype), torch.empty(0)
+
+
+def dense_attention() -> None:
+    for heads in (128, 16):
+        print(f"tiled dense attention, 1 query, 32768 keys, {heads} heads")
+        dense = pk.DenseAttention(kv_len=32768, heads=heads)
+        # 16 queries that each select 2048 keys do the same work.
+        sparse = pk.SparseAttention(q_len=16, kv_len=32768, heads=heads)
+        inputs = dense.inputs()
+        dense.check(inputs, eager_dense(inputs))
+        calls = {"dense": checked_call(dense, "tiled"), "sparse": checked_call(sparse, "tiled")}
+        us = paired_us(calls | {"eager torch": partial(eager_dense, inputs)})
+        report("time for a key / tiled sparse attention's", us["dense"] / us["sparse"], at_most=1.1)
+        report("speed-up over eager torch", us["eager torch"] / us["dense"])
+
+
 def extra_bytes(case: pk.Case) -> int:
     """Return the largest rise in resident memory during one call, minus the size of its outputs."""
     checked_call(type(case)(kv_len=4096), "tiled")  # type: ignore[call-arg]
@@ -106,6 +129,7 @@ def main() -> None:
     against_products("tiled indexer, 64 queries, 32768 keys, 64 heads", indexers, 0.75, 1.0)
     attentions = pk.grid(pk.SparseAttention, q_len=32, kv_len=32768, quant=quants)
     against_products("tiled attention, 32 queries, 32768 keys, top-k 2048, 128 heads", attentions, 0.70, 1.3)
+    dense_attention()
     memory()
 
 

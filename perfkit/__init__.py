@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from perfkit.measure.sweep import sweep
     from perfkit.operators.attention.case import SparseAttention
     from perfkit.operators.batch.quant import dequantise, pack_kv, quantise, unpack_kv
+    from perfkit.operators.dense_attention.case import DenseAttention
     from perfkit.operators.indexer.case import Indexer
     from perfkit.operators.pipeline.case import Pipeline
     from perfkit.operators.pipeline.quantisation_loss import quantisation_loss
@@ -88,6 +89,7 @@ _NAMES = {
     "measure.sweep": ("sweep",),
     "operators.attention.case": ("SparseAttention",),
     "operators.batch.quant": ("dequantise", "pack_kv", "quantise", "unpack_kv"),
+    "operators.dense_attention.case": ("DenseAttention",),
     "operators.indexer.case": ("Indexer",),
     "operators.pipeline.case": ("Pipeline",),
     "operators.pipeline.quantisation_loss": ("quantisation_loss",),

@@ -1,4 +1,4 @@
-"""The five operators, as drop-in replacements for `torch.polar` and the `torch_npu.npu_*` functions.
+"""The built-in operators, as drop-in replacements for `torch.polar` and the `torch_npu.npu_*` functions.
 
 Each checks its contract, picks a kernel for the tensors' device, and calls it. All take three more
 arguments:
@@ -14,10 +14,12 @@ They are for inference: results carry no gradient.
 """
 
 from perfkit.operators.attention.op import kv_quant_sparse_flash_attention, sparse_flash_attention
+from perfkit.operators.dense_attention.op import fused_infer_attention_score_v2
 from perfkit.operators.indexer.op import lightning_indexer, quant_lightning_indexer
 from perfkit.operators.polar.op import polar
 
 __all__ = [
+    "fused_infer_attention_score_v2",
     "kv_quant_sparse_flash_attention",
     "lightning_indexer",
     "polar",

@@ -7,11 +7,17 @@ import numpy as np
 import torch
 
 
-@cache
 def load(shared):
-    cases = json.loads((shared / "golden/manifest.json").read_text())["cases"]
+    cases = read(shared / "golden")
+    assert len(cases) >= 21
+    return cases
+
+
+@cache
+def read(folder):
+    cases = json.loads((folder / "manifest.json").read_text())["cases"]
     for case in cases:
-        arrays = np.load(shared / "golden" / case["file"])
+        arrays = np.load(folder / case["file"])
         case["op"] = case["op"].removeprefix("npu_")
         for group in ("kwargs", "expected", "aux"):
             for name, value in case.get(group, {}).items():
@@ -19,7 +25,6 @@ def load(shared):
                     case[group][name] = torch.from_numpy(arrays[value["array"]]).view(
                         getattr(torch, value["dtype"])
                     )
-    assert len(cases) >= 21
     return cases
 
 

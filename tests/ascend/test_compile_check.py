@@ -74,6 +74,7 @@ def test_other_layouts_and_outputs_pass(installed, soc):
         inputs = {name: value for name, value in case.inputs().items() if "lengths" not in name}
         more |= {"sinks": torch.zeros(8)} if (kind, soc) == (pk.SparseAttention, A5) else {}
         cases.append(pk.Case.from_inputs(case.op, **inputs, **more))
+    cases += [pk.DenseAttention(kv_len=32768), pk.DenseAttention(q_len=4, kv_len=3000, heads=8)]
     cases += [pk.SparseAttention(**sizes, block_size=4)] * (soc == A2)
     assert_all_pass([(case, "tiled") for case in cases], soc)
 

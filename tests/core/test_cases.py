@@ -16,6 +16,8 @@ CASES = [
     pk.Indexer(q_len=(2, 0), kv_len=(200, 3), heads=8, topk=16, quant="fp8"),
     pk.SparseAttention(batch=2, kv_len=50, heads=4, topk=8, layout_query="BSND", layout_kv="BSND"),
     pk.Pipeline(kv_len=50, heads=4, index_heads=8, topk=8, quant="int8"),
+    pk.DenseAttention(kv_len=(50, 20), heads=4, page_size=16),
+    pk.DenseAttention(q_len=2, kv_len=50, heads=4, dtype="float16", causal=False),
 ]
 
 

@@ -62,6 +62,13 @@ for query, key in [("BSND", "BSND"), ("BSND", "PA_BSND"), ("TND", "TND"), ("TND"
         call(pk.Indexer(**laid_out), return_value=True)
         call(pk.SparseAttention(**laid_out), return_softmax_lse=True)
 
+for case in pk.grid(pk.DenseAttention, q_len=[1, (2, 1)], kv_len=200, heads=8, dtype=["bfloat16", "float16"]):
+    call(case)
+# `call` would also pass if an argument at its default had another name, or another default, in the wheel.
+schema = torch.ops.npu.npu_fused_infer_attention_score_v2.default._schema
+defaults = {argument.name: argument.default_value for argument in schema.arguments}
+assert case.operator.defaults.items() <= defaults.items()
+
 # This release has sinks for plain attention only.
 with pytest.raises(Unavailable, match=r"torch_npu 2.13.0.* has no argument sinks"):
     call(pk.SparseAttention(**sizes, quant="int8"), sinks=torch.zeros(8))

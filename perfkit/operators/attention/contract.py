@@ -1,6 +1,7 @@
 """The attention operators' arguments and rules, in the vendor's order of checking."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -28,7 +29,7 @@ QUANT_ATTRIBUTES = {
     "tile_size": SCALE_GROUP,
     "rope_head_dim": ROPE_DIM,
 }
-_POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
+POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 def _check_16_bit(rules: Rules) -> None:
@@ -36,7 +37,7 @@ def _check_16_bit(rules: Rules) -> None:
     dtype = rules.tensor("query").dtype
     rules.dtype("key", (dtype,))
     rules.dtype("value", (dtype,))
-    rules.attribute("sparse_block_size", _POWERS_OF_TWO, on_950=(1,))
+    rules.attribute("sparse_block_size", POWERS_OF_TWO, on_950=(1,))
     rules.attribute("return_softmax_lse", (False, True))
 
     layout.optional_inputs()
@@ -44,7 +45,7 @@ def _check_16_bit(rules: Rules) -> None:
         rules.present(name, "in MLA mode")
         rules.dtype(name, (dtype,))
 
-    rules.size("query", -2, "head count", _POWERS_OF_TWO, on_950=range(1, 129))
+    rules.size("query", -2, "head count", POWERS_OF_TWO, on_950=range(1, 129))
     rules.size("query", -1, "head size", (LATENT_DIM,))
     rules.size("key", -1, "head size", (LATENT_DIM,))
     if layout.paged and rules.arguments["return_softmax_lse"]:
@@ -57,7 +58,7 @@ def _check_16_bit(rules: Rules) -> None:
     rules.shape("key_rope", (*rules.shape_of("key")[:-1], ROPE_DIM))
     if rules.check_contents:
         _check_contents(rules, layout)
-        _check_value_is_key(rules)
+        check_value_is_key(rules, AttentionCall)
 
 
 def _check_quantised(rules: Rules) -> None:
@@ -73,7 +74,7 @@ def _check_quantised(rules: Rules) -> None:
     rules.absent("key_dequant_scale", "since scales are packed in the key rows")
     rules.absent("value_dequant_scale", "since scales are packed in the key rows")
 
-    rules.size("query", -2, "head count", _POWERS_OF_TWO, on_950=sorted((*_POWERS_OF_TWO, 48)))
+    rules.size("query", -2, "head count", POWERS_OF_TWO, on_950=sorted((*POWERS_OF_TWO, 48)))
     rules.size("query", -1, "head size", (LATENT_DIM + ROPE_DIM,))
     rules.size("key", -1, "packed row size", (PACKED_BYTES,))
     for name, value in QUANT_ATTRIBUTES.items():
@@ -94,10 +95,14 @@ def _check_each_argument(rules: Rules) -> LayoutRules:
     rules.rank("sparse_indices", (rules.tensor("query").ndim,))
     rules.not_empty("sparse_indices")
     layout.mask()
-    scale = rules.arguments["scale_value"]
-    if not (is_real(scale) and math.isfinite(scale)):
-        rules.fail("scale_value", scale, f"expected a finite number, got {scale!r}")
+    check_scale(rules, "scale_value")
     return layout
+
+
+def check_scale(rules: Rules, name: str) -> None:
+    scale = rules.arguments[name]
+    if not (is_real(scale) and math.isfinite(scale)):
+        rules.fail(name, scale, f"expected a finite number, got {scale!r}")
 
 
 def _check_combinations(rules: Rules, layout: LayoutRules) -> None:
@@ -133,13 +138,13 @@ def _check_contents(rules: Rules, layout: LayoutRules) -> None:
             rules.fail("sparse_indices", entry, reason)
 
 
-def _check_value_is_key(rules: Rules) -> None:
+def check_value_is_key(rules: Rules, call_of: Callable[[Arguments], AttentionCall]) -> None:
     """Refuse a `value` that differs from `key`, since only some implementations read `value`."""
     key, value = rules.tensor("key").view(torch.int16), rules.tensor("value").view(torch.int16)
     if same_view(key, value) or torch.equal(key, value):
         return
-    call = AttentionCall(rules.arguments)
-    differs = call.batch.by_page((key != value).any(-1))
+    call = call_of(rules.arguments)
+    differs = (key != value).any(-1).reshape(call.key.shape[:2])
     for request, row in call.batch.seeing_rows():
         positions = call.selected(request, row)
         differing = positions[differs[call.batch.locate(request, positions)]]

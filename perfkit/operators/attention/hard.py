@@ -32,29 +32,38 @@ def hard_attention_values(
     inputs: Arguments, generator: torch.Generator, makes_indices: bool = True
 ) -> dict[str, Any]:
     """Return new values for an attention call's queries, keys and sinks, and for its indices if asked."""
-    values = _keys(inputs, generator)
+    values = hard_keys(inputs, generator)
     if "sinks" in inputs:
         values["sinks"] = 4 * torch.randn(inputs["sinks"].shape, generator=generator, dtype=torch.float32)
     if makes_indices:
         values["sparse_indices"] = _indices(inputs, np.random.default_rng(generator.initial_seed()))
     call = AttentionCall({**inputs, **values})
-    directions = torch.zeros(call.batch.row_count, _HEAD_KINDS, LATENT_DIM + ROPE_DIM, dtype=torch.float32)
+    directions = no_directions(call)
     if makes_indices:
         for request in call.batch.requests:
             if rows := request.seeing_rows:
-                directions[rows.start : rows.stop] = _directions(call, request)
+                first, last = _first_and_last_listed(call, request)
+                directions[rows.start : rows.stop] = edge_directions(call, request, first, last)
     else:
         directions[:, [0, 2], _LEVEL_COLUMN] = _LOGIT_PER_LEVEL
+    return values | hard_queries(call, directions, generator)
+
+
+def no_directions(call: AttentionCall) -> Tensor:
+    return torch.zeros(call.batch.row_count, _HEAD_KINDS, LATENT_DIM + ROPE_DIM, dtype=torch.float32)
+
+
+def hard_queries(call: AttentionCall, directions: Tensor, generator: torch.Generator) -> dict[str, Any]:
     # With a sink, a head with only negative logits would have an output of 0, which tests nothing.
     if call.sinks is None:
         directions[:, 2, _COMMON_COLUMN] = _NEGATIVE_SHIFT / _COMMON_VALUE
-    query = _queries(call, directions, generator).view(*inputs["query"].shape[:-1], -1)
-    if "query_rope" in inputs:
-        return values | {"query": query[..., :LATENT_DIM], "query_rope": query[..., LATENT_DIM:]}
-    return values | {"query": query}
+    query = _queries(call, directions, generator).view(*call.batch.query_dims, call.heads, -1)
+    if call.quant:
+        return {"query": query}
+    return {"query": query[..., :LATENT_DIM], "query_rope": query[..., LATENT_DIM:]}
 
 
-def _keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
+def hard_keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
     key = inputs["key"]
     dtype = inputs["query"].dtype
     count = min(_POOL_KEYS, math.prod(key.shape[:-1]))
@@ -127,11 +136,8 @@ def _queries(call: AttentionCall, directions: Tensor, generator: torch.Generator
     return query
 
 
-def _directions(call: AttentionCall, request: Request) -> Tensor:
-    """Return four vectors for each row of a request, whose dot products with the keys are logits.
-
-    Three give the largest logit to a key that kernels often miss: the newest, last listed or first listed.
-    """
+def _first_and_last_listed(call: AttentionCall, request: Request) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of the first and the last visible key that each row of a request lists."""
     rows = request.seeing_rows
     block_size = call.block_size
     visible = np.array([request.visible(row) for row in rows])
@@ -139,6 +145,17 @@ def _directions(call: AttentionCall, request: Request) -> Tensor:
     is_visible = (entries >= 0) & (entries < ceil_div(visible, block_size)[:, None])
     first_entry = entries[np.arange(len(rows)), is_visible.argmax(1)]
     last_entry = entries[np.arange(len(rows)), -1 - is_visible[:, ::-1].argmax(1)]
+    return first_entry * block_size, np.minimum((last_entry + 1) * block_size, visible) - 1
+
+
+def edge_directions(
+    call: AttentionCall, request: Request, first_positions: np.ndarray, last_positions: np.ndarray
+) -> Tensor:
+    """Return four vectors for each row of a request, whose dot products with the keys are logits.
+
+    Three give the largest logit to a key that kernels often miss: the newest, or the row's first or last.
+    """
+    visible = np.array([request.visible(row) for row in request.seeing_rows])
     has_masked = visible < call.batch.capacity(request)
 
     def towards(positions: np.ndarray) -> Tensor:
@@ -146,8 +163,7 @@ def _directions(call: AttentionCall, request: Request) -> Tensor:
         keys[:, [_LEVEL_COLUMN, _COMMON_COLUMN]] = 0
         return keys / keys.square().sum(1, keepdim=True)
 
-    newest, first = towards(visible - 1), towards(first_entry * block_size)
-    last = towards(np.minimum((last_entry + 1) * block_size, visible) - 1)
+    newest, first, last = towards(visible - 1), towards(first_positions), towards(last_positions)
     masked = _MASKED_LOGIT * towards(visible - 1 + has_masked) * torch.from_numpy(has_masked)[:, None]
     at_edge = masked + _LARGEST_LOGIT * newest + _SECOND_LOGIT * first
     at_start = masked + _LARGEST_LOGIT * first + _SECOND_LOGIT * last

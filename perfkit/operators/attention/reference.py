@@ -1,5 +1,6 @@
 """Sparse attention's mathematics in plain PyTorch, one query at a time."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -26,11 +27,11 @@ class AttentionCall:
     """One call's arguments by row and by page, whatever their layout."""
 
     def __init__(self, arguments: Arguments) -> None:
+        self.arguments = arguments
         batch = self.batch = Batch(arguments, NAMES)
         self.query, self.key = batch.by_row(arguments["query"]), batch.by_page(arguments["key"])
         self.heads = self.query.shape[1]
-        self.indices = batch.by_row(arguments["sparse_indices"])[:, 0]
-        self.block_size = arguments["sparse_block_size"]
+        self.block_size = arguments.get("sparse_block_size", 1)
         self.scale = float(arguments["scale_value"])
         self.sinks: Tensor | None = arguments.get("sinks")
         self.returns_statistics = arguments.get("return_softmax_lse", False)
@@ -38,6 +39,10 @@ class AttentionCall:
         if not self.quant:
             self.query_rope = batch.by_row(arguments["query_rope"])
             self.key_rope = batch.by_page(arguments["key_rope"])
+
+    @cached_property
+    def indices(self) -> Tensor:
+        return self.batch.by_row(self.arguments["sparse_indices"])[:, 0]
 
     def entries(self, request: Request, row: int) -> Tensor:
         """Return the part of a row of `sparse_indices` that may be read: one entry for each visible block."""
@@ -103,10 +108,12 @@ class AttentionCall:
         ]
         return shaped[0] if self.quant else tuple(shaped)
 
+    def reference(self) -> Tensor | tuple[Tensor, ...]:
+        result = self.blank(self.batch.row_count)
+        for request, row in self.batch.seeing_rows():
+            result.out[row], result.max[row], result.sum[row] = self.attend(request, row)
+        return self.result(result)
+
 
 def reference(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
-    call = AttentionCall(arguments)
-    result = call.blank(call.batch.row_count)
-    for request, row in call.batch.seeing_rows():
-        result.out[row], result.max[row], result.sum[row] = call.attend(request, row)
-    return call.result(result)
+    return AttentionCall(arguments).reference()

@@ -56,26 +56,35 @@ def attention_tiles(
     HEAD_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     FP8_AS_BYTES: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
 ) -> None:
     """Compute attention. A unit of work is one query, one split of its keys and one tile of heads.
 
     Outputs are `[rows, splits, heads]`, and each split is normalised separately. With `key_scales`, the three
     key pointers are views of the same packed rows, and both query pointers are views of one tensor.
+
+    Without `indices`, a query attends to all its visible keys. A row may then be `QUERY_TILE` queries of one
+    request, and `HEADS` counts the heads of all of them.
     """
     PACKED: tl.constexpr = key_scales is not None
+    IN_ONE_PAGE: tl.constexpr = (indices is None) and (PAGE_SIZE % KEY_TILE == 0)
     HEAD_TILES: tl.constexpr = (HEADS + HEAD_TILE - 1) // HEAD_TILE
     head, lane = tl.arange(0, HEAD_TILE), tl.arange(0, KEY_TILE)
     latent_dim, rope_dim = tl.arange(0, LATENT_DIM)[None, :], tl.arange(0, ROPE_DIM)[None, :]
     for unit in range(tl.program_id(0), rows * splits * HEAD_TILES, tl.num_programs(0)):
         part, first_head = tl.cast(unit // HEAD_TILES, tl.int32), unit % HEAD_TILES * HEAD_TILE
         row, split = part // splits, part % splits
-        request = request_of(row, q_lengths, padded_q_len, requests, QUERY_TND)
+        last_query = row * QUERY_TILE + (QUERY_TILE - 1)
+        request = request_of(last_query, q_lengths, padded_q_len, requests, QUERY_TND)
         _, stop_row = query_rows(request, q_lengths, padded_q_len, QUERY_TND)
         first_slot, kv_len = key_span(request, kv_lengths, padded_kv_len, KEY_TND)
-        visible = visible_keys(row, stop_row, kv_len, CAUSAL)
-        row_indices = indices + row.to(tl.int64) * topk
-        entries = tl.minimum(tl.cdiv(visible, BLOCK_SIZE), topk)
-        listed_keys = _count_listed(row_indices, entries) * BLOCK_SIZE
+        visible = visible_keys(last_query, stop_row, kv_len, CAUSAL)
+        if indices is None:
+            entries, listed_keys = visible, visible.to(tl.float32)
+        else:
+            row_indices = indices + row.to(tl.int64) * topk
+            entries = tl.minimum(tl.cdiv(visible, BLOCK_SIZE), topk)
+            listed_keys = _count_listed(row_indices, entries) * BLOCK_SIZE
 
         heads, in_use = (row.to(tl.int64) * HEADS + first_head + head)[:, None], head < HEADS - first_head
         latent_pointers = query + heads * (LATENT_DIM + ROPE_DIM * PACKED) + latent_dim
@@ -96,15 +105,22 @@ def attention_tiles(
         for first in range(
             split * split_keys, tl.minimum((split + 1) * split_keys, entries * BLOCK_SIZE), KEY_TILE
         ):
-            if BLOCK_SIZE == 1:
+            if indices is None:
+                positions = (first + lane).to(tl.float32)
+            elif BLOCK_SIZE == 1:
                 positions = tl.load(row_indices + first + lane, lane < entries - first, 0).to(tl.float32)
             else:
                 entry = tl.minimum((first + lane) // BLOCK_SIZE, entries - 1)
                 positions = tl.load(row_indices + entry).to(tl.float32) * BLOCK_SIZE
                 positions += ((first + lane) % BLOCK_SIZE).to(tl.float32)
             selected = ((first + lane).to(tl.float32) < listed_keys) & (positions < visible.to(tl.float32))
-            slots = first_slot + tl.where(selected, positions, 0.0).to(tl.int32)
-            page, slots = locate(request, slots, block_table, table_width, PAGE_SIZE, KEY_TND)
+            # Consecutive keys within one page are one contiguous copy. Any others are gathered.
+            if IN_ONE_PAGE:
+                page, tile_slot = locate(request, first, block_table, table_width, PAGE_SIZE, KEY_TND)
+                slots = tile_slot + lane
+            else:
+                slots = first_slot + tl.where(selected, positions, 0.0).to(tl.int32)
+                page, slots = locate(request, slots, block_table, table_width, PAGE_SIZE, KEY_TND)
 
             if PACKED:
                 starts = (page * page_stride + slots * PACKED_BYTES)[:, None]
@@ -113,11 +129,15 @@ def attention_tiles(
             else:
                 latent = tl.load(key + (page * page_stride + slots * LATENT_DIM)[:, None] + latent_dim)
                 rope = tl.load(key_rope + (page * rope_page_stride + slots * ROPE_DIM)[:, None] + rope_dim)
-            # An unselected lane has read the request's first key, which may be NaN or infinite.
+            # An unselected lane has read some other key, which may be NaN or infinite.
             latent = tl.where(selected[:, None], latent, tl.zeros_like(latent))
 
             logits = tl.dot(latent_query, tl.trans(latent)) + tl.dot(rope_query, tl.trans(rope))
             logits = tl.where(selected[None, :], logits * scale, float("-inf"))
+            if CAUSAL and QUERY_TILE > 1:
+                later_queries = (HEADS - 1 - first_head - head) // (HEADS // QUERY_TILE)
+                limits = (visible - later_queries).to(tl.float32)
+                logits = tl.where(positions[None, :] < limits[:, None], logits, float("-inf"))
             new_largest = tl.maximum(largest, tl.max(logits, 1))
             weights, rescale = tl.exp(logits - new_largest[:, None]), tl.exp(largest - new_largest)
             weighted = weighted * rescale[:, None] + tl.dot(weights.to(latent.dtype), latent)

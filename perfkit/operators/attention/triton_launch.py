@@ -13,9 +13,9 @@ from perfkit.core.sizes import ceil_div
 from perfkit.core.tiling import knob
 from perfkit.kernels.triton.target import Step, Target
 from perfkit.kernels.triton.tiling import CubeOptions, padded, powers_of_two
-from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.attention.contract import attention_of
 from perfkit.operators.attention.reference import NAMES
+from perfkit.operators.batch.case import BatchCase
 from perfkit.operators.batch.quant import LATENT_DIM, ROPE_OFFSET, SCALES_OFFSET
 from perfkit.operators.batch.triton_launch import Layout
 
@@ -36,14 +36,17 @@ class Tiling(CubeOptions):
     kv_splits: int = knob(range(1, MAX_SPLITS + 1))
 
     def resolved(self, arguments: Arguments) -> "Tiling":
-        op = attention_of(arguments).name
+        listed_keys = arguments["sparse_indices"].shape[-1] * arguments["sparse_block_size"]
+        return self.for_keys(attention_of(arguments).name, arguments, listed_keys)
+
+    def for_keys(self, op: str, arguments: Arguments, listed_keys: int) -> "Tiling":
+        """Return the tiling for queries that each attend to at most `listed_keys` keys."""
         layout = Layout(op, arguments, NAMES)
         target = layout.target
-        max_heads, max_keys = _largest_tile(target, "key_quant_mode" in arguments)
+        max_heads, max_keys = largest_tile(target, "key_quant_mode" in arguments)
         head_tile = self.head_tile or min(max(16, padded(layout.heads)), max_heads)
         key_tile = self.key_tile or max_keys
         units = layout.rows * ceil_div(layout.heads, head_tile)
-        listed_keys = arguments["sparse_indices"].shape[-1] * arguments["sparse_block_size"]
         tiles = ceil_div(min(listed_keys, layout.padded_keys), key_tile)
         splits = self.kv_splits or _best_splits(units, tiles, self.cores or target.cube_cores)
         cores = min(target.cube_cores, units * splits)
@@ -54,7 +57,11 @@ class Tiling(CubeOptions):
 
 
 def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
-    layout = Layout(attention_of(arguments).name, arguments, NAMES)
+    return launch(attention_of(arguments).name, arguments, tiling)
+
+
+def launch(op: str, arguments: Arguments, tiling: Tiling, query_tile: int = 1) -> Tensor | tuple[Tensor, ...]:
+    layout = Layout(op, arguments, NAMES)
     target = layout.target
     query = arguments["query"]
     splits = tiling.kv_splits
@@ -73,8 +80,9 @@ def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
         "indices": layout.dense("sparse_indices"),
         "sinks": layout.dense("sinks"),
         "scale": float(arguments["scale_value"]),
-        "topk": arguments["sparse_indices"].shape[-1],
-        "BLOCK_SIZE": int(arguments["sparse_block_size"]),
+        "topk": arguments["sparse_indices"].shape[-1] if "sparse_indices" in arguments else 0,
+        "BLOCK_SIZE": int(arguments.get("sparse_block_size", 1)),
+        "QUERY_TILE": query_tile,
         "HEAD_TILE": tiling.head_tile,
         "KEY_TILE": tiling.key_tile,
     }
@@ -91,7 +99,7 @@ def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
     return tuple(query.new_empty(0, dtype=torch.float32) if out is None else out for out in outputs.values())
 
 
-def scratch_bytes(case: SparseAttention, tiling: Tiling) -> int:
+def scratch_bytes(case: BatchCase, tiling: Tiling) -> int:
     """Return the memory of the splits' results. By default only a tiny batch is split, which counts as 0."""
     splits = tiling.kv_splits or 1
     return 4 * (LATENT_DIM + 2) * case.query_tokens * case.heads * splits if splits > 1 else 0
@@ -109,7 +117,7 @@ def _best_splits(units: int, tiles: int, cores: int) -> int:
     return min(range(1, 1 + min(tiles, MAX_SPLITS)), key=busiest_core_tiles)
 
 
-def _largest_tile(target: Target, is_quantised: bool) -> tuple[int, int]:
+def largest_tile(target: Target, is_quantised: bool) -> tuple[int, int]:
     """Return the heads and keys that fit on chip. Prefer heads, since each head tile gathers the keys."""
     if target.family == Family.A2_A3:
         return 16, 16 if is_quantised else 32

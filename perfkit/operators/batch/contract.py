@@ -1,5 +1,7 @@
 """The layout, length, paging and dtype rules that the indexers and the attention operators share."""
 
+from collections.abc import Sequence
+
 import torch
 
 from perfkit.chips import Family
@@ -28,6 +30,42 @@ def check_declared_dtype(rules: Rules, name: str) -> None:
     if declared is not None and not (dtype == torch.uint8 and is_among(declared, HIFLOAT8_NAMES)):
         reason = f"expected None, or hifloat8 with a uint8 {name}, got {declared!r} with {dtype}"
         rules.fail(argument, declared, reason)
+
+
+def check_lengths(
+    rules: Rules, name: str, lengths: Sequence[int], are_prefix_sums: bool, capacity: int, container: str
+) -> None:
+    previous = 0
+    for entry, length in enumerate(lengths):
+        if length < 0:
+            expected = "a length that is not negative"
+        elif length < previous:
+            expected = f"prefix sums that never fall, so at least {previous}"
+        elif length > capacity:
+            expected = f"at most the {capacity} tokens that {container} holds"
+        else:
+            previous = length if are_prefix_sums else 0
+            continue
+        rules.fail(name, length, f"expected {expected}, got {length} at entry {entry}")
+
+
+def check_pages(rules: Rules, name: str, lengths: Sequence[int], pages: int, page_size: int) -> None:
+    """Check that the key lengths fit the block table. With `check_contents`, also check its used entries."""
+    width = rules.shape_of("block_table")[1]
+    container = f"a block_table row of {width} pages of {page_size}"
+    check_lengths(rules, name, lengths, False, width * page_size, container)
+    if not rules.check_contents:
+        return
+    table = rules.tensor("block_table").cpu()
+    used = torch.arange(width) * page_size < torch.tensor(lengths)[:, None]
+    bad_entries = (used & ((table < 0) | (table >= pages))).nonzero()
+    if len(bad_entries):
+        request, column = bad_entries[0].tolist()
+        page = int(table[request, column])
+        reason = (
+            f"expected a page from 0 to {pages - 1} at [{request}, {column}], which is in use, got {page}"
+        )
+        rules.fail("block_table", page, reason)
 
 
 class LayoutRules:
@@ -119,36 +157,12 @@ class LayoutRules:
         if not self.paged:
             self._lengths(self._names.lengths, packed, key[0 if packed else 1], "key")
             return
-        table = rules.tensor("block_table").cpu()
-        pages, page_size = key[:2]
-        width = table.shape[1]
-        container = f"a block_table row of {width} pages of {page_size}"
-        self._lengths(self._names.lengths, False, width * page_size, container)
-        used = torch.arange(width) * page_size < rules.tensor(self._names.lengths).cpu()[:, None]
-        bad_entries = (used & ((table < 0) | (table >= pages))).nonzero()
-        if len(bad_entries):
-            request, column = bad_entries[0].tolist()
-            page = int(table[request, column])
-            reason = (
-                f"expected a page from 0 to {pages - 1} at [{request}, {column}], which is in use, got {page}"
-            )
-            rules.fail("block_table", page, reason)
+        name = self._names.lengths
+        check_pages(rules, name, rules.tensor(name).tolist(), *key[:2])
 
     def _lengths(self, name: str, are_prefix_sums: bool, capacity: int, container: str) -> None:
-        if self._arguments[name] is None:
-            return
-        previous = 0
-        for entry, length in enumerate(self._arguments[name].tolist()):
-            if length < 0:
-                expected = "a length that is not negative"
-            elif length < previous:
-                expected = f"prefix sums that never fall, so at least {previous}"
-            elif length > capacity:
-                expected = f"at most the {capacity} tokens that {container} holds"
-            else:
-                previous = length if are_prefix_sums else 0
-                continue
-            self._rules.fail(name, length, f"expected {expected}, got {length} at entry {entry}")
+        if (lengths := self._arguments[name]) is not None:
+            check_lengths(self._rules, name, lengths.tolist(), are_prefix_sums, capacity, container)
 
     def _per_request(self) -> list[str]:
         """Return the names of the given arguments that have one entry for each request."""

@@ -118,7 +118,7 @@ def test_long_prefill_keeps_its_scores_within_the_workspace():
 
 
 def test_each_device_has_each_variant_once():
-    for case_type in (pk.Polar, pk.Indexer, pk.SparseAttention, pk.Pipeline):
+    for case_type in (pk.Polar, pk.Indexer, pk.SparseAttention, pk.Pipeline, pk.DenseAttention):
         names = {kind: [own.name for own in kernels_of(case_type, kind)] for kind in ("cpu", "cuda", "npu")}
         assert names["cuda"] == names["cpu"]
         assert sorted(names["npu"]) == sorted({"vendor", *names["cpu"]})

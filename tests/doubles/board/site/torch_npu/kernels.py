@@ -1,14 +1,16 @@
-"""The vendor's four attention operators and perfkit's Triton kernels, computed by the CPU references."""
+"""The vendor's attention operators and perfkit's Triton kernels, computed by the CPU references."""
 
 import sys
 from collections import OrderedDict
 from functools import partial
+from itertools import pairwise
 from types import ModuleType
 
 import torch
 
 from perfkit.kernels.triton import target
 from perfkit.operators.attention.reference import reference as attention
+from perfkit.operators.dense_attention.reference import reference as dense_attention
 from perfkit.operators.indexer.reference import reference as indexer
 from torch_npu.tensors import (
     content_of,
@@ -55,6 +57,14 @@ SCHEMAS = {
         f"Tensor? value_dequant_scale=None, {_LENGTHS}, {_ATTENTION}, int quant_scale_repo_mode=1, "
         "int tile_size=128, int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None) -> Tensor"
     ),
+    # Without the arguments for quantisation, position bias and sinks.
+    "npu_fused_infer_attention_score_v2": (
+        "(Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, Tensor? key_rope=None, "
+        "Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, "
+        "Tensor? block_table=None, int num_query_heads=1, int num_key_value_heads=0, float softmax_scale=1., "
+        'int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout="BSH", int sparse_mode=0, '
+        "int block_size=0, bool return_softmax_lse=False) -> (Tensor, Tensor)"
+    ),
 }
 # Made up, so that two variants of one operator differ.
 _TRITON_FACTORS = {"polar_simd": 1.2, "polar_simt": 2.0, "attention_tiles": 1.5, "indexer_scores": 1.5}
@@ -71,7 +81,7 @@ def run_for(duration_us, name="custom_kernel"):
 
 def _remembered(reference, arguments):
     """Return the reference's results as a list of host tensors, which the caller must not change."""
-    key = reference, tuple(sorted(mapped(content_of, arguments).items()))
+    key = reference, repr(sorted(mapped(content_of, arguments).items()))
     if key not in _results:
         _results[key] = tensors_in(reference(**mapped(on_host, arguments)))
         if len(_results) > _KEPT_RESULTS:
@@ -86,6 +96,24 @@ def _write(reference, arguments, outputs):
             on_host(output).copy_(value.view(output.shape))
 
 
+def _fused_attention(**arguments):
+    """The rules and the placeholder are those of the wheel's manual, in `_op_plugin_docs.py`."""
+    prefix_sums = arguments["actual_seq_qlen"]
+    has_several_queries = any(stop - start > 1 for start, stop in pairwise([0, *prefix_sums]))
+    mask = arguments["sparse_mode"], "atten_mask" in arguments
+    if mask != ((3, True) if has_several_queries else (0, False)):
+        raise RuntimeError("call aclnnFusedInferAttentionScoreV4 failed: wrong sparse_mode or atten_mask")
+    return dense_attention(**arguments)[0], torch.zeros(1)
+
+
+def _attention_without_indices(query_tile, **arguments):
+    """perfkit launches dense attention with sparse attention's names, and `query_tile` queries in a row."""
+    for name in ("query", "query_rope"):
+        arguments[name] = arguments[name].unflatten(1, (query_tile, -1)).flatten(0, 1)
+    positions = torch.arange(int(arguments["actual_seq_lengths_kv"].max()), dtype=torch.int32)
+    return attention(**arguments, sparse_indices=positions.expand(len(arguments["query"]), 1, -1))
+
+
 @on_the_board
 def _vendor(name, *args, **kwargs):
     parameters = getattr(torch.ops.npu, name).default._schema.arguments
@@ -93,6 +121,8 @@ def _vendor(name, *args, **kwargs):
     arguments |= dict(zip(arguments, args, strict=False)) | kwargs
     arguments = {name: value for name, value in arguments.items() if value is not None}
     reference = indexer if name.endswith("indexer") else attention
+    if "fused" in name:
+        name, reference = name.removesuffix("_v2"), _fused_attention
     outputs = [on_device(torch.zeros_like(value)) for value in _remembered(reference, arguments)]
     task = task_of(
         name, tensors_in(arguments), outputs, kind="MIX_AIC", **vendor_launch(name, arguments["query"])
@@ -119,11 +149,12 @@ def _trig(angles, cosines, sines, **_):
 
 def _launch(backend, index, step):
     # A step has pointers and strides. The reference needs the operator's arguments, which its launcher has.
-    _triton(step, sys._getframe(1).f_locals.get("arguments"))
+    launcher = sys._getframe(1).f_locals
+    _triton(step, launcher.get("arguments"), launcher.get("query_tile"))
 
 
 @on_the_board
-def _triton(step, arguments):
+def _triton(step, arguments, query_tile):
     name, given = step.kernel.rpartition(".")[2], step.arguments
     work, outputs = (lambda: None), []
     if name in ("polar_simd", "polar_simt"):
@@ -133,6 +164,10 @@ def _triton(step, arguments):
     elif name == "attention_merge" or (name == "attention_tiles" and given["splits"] == 1):
         outputs = [given["out"], given["maxima"], given["sums"]]
         work = partial(_write, attention, arguments, outputs)
+        if "sparse_indices" not in arguments:
+            work = partial(
+                _write, _attention_without_indices, arguments | {"query_tile": query_tile}, outputs
+            )
     elif name == "indexer_select":
         outputs = [given["indices"], given["values"]]
         work = partial(_write, indexer, arguments, outputs)

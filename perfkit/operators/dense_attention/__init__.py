@@ -1,0 +1,1 @@
+"""Dense MLA: FusedInferAttentionScore over all visible keys. It runs on sparse attention's code."""
