@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from perfkit.operators.attention.case import SparseAttention
     from perfkit.operators.batch.quant import dequantise, pack_kv, quantise, unpack_kv
     from perfkit.operators.dense_attention.case import DenseAttention
+    from perfkit.operators.dense_attention.decode import decode_attention
     from perfkit.operators.indexer.case import Indexer
     from perfkit.operators.pipeline.case import Pipeline
     from perfkit.operators.pipeline.quantisation_loss import quantisation_loss
@@ -90,6 +91,7 @@ _NAMES = {
     "operators.attention.case": ("SparseAttention",),
     "operators.batch.quant": ("dequantise", "pack_kv", "quantise", "unpack_kv"),
     "operators.dense_attention.case": ("DenseAttention",),
+    "operators.dense_attention.decode": ("decode_attention",),
     "operators.indexer.case": ("Indexer",),
     "operators.pipeline.case": ("Pipeline",),
     "operators.pipeline.quantisation_loss": ("quantisation_loss",),

@@ -26,6 +26,7 @@ SMALL_ATTENTION = {
     "kv_len=16384": "kv_len=512",
     "[256, 512, 1024, 2048]": "[128, 256]",
     "[8, 16, 32, 64], [4, 8, 16, 32, 64, 128]": "[8, 64], [4, 128]",
+    "sorted({1, 8, requests})": "requests, kv_len=[2048, 65536]",
     "q_len=4, kv_len=[8192, 32768]": "heads=8, kv_len=[4096, 8192]",
 }
 
@@ -100,15 +101,18 @@ def test_polar_on_an_a2_has_no_simt(board, run):
 
 
 def test_sparse_attention(board, run):
+    board.set(kernel_us={"npu_fused_infer_attention_score": 200})
     tables, shown = run(ATTENTION, SMALL_ATTENTION | {"max_rounds=20": "max_rounds=7"})
     everything = tables["everything"]
     assert_timed_on_the_board(everything)
-    assert everything["op"].nunique() == 5
+    assert everything["op"].nunique() == 6
     kernels = tables["attentions"].query("batch == 1").set_index("variant")["kernels"]
     assert kernels["vendor"] == ("SparseFlashAttention",)
     assert kernels["tiled(kv_splits=1)"] == ("attention_tiles",)
     assert kernels["tiled(kv_splits=4)"] == ("attention_tiles", "attention_merge")
-    assert "pipeline (vendor) is faster in 2 of 2" in shown
+    assert set(everything.query("name == 'dense'")["kernels"]) == {("FusedInferAttentionScore",)}
+    assert "Against dense, pipeline is faster in 2 of 2" in shown
+    assert "For GLM-5 at TP8, batch 32 and context 16,384, attention over all 78 layers" in shown
 
 
 def test_tune_a_kernel(board, run):
@@ -150,11 +154,7 @@ def test_a_gpu_accepts_every_tiling(name, monkeypatch):
     def dry_sweep(cases, variants, **_):
         chosen = [as_variant(variant, "sweep") for variant in as_list(variants)]
         jobs = product(cases if isinstance(cases, list) else [cases], chosen)
-        return results_table(
-            dry_row(case, variant)
-            for case, variant in jobs
-            if (case.op, variant.name) != ("pipeline", "dense")
-        )
+        return results_table(dry_row(case, variant) for case, variant in jobs)
 
     def small_loss(cases, *rest, real=pk.quantisation_loss):
         return real(pk.Pipeline(kv_len=8192, heads=8), *rest)

@@ -1,8 +1,10 @@
 """Sentences computed from a results table, so that a notebook's conclusions follow its measurements."""
 
 import html
+import math
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from perfkit.core.results import CHECKED, NOT_AN_NPU, Status, require_columns
@@ -35,6 +37,7 @@ _NOTHING = "Nothing was timed."
 _WORDING = {"faster": "faster", "slower": "slower", "same": "the same", "unclear": "unclear"}
 # A fit to total times cannot order two pipes whose ratio is above this.
 _CLOSE = 0.85
+_STEP_COLUMNS = ["name", "tensor_parallel", "batch", "kv_len", "q_len", "chip"]
 _STYLE = "border-left: 3px solid #0072B2; padding-left: 1em"
 
 
@@ -133,6 +136,118 @@ def _about_predictions(rows: pd.DataFrame) -> list[str]:
         if named := ", ".join(f"{name} ({count})" for name, count in counts.items()):
             sentences.append(f"The unclear ones depend most on {named}.")
     return [*sentences, ASSUMED_RANGES]
+
+
+def crossover(comparison: pd.DataFrame, variant: Any, x: str, by: Columns = ()) -> Finding:
+    """Say from which `x` on `variant` is faster than its baseline, with the range that its intervals allow.
+
+    Args:
+        comparison: The table of `pk.compare`, `pk.compare_predictions` or `pk.decode_attention`.
+        variant: A variant, its function or its label. For a table made with `by`, a value of that column.
+        x: A column of numbers. Speed-ups are interpolated between its values.
+        by: The column or columns that name a series.
+    """
+    chosen = rows_of("findings.crossover", comparison, variant)
+    subject = listed(chosen["contender"]) or cell_text(variant)
+    judged = chosen[chosen["verdict"].isin(list(_WORDING))].dropna(subset=["speedup_lo", "speedup_hi"])
+    rows = points("findings.crossover", judged, "speedup", x, by=by)
+    if rows.empty:
+        return Finding(" ".join([f"{subject} has no verdict against a baseline.", *why_withheld(chosen)]))
+    require_numbers("findings.crossover", rows, x)
+    lines = [
+        f"{f'For {label}' if label else 'Overall'}, {_crossover(series.sort_values(x), subject, x)}"
+        for label, series in rows.groupby(SERIES, sort=False)
+    ]
+    remarks = [f"This is {origin_of(rows)}.", *why_withheld(chosen), *_about_predictions(rows)]
+    return together(*lines, " ".join(remarks))
+
+
+def _crossover(series: pd.DataFrame, subject: str, x: str) -> str:
+    sizes, speedups, baseline = series[x].to_numpy(float), series["speedup"], listed(series["baseline"])
+    first, last = text(series[x].iloc[0]), text(series[x].iloc[-1])
+
+    def start(speedups: pd.Series) -> str:
+        size = _faster_from(sizes, speedups.to_numpy(float))
+        return {-math.inf: f"{first} or less", math.inf: f"beyond {last}"}.get(size) or text(size)
+
+    def span(highest: pd.Series, lowest: pd.Series) -> str:
+        return " to ".join(dict.fromkeys([start(highest), start(lowest)]))
+
+    if (speedups > 1).all():
+        answer = f"is faster than {baseline} at every {title(x)} from {first} to {last}"
+    elif speedups.iloc[-1] > 1:
+        answer = f"is faster than {baseline} from {title(x)} {start(speedups)} on"
+    elif (speedups > 1).any():
+        answer = f"is faster than {baseline} at some values of {title(x)}, but not at the largest"
+    else:
+        answer = f"is not faster than {baseline} at any {title(x)} from {first} to {last}"
+    sentences = [f"{subject} {answer}.", f"Its speed-up at {last} is {speedups.iloc[-1]:.2f}×."]
+    # A crossover that is out of range at both ends of an interval has no range to give.
+    is_inside = speedups.iloc[-1] > 1 >= speedups.min()
+    paired = span(series["speedup_hi"], series["speedup_lo"])
+    if is_inside or paired != start(speedups):
+        sentences.append(f"The crossover's range is {paired}.")
+    # What the model gets wrong about one kernel alone does not cancel in a pair.
+    if {"baseline_lo_us", "baseline_hi_us"} <= set(series):
+        alone = span(*(series[f"baseline_{end}_us"] / series["time_us"] for end in ("hi", "lo")))
+        if alone != paired:
+            sentences.append(f"If {baseline} alone is off by its whole interval, the range is {alone}.")
+    return " ".join(sentences)
+
+
+def _faster_from(sizes: np.ndarray, speedups: np.ndarray) -> float:
+    """Return the size after which the speed-up stays above 1, to 2 digits. It is infinite if out of range."""
+    (not_faster,) = np.nonzero(speedups <= 1)
+    if not len(not_faster):
+        return -math.inf
+    if (last := not_faster[-1]) == len(sizes) - 1:
+        return math.inf
+    size = float(np.interp(1, speedups[last : last + 2], sizes[last : last + 2]))
+    return float(np.clip(_two_digits(size), sizes[last], sizes[last + 1]))
+
+
+def _two_digits(number: float) -> float:
+    return float(f"{number:.2g}")
+
+
+def decode_step(decode: pd.DataFrame) -> Finding:
+    """Say each variant's attention time over all layers, and what it saves in time and cache.
+
+    Args:
+        decode: The table of `pk.decode_attention`. Each model, batch and context gives two paragraphs.
+    """
+    require_columns("findings.decode_step", decode, ("layers", "step_us", "cache_bytes", "memory_share"))
+    lines = []
+    for (name, ranks, batch, kv_len, *_), table in decode.groupby(_STEP_COLUMNS, sort=False):
+        rows = table.to_dict("records")
+        step = f"{name} at TP{ranks}, {mention('batch', batch)} and {mention('kv_len', kv_len)}"
+        times = ", ".join(map(_step_time, rows))
+        speedups = (
+            f"Against {row['baseline']}, {row['variant']} has a speed-up of {row['speedup']:.2f}× "
+            f"({row['speedup_lo']:.2f} to {row['speedup_hi']:.2f}; {_WORDING[row['verdict']]})."
+            for row in rows
+            if row["variant"] != row["baseline"]
+        )
+        lines.append(
+            " ".join([f"For {step}, attention over all {rows[0]['layers']} layers takes {times}.", *speedups])
+        )
+        lines.append(_caches(rows))
+    return together(*lines, f"This is {origin_of(decode)}.") if lines else Finding(_NOTHING)
+
+
+def _step_time(row: dict[Any, Any]) -> str:
+    step_ms, lo_ms, hi_ms = (text(row[f"time_{end}us"] * row["layers"] / 1e3) for end in ("", "lo_", "hi_"))
+    return f"{step_ms} ms ({lo_ms} to {hi_ms}) for {row['variant']}"
+
+
+def _caches(rows: list[dict[Any, Any]]) -> str:
+    sizes = ", ".join(f"{text(row['cache_bytes'] / 1e9)} GB for {row['variant']}" for row in rows)
+    if pd.isna(rows[0]["memory_share"]):
+        return f"A rank's cache takes {sizes}."
+    limits = ", ".join(
+        f"{text(_two_digits(row['kv_len'] / row['memory_share']))} for {row['variant']}" for row in rows
+    )
+    return f"A rank's cache takes {sizes}. With no weights, it fills the chip's memory at context {limits}."
 
 
 def growth(results: pd.DataFrame, x: str, by: Columns = "variant") -> Finding:

@@ -7,6 +7,7 @@ from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.operators.attention.triton_launch import scratch_bytes
 from perfkit.operators.dense_attention import cpu, triton_launch
 from perfkit.operators.dense_attention.case import DenseAttention
+from perfkit.operators.dense_attention.costs import MODEL
 from perfkit.operators.dense_attention.reference import reference
 from perfkit.operators.dense_attention.vendor import vendor
 
@@ -38,7 +39,7 @@ def register_operator() -> None:
     register_built_in(
         BuiltIn(
             case_type=DenseAttention,
-            vendor_model="its tiling is not known",
+            vendor_model=MODEL,
             read_launch=None,
             examples=EXAMPLES,
         )
