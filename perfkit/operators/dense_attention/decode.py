@@ -106,7 +106,7 @@ def _sparse_cases(
     _, heads, index_heads, max_kv_len = MODELS[name]
     require_among(OP, "tensor_parallel", tensor_parallel, [size for size in POWERS_OF_TWO if size <= heads])
     require_integer(OP, "q_len", q_len, 1)
-    contexts = contexts or [*(size for size in CONTEXTS if size < max_kv_len), max_kv_len]
+    contexts = contexts or [*(size for size in CONTEXTS if size < 0.9 * max_kv_len), max_kv_len]
     sizes: dict[str, Any] = {"q_len": q_len, "heads": heads // tensor_parallel, "index_heads": index_heads}
     pairs = product(batches, contexts)
     return [Pipeline(name=name, batch=batch, kv_len=context, **sizes) for batch, context in pairs]
