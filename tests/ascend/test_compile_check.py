@@ -74,9 +74,16 @@ def test_other_layouts_and_outputs_pass(installed, soc):
         inputs = {name: value for name, value in case.inputs().items() if "lengths" not in name}
         more |= {"sinks": torch.zeros(8)} if (kind, soc) == (pk.SparseAttention, A5) else {}
         cases.append(pk.Case.from_inputs(case.op, **inputs, **more))
-    cases += [pk.DenseAttention(kv_len=32768), pk.DenseAttention(q_len=4, kv_len=3000, heads=8)]
     cases += [pk.SparseAttention(**sizes, block_size=4)] * (soc == A2)
     assert_all_pass([(case, "tiled") for case in cases], soc)
+
+
+@pytest.mark.parametrize("soc", [A2, A5])
+def test_dense_attention_passes_with_no_gather(installed, soc):
+    cases = [pk.DenseAttention(kv_len=32768), pk.DenseAttention(q_len=4, kv_len=3000, heads=8)]
+    assert not any(
+        kernel.scalar_loops for kernel in assert_all_pass([(case, "tiled") for case in cases], soc)
+    )
 
 
 def test_an_oversize_tile_fails_with_its_bytes(installed):

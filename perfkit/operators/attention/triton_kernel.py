@@ -127,10 +127,16 @@ def attention_tiles(
                 latent = _dequantise(key + starts + latent_dim, key_scales + starts // 4, FP8_AS_BYTES)
                 latent, rope = latent.to(latent_query.dtype), tl.load(key_rope + starts // 2 + rope_dim)
             else:
-                latent = tl.load(key + (page * page_stride + slots * LATENT_DIM)[:, None] + latent_dim)
+                latents = key + (page * page_stride + slots * LATENT_DIM)[:, None] + latent_dim
+                # On Ascend, a masked copy goes straight to the cube, and `where` needs the vector cores.
+                if IN_ONE_PAGE:
+                    latent = tl.load(latents, (lane < visible - first)[:, None], 0.0)
+                else:
+                    latent = tl.load(latents)
                 rope = tl.load(key_rope + (page * rope_page_stride + slots * ROPE_DIM)[:, None] + rope_dim)
-            # An unselected lane has read some other key, which may be NaN or infinite.
-            latent = tl.where(selected[:, None], latent, tl.zeros_like(latent))
+            if not IN_ONE_PAGE:
+                # An unselected lane has read the request's first key, which may be NaN or infinite.
+                latent = tl.where(selected[:, None], latent, tl.zeros_like(latent))
 
             logits = tl.dot(latent_query, tl.trans(latent)) + tl.dot(rope_query, tl.trans(rope))
             logits = tl.where(selected[None, :], logits * scale, float("-inf"))

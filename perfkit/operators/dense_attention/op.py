@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from perfkit.core.variant import Variant
-from perfkit.kernels.call import call_operator
+from perfkit.operators.call import call_operator
 from perfkit.operators.dense_attention.case import DenseAttention
 from perfkit.operators.dense_attention.contract import DENSE_ATTENTION
 

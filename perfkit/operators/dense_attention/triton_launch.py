@@ -10,9 +10,13 @@ from torch import Tensor
 
 from perfkit.core.rules import Arguments
 from perfkit.kernels.triton.target import target_of
+from perfkit.kernels.triton.tiling import padded
 from perfkit.operators.attention import triton_launch as sparse
 from perfkit.operators.dense_attention.contract import DENSE_ATTENTION
 from perfkit.operators.dense_attention.reference import LENGTH_NAMES, as_sparse_arguments
+
+# Heads and keys. Keys that are not gathered bypass the unified buffer, so this exceeds sparse attention's.
+NPU_TILE = 32, 128
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,13 @@ class Tiling(sparse.Tiling):
     """A tile of `head_tile` heads holds several queries of a request, if they fit."""
 
     def resolved(self, arguments: Arguments) -> sparse.Tiling:
-        max_heads, max_keys = sparse.largest_tile(target_of(arguments["query"]), is_quantised=False)
+        target = target_of(arguments["query"])
+        max_heads, max_keys = NPU_TILE if target.is_npu else sparse.largest_tile(target, is_quantised=False)
         grouped = _grouped(arguments, _query_tile(arguments, self.head_tile or max_heads))
+        head_tile = self.head_tile or min(max(16, padded(grouped["query"].shape[1])), max_heads)
         # A tile that divides the page size is read without a gather.
-        tiling = replace(self, key_tile=self.key_tile or math.gcd(max_keys, arguments["block_size"]))
+        key_tile = self.key_tile or math.gcd(max_keys, arguments["block_size"])
+        tiling = replace(self, head_tile=head_tile, key_tile=key_tile)
         return tiling.for_keys(DENSE_ATTENTION.name, grouped, max(1, *arguments["actual_seq_kvlen"]))
 
 
