@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit import Variant, findings
+from perfkit.profiles.columns import kernel_table
 
 A3, A5 = "Ascend910_9391", "Ascend950DT_9582"
 ONE_CORE_A_TILE = Variant("vendor", split_keys=False)
@@ -55,6 +56,13 @@ def test_the_one_published_timing_is_nearer_to_split_keys(shared):
         pk.predict(case, variant, row["soc"]).time_us for variant in ("vendor", ONE_CORE_A_TILE)
     )
     assert 1 < time_us / split_us < 2 < unsplit_us / time_us
+
+
+def test_a_profiles_fused_attention_is_not_fitted_since_it_may_not_be_mla():
+    launch = {"type": "FusedInferAttentionScore", "input_shapes": "1,8,128", "input_dtypes": "float16"}
+    launch |= {"duration_us": 9.0, "origin": "profile", "core": "AI_CORE"}
+    with pytest.raises(pk.ContractError, match="expected launches with their shapes"):
+        pk.calibrate(pk.Profile(kernel_table(pd.DataFrame([launch]))), A3)
 
 
 def test_a_decode_step_is_the_predictions_of_one_ranks_cases():

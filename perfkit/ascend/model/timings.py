@@ -14,6 +14,7 @@ from perfkit.ascend.model.costs import TIMERS, VendorModel, vendor_models, why_n
 from perfkit.ascend.model.fitting import Timing
 from perfkit.ascend.model.plan import plan, vendor_variant
 from perfkit.chips import Chip
+from perfkit.core.built_in import built_ins
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_data_of
 from perfkit.core.results import Status, provenance, require_columns
@@ -90,7 +91,8 @@ def timings_of_profile(
     if (kernels["origin"] != "profile").any():
         raise ContractError(OP, "measurements", profile, "expected a real capture, not a synthetic example")
     models = _fitted_models()
-    types = [operator.kernel_type for case_type in models for operator in case_type.operators]
+    readable = [built_in.case_type for built_in in built_ins() if built_in.read_launch]
+    types = [operator.kernel_type for kind in models if kind in readable for operator in kind.operators]
     is_modelled = kernels["type"].str.lower().isin([name.lower() for name in types])
     kernels = kernels[is_modelled & (kernels["duration_us"] > 0)]
     kernels = kernels.dropna(subset=["input_shapes", "input_dtypes"])
