@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ from perfkit.core.results import ReasonCode, with_remark
 from perfkit.core.variant import Variant
 from perfkit.devices import INTERPRETER, Device, find_device
 from perfkit.errors import ContractError, Refused, Unavailable
+from perfkit.kernels.triton.as_npu import AsNpu
 from perfkit.kernels.triton.target import Step, Target, aiming_at
 from perfkit.workers.handle import Env
 from perfkit.workers.outcome import Outcome
@@ -62,9 +64,14 @@ def launch_step(step: Step) -> None:
     step.function()[(step.programs,)](**step.arguments, **step.options)
 
 
+def _is_users(kernel: Kernel) -> bool:
+    return not kernel.built_in and kernel.name != "reference"
+
+
 class InterpreterWorker(Worker):
     def __init__(self, chip: chips.Chip, settings: Settings) -> None:
         super().__init__("cpu", settings)
+        self._chip = chip
         self._target = Target(chip.name, chip.family, chip.cube_cores, chip.vector_cores, launch_step)
         self._launches: list[Launches] = []
         """Those of the last job, for each configuration of its autotuned kernels."""
@@ -97,8 +104,8 @@ class InterpreterWorker(Worker):
         if not outcome.is_ok:
             configs = ", ".join(f"{name} had the configuration {used}" for name, used in last.configs.items())
             return replace(outcome, reason=with_remark(outcome.reason, configs))
-        if not (last.count or kernel.built_in or kernel.name == "reference"):
-            # A function may take another path for tensors on the CPU.
+        if _is_users(kernel) and not last.count:
+            # A function may take another path where it finds no real device.
             reason = "it launched no Triton kernel, so none was checked. For other code, pass device='cpu'"
             return replace(outcome, code=ReasonCode.NO_KERNEL, reason=reason, max_error=math.nan)
         return outcome
@@ -107,8 +114,11 @@ class InterpreterWorker(Worker):
         """Check the job once for each configuration of its autotuned kernels."""
         from perfkit.kernels.interpreter.launching import Launches
 
+        is_users = _is_users(self._parts_of(job)[2])
+
         def interpreted(**inputs: Any) -> Any:
-            with self._launches[-1].interpreted():
+            as_npu = AsNpu(self._chip, "cpu").applied() if is_users else nullcontext()
+            with self._launches[-1].interpreted(), as_npu:
                 return self._functions[job](**inputs)
 
         errors: list[float] = []

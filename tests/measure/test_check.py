@@ -58,6 +58,16 @@ def autotuned(*configs, **options):
     return launching(triton.autotune(list(map(triton.Config, configs)), ["dim"], **options)(norm_kernel))
 
 
+def for_an_npu(x):
+    if not x.is_npu:
+        return eager(x)
+    cores = triton.runtime.driver.active.utils.get_device_properties(torch.npu.current_device())
+    assert cores["num_vectorcore"] == 64
+    out = torch.empty(x.shape, dtype=x.dtype, device="npu")
+    norm_kernel[(len(x),)](x, out, x.shape[1])
+    return out
+
+
 def interpreted(variants, **options):
     listed = [pk.Variant(function, label=label) for label, function in variants.items()]
     return pk.check(Norm(), listed, "interpreter", **options).set_index("variant")
@@ -80,10 +90,12 @@ def test_a_users_kernels_in_the_interpreter():
             ),
             "no_config_compiles": autotuned({"BLOCK": 16}, {"BLOCK": 32}),
             "eager": lambda x: eager(x),
+            "odd_block": launching(norm_kernel, BLOCK=100),
+            "for_an_npu": for_an_npu,
         }
     )
     assert rows["reason_code"].to_dict() == {
-        **dict.fromkeys(["right", "heuristics", "tuned", "pruned"], ""),
+        **dict.fromkeys(["right", "heuristics", "tuned", "pruned", "odd_block", "for_an_npu"], ""),
         **dict.fromkeys(["unwritten", "one_bad_config"], "wrong_result"),
         **dict.fromkeys(["outside", "no_config_compiles"], "raised"),
         "crash": "crashed",

@@ -2,6 +2,8 @@
 
 import inspect
 import itertools
+import math
+import operator
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -89,7 +91,10 @@ class Launches:
         bound.apply_defaults()
         for hook in getattr(kernel, "pre_run_hooks", ()):
             hook(*args, **kwargs)
-        _run_grid(kernel, grid(bound.arguments) if callable(grid) else grid, bound)
+        sizes = grid(bound.arguments) if callable(grid) else grid
+        # The interpreter must see where the tensors really are.
+        with torch._C.DisableTorchFunction():
+            _run_grid(kernel, sizes, bound)
 
     def _launch_autotuned(self, _: Any, tuner: Any, /, *args: Any, **kwargs: Any) -> None:
         tuner.nargs = dict(zip(tuner.arg_names, args, strict=False))
@@ -179,12 +184,22 @@ def _interpreted_language() -> Iterator[None]:
             # Before Triton 3.7, a loop's bound fails with NumPy 2.4.
             _replacing(tl.tensor, {"__index__": lambda _, tensor: int(tensor.handle.data.item())}),
             mock.patch.object(tl, "range", tensor_range),
+            # triton-ascend takes blocks of any size, and stock Triton only powers of two.
+            mock.patch.object(tl, "arange", _arange),
+            mock.patch.object(tl.core, "validate_block_shape", math.prod, create=True),
             mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
         ):
             yield
     finally:
         if scope:
             scope.restore()
+
+
+def _arange(start: Any, end: Any) -> Any:
+    if isinstance(start, tl.tensor) or isinstance(end, tl.tensor) or not start < end:
+        raise ValueError("arange's bounds must be constants, and its end must be greater than its start")
+    values = np.arange(operator.index(start), operator.index(end), dtype=np.int32)
+    return tl.tensor(interpreter.TensorHandle(values, tl.int32), tl.block_type(tl.int32, [len(values)]))
 
 
 @contextmanager
