@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from unittest import mock
 
@@ -20,7 +21,7 @@ from perfkit import Variant
 from perfkit.ascend.tools import compiler, toolchain
 from perfkit.ascend.tools.compile_check import refusals
 from perfkit.ascend.tools.loop_steps import Copy
-from perfkit.core.kernel import Kernel
+from perfkit.show.explorer.sections import Compiled
 from perfkit.show.report import review
 from tests.ascend.test_compile_check import A2, A5, cache, installed  # noqa: F401
 
@@ -36,6 +37,8 @@ FACTOR: tl.constexpr = 3
 helpers = ModuleType("helpers")
 # A kernel's parameter of this name must not bring this along.
 x = torch.ones(3)
+# This saves a worker, in the tests that do not depend on where the host code runs.
+check_here = partial(pk.compile_check, isolate=False)
 
 
 @pytest.fixture
@@ -68,20 +71,24 @@ def test_a_function_a_name_and_a_tiling_class_are_checked(case):
         block: int = 1024
 
     pk.register(type(case), "mine", lambda x, count, tiling: copying(x, count, tiling.block), Tiling)
-    check = pk.compile_check(case, copying, A2)
+    check = check_here(case, copying, A2)
     assert (check.verdict, check.tiling) == ("fits", {"block": 1024, "programs": 4})
     (step,) = (step for step in check.kernels[0].loops if step.depth)
     assert step.loop == "for start in range(tl.program_id(0) * block, count, tl.num_programs(0) * block)"
     assert step.transfers == (Copy("GM", "UB", 4096, 1), Copy("UB", "GM", 4096, 1))
     assert check.kernels[0].both_vector_cores is None
     assert pk.compile_check(case, "mine", A2).kernels == check.kernels
-    assert pk.compile_check(case, Variant("mine", block=2**16), A2).needed_bytes >= 4 * 2**16
+    assert check_here(case, Variant("mine", block=2**16), A2).needed_bytes >= 4 * 2**16
     assert "copying compiles and fits" in review.compiled([case], [Variant(copying)], A2)
 
     def of_built_in(abs, angle):
         copying(abs, None)
 
-    assert pk.compile_check(pk.Polar(2**36, ()), of_built_in, A2).ok
+    def through_ops(abs, angle):
+        return pk.ops.polar(abs, angle, variant="simd")
+
+    assert check_here(pk.Polar(2**36, ()), of_built_in, A2).ok
+    assert check_here(pk.Polar(64, 64), through_ops, A2).kernels[0].kernel == "polar_simd"
 
 
 @triton.jit
@@ -109,6 +116,7 @@ def test_each_configuration_is_checked_with_all_that_the_kernel_uses(case):
 
     def tuned(x, count):
         kernel[lambda meta: (triton.cdiv(x.numel(), meta["block"]),)](x, None, x.numel(), 1e-5)
+        assert kernel.best_config.kwargs == {"block": 256}
 
     check = pk.compile_check(case, tuned, A2)
     assert [(kernel.config, bool(kernel.reason)) for kernel in check.kernels] == [
@@ -116,7 +124,7 @@ def test_each_configuration_is_checked_with_all_that_the_kernel_uses(case):
         ("block=65536, num_warps=8", True),
     ]
     assert (check.ok, check.can_launch) == (False, True)
-    assert refusals([case], [Variant(tuned)], Kernel("tuned", tuned), A2) == [False]
+    assert refusals([case], [Variant(tuned)], A2) == [False]
     assert "fits" not in repr(check)
     assert "no effect of num_warps" in repr(check)
 
@@ -136,9 +144,11 @@ def mine(**inputs):
 
 
 def test_a_notebooks_edited_helper_or_constant_is_compiled_again(case, monkeypatch, tmp_path):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
-    shell, copied_bytes = InteractiveShell(config=Config({"HistoryManager": {"enabled": False}})), []
+    shell, copied_bytes = (
+        InteractiveShell(str(tmp_path), config=Config({"HistoryManager": {"enabled": False}})),
+        [],
+    )
     for size, factor in [(64, 1), (64, 2), (128, 2)]:
         shell.run_cell(CELL.format(size=size, factor=factor)).raise_error()
         copied_bytes += list(pk.compile_check(case, shell.user_ns["mine"], A2).loops["copy_bytes"])
@@ -151,7 +161,7 @@ def test_a_script_is_checked_even_under_the_interpreter(cache, tmp_path, monkeyp
         CELL.format(size=64, factor=1)
         + "import pathlib, perfkit as pk, perfkit.ascend.tools.toolchain as toolchain\n"
         + f"toolchain.folder = lambda: pathlib.Path({str(cache)!r})\n"
-        + f"print(pk.compile_check(pk.Polar(64, 64), mine, {A2!r}))"
+        + f"print(pk.compile_check(pk.Polar(64, 64), mine, {A2!r}, isolate=False))"
     )
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setenv("PYTHONPATH", pk.__path__[0].removesuffix("perfkit"))
@@ -162,6 +172,7 @@ def test_host_code_sees_an_npu_of_that_chip_and_the_values_of_its_inputs(case):
     seen, run = [], triton.JITFunction.run
 
     def host(x, count):
+        assert __import__("torch_npu").npu.get_device_name() == A2
         assert x.is_npu and x.device.type == "npu"
         cores = triton.runtime.driver.active.utils.get_device_properties(torch.npu.current_device())
         out = torch.empty(count.item(), device="npu") + torch.zeros(1).npu().to(x.device)
@@ -169,24 +180,77 @@ def test_host_code_sees_an_npu_of_that_chip_and_the_values_of_its_inputs(case):
         with torch.npu.device(x.device):
             copy_kernel[(cores["num_vectorcore"],)](x, out, int(count), 1024)
 
-    assert pk.compile_check(case, host, A2).ok
+    assert check_here(case, host, A2).ok
     assert seen == [(40, 4096)]
     assert triton.JITFunction.run is run
     assert not hasattr(x, "is_npu")
 
 
-def test_a_launch_in_another_thread_is_not_recorded(case, monkeypatch):
-    launched = []
-    monkeypatch.setattr(triton.JITFunction, "run", lambda kernel, *_, **__: launched.append(kernel))
+kept = {}
 
-    def host(x, count):
-        thread = threading.Thread(target=copying, args=(torch.ones(8), None))
+
+def keeping(x, count):
+    out = kept.setdefault("workspace", torch.empty_like(x))
+    cores = kept.setdefault("cores", torch.npu.get_device_properties(0).vector_core_num)
+    copy_kernel[(1,)](x, out, int(count), 1024 if cores == 40 else 2**17)
+    assert not out.is_meta
+
+
+def test_what_host_code_keeps_reaches_neither_the_caller_nor_the_next_check(case):
+    table = pk.compile_check(case, [lambda x, count: os.abort(), keeping], [A2, A5])
+    assert list(table["verdict"]) == ["error", "error", "fits", "fails"]
+    assert "SIGABRT" in table["reason"][0]
+    assert not kept
+
+
+def test_no_launch_of_a_variant_is_missed(case):
+    def too_large(x):
+        copying(x, None, 2**17)
+        return x.clone()
+
+    def in_a_thread(x, count):
+        copying(x, count)
+        thread = threading.Thread(target=too_large, args=(x,))
         thread.start()
         thread.join()
 
-    with pytest.raises(pk.ContractError, match="launches no Triton kernel"):
-        pk.compile_check(case, host, A2)
-    assert len(launched) == 1
+    def in_an_operator(x, count):
+        copying(x, count)
+        torch.ops.compile_test.too_large(x)
+
+    def with_a_fallback(x, count):
+        try:
+            copying(x, count, 32 * count.item())
+        except Exception:
+            copying(x, count)
+
+    with torch.library._scoped_library("compile_test", "FRAGMENT") as library:
+        library.define("too_large(Tensor x) -> Tensor")
+        library.impl("too_large", too_large, "PrivateUse1")
+        library.impl("too_large", torch.empty_like, "Meta")
+        table = check_here(case, [in_a_thread, in_an_operator, with_a_fallback], A2)
+    assert list(table["needed_bytes"] >= 4 * 2**17) == [True] * 3
+
+
+def test_a_signature_means_what_it_meant_when_the_kernel_was_defined(case):
+    size = 64
+
+    @triton.jit
+    def kernel(x: torch.Tensor, count: int, block: tl.constexpr = size) -> None:
+        tl.store(x + tl.arange(0, block), count)
+
+    assert list(check_here(case, launching(kernel, 5), A2).loops["copy_bytes"]) == [256]
+
+
+def test_the_panel_checks_registered_and_given_functions(case):
+    pk.register(type(case), "mine", copying)
+    section = Compiled(case, [Variant(lambda x, count: x, label="plain")])
+    section.case, section.chip = case, pk.chip(A2)
+    section.refresh()
+    section.controls.children[0].form.controls["block"].value = str(2**17)
+    section.button.click()
+    assert "mine(block=131072) fails" in section.answer.value
+    assert "plain has no verdict" in section.answer.value
 
 
 def reads_a_result(x, count):
@@ -214,26 +278,31 @@ def uses_libdevice(x):
     tl.store(x, tl.extra.libdevice.tanh(tl.load(x)))
 
 
-@pytest.mark.parametrize(
-    ("variant", "reason"),
-    [
-        (reads_a_result, "reads a kernel's result"),
-        (needs_cuda, "host code failed without a device"),
-        (lambda x, count: x * 2, "launches no Triton kernel"),
-        (lambda x, count: ctypes.string_at(x.data_ptr(), 4), "launches no Triton kernel"),
-        (lambda x, count: copying(x.to(torch.float8_e4m3fn), count), "3.2.0 has no fp8"),
-        (Variant(copying, maxnreg=64), "maxnreg.*does not have this launch option"),
-        (launching(uses_cann), "3.2.0 lacks.*cann"),
-        (launching(uses_fp8), "3.2.0 lacks.*fp8"),
-        (launching(uses_libdevice), "3.2.0 lacks.*tanh"),
-    ],
-)
-def test_what_cannot_be_checked_is_an_error_and_no_refusal(case, variant, reason, monkeypatch):
+UNCHECKABLE = [
+    (reads_a_result, "reads a kernel's result"),
+    (lambda x, count: sys.exit(3), "SystemExit: 3"),
+    (lambda x, count: copy_kernel[(1, 1, 1, 1)](x, x, 1, 8), "at most 3 axes"),
+    (needs_cuda, "host code failed without a device"),
+    (lambda x, count: x * 2, "launches no Triton kernel"),
+    (lambda x, count: ctypes.string_at(x.data_ptr(), 4), "launches no Triton kernel"),
+    (lambda x, count: copying(x.to(torch.float8_e4m3fn), count), "3.2.0 has no fp8"),
+    (Variant(copying, maxnreg=64), "maxnreg.*does not have this launch option"),
+    (launching(uses_cann), "3.2.0 lacks.*cann"),
+    (launching(uses_fp8), "3.2.0 lacks.*fp8"),
+    (launching(uses_libdevice), "3.2.0 lacks.*tanh"),
+]
+
+
+@pytest.mark.parametrize(("variant", "reason"), UNCHECKABLE)
+def test_what_cannot_be_checked_is_an_error(case, variant, reason):
     with pytest.raises(pk.ContractError, match=reason):
-        pk.compile_check(case, variant, A2)
+        check_here(case, variant, A2)
+
+
+def test_what_cannot_be_checked_is_no_refusal(case, monkeypatch):
     monkeypatch.setattr(compiler, "run_logged", lambda *_, **__: (1, "lacking: the same"))
-    variant = variant if isinstance(variant, Variant) else Variant(variant)
-    assert refusals([case], [variant], Kernel(variant.name, variant.function), A2) == [None]
+    variants = [variant if isinstance(variant, Variant) else Variant(variant) for variant, _ in UNCHECKABLE]
+    assert refusals([case], variants, A2) == [None] * len(variants)
 
 
 def test_an_error_in_a_kernel_fails_with_its_line(case):
@@ -241,7 +310,7 @@ def test_an_error_in_a_kernel_fails_with_its_line(case):
     def kernel(x):
         tl.store(x + tl.arange(0, 4), tl.arange(0, 8))
 
-    reason = pk.compile_check(case, launching(kernel), A2).reason
+    reason = check_here(case, launching(kernel), A2).reason
     assert "Cannot broadcast" in reason
     assert "tl.store(x + tl.arange(0, 4)" in reason
 
@@ -254,7 +323,7 @@ def test_copies_of_a_loop_are_not_counted_as_one_step(case):
                 pointers = x + (2 * row + half) * 64 + tl.arange(0, 64)
                 tl.store(pointers, tl.load(pointers) + 1)
 
-    loops = pk.compile_check(case, launching(kernel, 5), A2).loops
+    loops = check_here(case, launching(kernel, 5), A2).loops
     assert list(loops["copy_bytes"]) == [0, 512, 512]
 
 
@@ -265,7 +334,7 @@ def test_launch_options_reach_the_compiler(case):
         tl.store(tile, tl.dot(tl.load(tile), tl.load(tile + 4096)) * 3)
 
     default, unbound = (
-        pk.compile_check(case, launching(kernel, **options), A5).kernels[0]
+        check_here(case, launching(kernel, **options), A5).kernels[0]
         for options in ({}, {"enable_auto_bind_sub_block": False})
     )
     assert (default.both_vector_cores, unbound.both_vector_cores) == (True, False)
@@ -281,27 +350,26 @@ def test_lists_give_a_table_in_which_only_a_size_verdict_says_fits(case):
         Variant(copying, programs=2**16),
         "reference",
     ]
-    table = pk.compile_check([case], variants, [A2, A5])
+    table = check_here([case], variants, [A2, A5])
     assert list(table["verdict"]) == ["fits", "fits", "fails", "compiles", "fails", "fails", "error", "error"]
     assert list(table["ok"]) == [verdict in ("fits", "compiles") for verdict in table["verdict"]]
     assert (list(table["soc"][:2]), set(table["size"])) == ([A2, A5], {4096})
     assert "no SIMT unit" in table["reason"][2]
     assert "65,536 programs" in table["reason"][4]
-    assert table["check"][0] == pk.compile_check(case, copying, A2)
-    assert len(pk.compile_check(case, [copying], A2)) == 1
+    assert table["check"][0] == check_here(case, copying, A2)
+    assert len(check_here(case, [copying], A2)) == 1
     with pytest.raises(pk.ContractError, match="launches no Triton kernel"):
         pk.compile_check([case], "reference", A2)
 
 
 def test_only_a_verdict_counts_as_a_refusal(case, monkeypatch, tmp_path):
     variants = [Variant(copying, block=2**17), Variant(copying), Variant(copying, maxnreg=64)]
-    kernel = Kernel("copying", copying)
-    assert refusals([case], variants, kernel, A2) == [True, False, None]
+    assert refusals([case], variants, A2) == [True, False, None]
     built = pk.register(type(case), "built", copying, builder=lambda tiling, folder: None)
     with pytest.raises(pk.ContractError, match="has a builder"):
         pk.compile_check(case, built, A2)
     monkeypatch.setattr(toolchain, "folder", lambda: tmp_path)
-    assert refusals([case], variants, kernel, A2) == [None] * 3
+    assert refusals([case], variants, A2) == [None] * 3
 
 
 def test_the_tuner_tries_refused_tilings_last_and_drops_none(board, tmp_path):

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import perfkit as pk
-from perfkit.ascend.tools.compile_check import triton_kernels
+from perfkit.ascend.tools.compile_check import may_use_triton
+from perfkit.core.registry import kernels_of
 
 MESSAGE = "NormRope has no vendor plan: perfkit models only .*pk.Pipeline, pk.Polar, pk.SparseAttention"
 BUILT_IN_CASES = pk.grid(pk.Indexer, batch=[1, 4, 16], kv_len=8192)
@@ -60,7 +61,10 @@ def test_a_built_in_name_does_not_make_the_compile_check_take_perfkits_kernel():
             pk.compile_check(*job)
         assert caught.value.argument == "variant"
     case_types = (pk.Polar, pk.Indexer, pk.SparseAttention, pk.Pipeline)
-    names = [[kernel.name for kernel in triton_kernels(case_type)] for case_type in case_types]
+    names = [
+        [kernel.name for kernel in kernels_of(case_type) if may_use_triton(kernel)]
+        for case_type in case_types
+    ]
     assert names == [["simd", "simt"], ["tiled"], ["tiled"], ["tiled"]]
 
 

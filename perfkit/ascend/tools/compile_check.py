@@ -3,10 +3,10 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cache
 from operator import attrgetter
 from typing import Any, NamedTuple, overload
 
@@ -14,19 +14,19 @@ import pandas as pd
 
 from perfkit import chips
 from perfkit.ascend.tools.compiler import Compiled, compile_launch
+from perfkit.ascend.tools.host_runner import HostRunner
 from perfkit.ascend.tools.launch_options import Options, translated
-from perfkit.ascend.tools.recording import Recorded, record
+from perfkit.ascend.tools.recording import Recorded, Recording
 from perfkit.ascend.tools.triton_source import OP
 from perfkit.chips import Chip, Family
 from perfkit.core.case import Case
 from perfkit.core.case_data import case_columns
 from perfkit.core.kernel import Kernel
-from perfkit.core.registry import kernel_for, kernels_of
-from perfkit.core.rules import Arguments
+from perfkit.core.registry import kernel_for
 from perfkit.core.tiling import require_fields
 from perfkit.core.variant import Variant, VariantLike, as_variant
 from perfkit.display import progress_bar
-from perfkit.errors import ContractError, Refused, ToolchainError, as_list, require_real
+from perfkit.errors import ContractError, Refused, ToolchainError, as_list, require_among, require_real
 from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.kernels.triton.tiling import PROGRAM_COUNTS
 
@@ -145,23 +145,28 @@ class _Plan(NamedTuple):
 Job = tuple[Case, Variant, Chip]
 
 
-def triton_kernels(case: Case | type[Case]) -> list[Kernel]:
-    """Return perfkit's own Triton kernels for a case."""
-    return [kernel for kernel in kernels_of(case) if kernel.built_in and kernel.devices == TRITON_DEVICES]
+def may_use_triton(kernel: Kernel) -> bool:
+    """The reference must run on a CPU, and the vendor's operators are not written in Triton."""
+    if kernel.built_in:
+        return kernel.devices == TRITON_DEVICES
+    return kernel.name != "reference" and "npu" in kernel.devices and not kernel.builder
 
 
 @overload
 def compile_check(
-    case: Case, variant: VariantLike, soc: str | Chip = ..., *, timeout_s: float = ...
+    case: Case, variant: VariantLike, soc: str | Chip = ..., *, timeout_s: float = ..., isolate: bool = ...
 ) -> CompileCheck: ...
 @overload
-def compile_check(case: Any, variant: Any, soc: Any = ..., *, timeout_s: float = ...) -> Any: ...
+def compile_check(
+    case: Any, variant: Any, soc: Any = ..., *, timeout_s: float = ..., isolate: bool = ...
+) -> Any: ...
 def compile_check(
     case: Case | Iterable[Case],
     variant: VariantLike | Iterable[VariantLike],
     soc: str | Chip | Iterable[str | Chip] = DEFAULT_SOC,
     *,
     timeout_s: float = 300,
+    isolate: bool = True,
 ) -> CompileCheck | pd.DataFrame:
     """Compile each Triton kernel that `variant` would launch for `case` on `soc`, with Huawei's compiler.
 
@@ -172,9 +177,13 @@ def compile_check(
         case: A case, or a list of them.
         variant: A name, a function or a `Variant` that launches Triton kernels, or a list of them.
         soc: The chip's full name or a `pk.Chip`, or a list of them.
-        timeout_s: The longest time that the compiler may take for one kernel.
+        timeout_s: The longest time that the compiler may take for one kernel. Your host code has the
+            same limit, but at least a minute.
+        isolate: False runs your host code in this process and not in a worker, for a debugger. It then
+            keeps what it has cached, such as tensors without values.
     """
     require_real(OP, "timeout_s", timeout_s, 0)
+    require_among(OP, "isolate", isolate, (True, False))
     given = {"case": case, "variant": variant, "soc": soc}
     lists = {name: as_list(value) for name, value in given.items()}
     for name, items in lists.items():
@@ -186,7 +195,7 @@ def compile_check(
     variants = [as_variant(item, OP) for item in lists["variant"]]
     jobs = list(itertools.product(lists["case"], variants, [chips.chip(item, OP) for item in lists["soc"]]))
     is_table = any(lists[name][0] is not value for name, value in given.items())
-    outcomes = _outcomes(jobs, timeout_s, show_progress=is_table)
+    outcomes = _outcomes(jobs, timeout_s, isolate, show_progress=is_table)
     if isinstance(outcomes[0], Exception) and all(isinstance(outcome, Exception) for outcome in outcomes):
         raise outcomes[0]
     if is_table:
@@ -195,25 +204,22 @@ def compile_check(
     return outcomes[0]
 
 
-def refusals(
-    cases: Sequence[Case], variants: Sequence[Variant], kernel: Kernel, soc: str
-) -> list[bool | None]:
+def refusals(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> list[bool | None]:
     """Return whether the check refuses each variant on some case, or None if it has no verdict."""
-    jobs = [(case, variant, chips.chip(soc, OP)) for variant in variants for case in cases]
+    jobs = [(case, variant, chips.chip(soc, OP)) for case in cases for variant in variants]
     answers: dict[Variant, bool | None] = dict.fromkeys(variants)
-    for (_, variant, _), outcome in zip(jobs, _outcomes(jobs, REFUSAL_TIMEOUT_S, kernel=kernel), strict=True):
+    for (_, variant, _), outcome in zip(jobs, _outcomes(jobs, REFUSAL_TIMEOUT_S), strict=True):
         if isinstance(outcome, CompileCheck):
             answers[variant] = answers[variant] or not outcome.can_launch
     return [answers[variant] for variant in variants]
 
 
 def _outcomes(
-    jobs: list[Job], timeout_s: float, show_progress: bool = False, kernel: Kernel | None = None
+    jobs: list[Job], timeout_s: float, isolate: bool = True, show_progress: bool = False
 ) -> list[CompileCheck | Exception]:
-    """Return each job's verdict, or the error that says why it has none. A worker must be given `kernel`."""
-    # A user's case makes its inputs to learn their shapes, so each case does that once.
-    outline = cache(lambda case: case.outline())
-    plans = [_or_error(_plan, *job, outline, kernel) for job in jobs]
+    """Return each job's verdict, or the error that says why it has none."""
+    with closing(HostRunner(isolate, timeout_s)) as host:
+        plans = [_or_error(_plan, *job, host) for job in jobs]
     launches = [launch for plan in plans if isinstance(plan, _Plan) for launch in plan.launches]
     texts = list(dict.fromkeys(launch.text for launch in launches if not launch.reason))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -230,26 +236,17 @@ def _or_error(function: Any, *arguments: Any) -> Any:
         return error
 
 
-def _plan(
-    case: Case, variant: Variant, chip: Chip, outline: Callable[[Case], Arguments], kernel: Kernel | None
-) -> _Plan:
-    kernel = kernel or kernel_for(case, variant, "npu", OP)
+def _plan(case: Case, variant: Variant, chip: Chip, host: HostRunner) -> _Plan:
+    kernel = kernel_for(case, variant, "npu", OP)
     if kernel.builder:
         raise Refused(
             OP, f"{variant.label} has a builder, and the check takes only Triton kernels that need none"
         )
     require_fields(kernel.fields(variant.tiling), variant, OP)
-    tiling: dict[str, Any] = {}
-    recorded: list[Recorded] = []
-    # The reference must run on a CPU, and the vendor's operators are not written in Triton.
-    if kernel.name != "reference" and (not kernel.built_in or kernel.devices == TRITON_DEVICES):
-        try:
-            tiling, recorded = record(case, outline, kernel, variant, chip)
-        except ContractError as error:
-            if error.op == OP or isinstance(error, Refused):
-                raise
-            # The operator's contract or the tiling's rules refuse the call on this chip.
-            return _Plan(CompileCheck(variant.label, chip.name, str(error)), [])
+    recording = host.record(case, variant, kernel, chip) if may_use_triton(kernel) else Recording({}, [])
+    tiling, recorded, refusal = recording
+    if refusal:
+        return _Plan(CompileCheck(variant.label, chip.name, refusal), [])
     if not recorded:
         reason = f"it launches no Triton kernel for {case!r}, so there is nothing to compile"
         raise ContractError(OP, "variant", variant.label, reason)

@@ -83,14 +83,13 @@ class _Writer:
     def function(self, kernel: Any) -> str:
         if id(kernel) not in self._indices:
             self._indices[id(kernel)] = len(self.functions)
-            source = _source(kernel)
-            definition = _definition(source)
-            entry = {"name": definition.name, "source": source, "jit": _jit_options(kernel)}
+            definition = _definition(kernel)
+            entry: dict[str, Any] = {"name": definition.name, "jit": _jit_options(kernel)}
             self.functions.append(entry)
+            names = _replace_signature(definition, kernel.fn) | dict(_used_names(kernel.fn, definition))
+            entry["source"] = ast.unparse(definition) + "\n"
             entry["names"] = {
-                path: self.value(path, value)
-                for path, value in _used_names(kernel.fn, definition)
-                if value is not kernel
+                path: self.value(path, value) for path, value in names.items() if value is not kernel
             }
         return f"function({self._indices[id(kernel)]})"
 
@@ -128,14 +127,31 @@ def _jit_options(kernel: Any) -> dict[str, Any]:
     return {name: value if name == "noinline" else sorted(value, key=str) for name, value in given.items()}
 
 
-def _source(kernel: Any) -> str:
-    """Return a function's source without its decorators."""
-    source = getattr(kernel, "src", None) or textwrap.dedent(inspect.getsource(kernel.fn))
-    return "\n".join(source.splitlines()[_definition(source).lineno - 1 :]) + "\n"
+def _definition(kernel: Any) -> ast.FunctionDef:
+    # A kernel from a snapshot has its source, which may differ from what its file has now.
+    lines = getattr(kernel, "src", None) or getattr(kernel, "raw_src", None) or inspect.getsource(kernel.fn)
+    statements = ast.parse(textwrap.dedent("".join(lines))).body
+    return next(node for node in statements if isinstance(node, ast.FunctionDef))
 
 
-def _definition(source: str) -> ast.FunctionDef:
-    return next(node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef))
+def _replace_signature(definition: ast.FunctionDef, function: Any) -> dict[str, Any]:
+    """Give the annotations and defaults new names, and return their values.
+
+    Python evaluated them when the function was defined. Their own names may be gone, or have new values.
+    """
+    definition.decorator_list, definition.returns = [], None
+    names = {"_constexpr": sys.modules["triton.language"].constexpr}
+    for argument in definition.args.args:
+        kind = function.__annotations__.get(argument.arg)
+        if "constexpr" in str(kind):
+            argument.annotation = ast.Name("_constexpr")
+        elif kind is not None:
+            # Triton reads only the annotation's text.
+            text = kind if isinstance(kind, str) else getattr(kind, "__name__", repr(kind))
+            argument.annotation = ast.Constant(text)
+    defaults = {f"_default_{index}": value for index, value in enumerate(function.__defaults__ or ())}
+    definition.args.defaults = [ast.Name(name) for name in defaults]
+    return names | defaults
 
 
 @cache
@@ -160,12 +176,9 @@ def _used_names(function: Any, definition: ast.FunctionDef) -> Iterator[tuple[st
         with suppress(ValueError):
             scope[name] = cell.cell_contents
     local_names = {*code.co_varnames, *code.co_cellvars}
-    in_signature = set(ast.walk(definition.args))
     attributes = {node.value: node for node in ast.walk(definition) if isinstance(node, ast.Attribute)}
     for node in ast.walk(definition):
-        if isinstance(node, ast.Name) and node.id in scope:
-            if node.id in local_names and node not in in_signature:
-                continue
+        if isinstance(node, ast.Name) and node.id in scope and node.id not in local_names:
             path, value, attribute = node.id, scope[node.id], attributes.get(node)
             while attribute and isinstance(value, ModuleType) and not _import_path(value):
                 path, value = f"{path}.{attribute.attr}", getattr(value, attribute.attr, None)

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 import pandas as pd
 
 from perfkit.ascend.model.predict import Prediction, predict
-from perfkit.ascend.tools.compile_check import compile_check, triton_kernels
+from perfkit.ascend.tools.compile_check import compile_check, may_use_triton
 from perfkit.chips import Chip
 from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
@@ -236,28 +236,23 @@ class Measured(Section):
 
 
 class Compiled(Section):
-    def __init__(self) -> None:
+    def __init__(self, case: Case | None = None, variants: Sequence[Variant] | None = None) -> None:
         self.button = action("Check fit", self.check, tooltip="Runs Huawei's compiler, which takes seconds")
-        super().__init__(
-            "Compiled: whether perfkit's NPU kernels compile for the chip. Nothing runs", self.button
-        )
-        self._choices: dict[Kernel, Choice] = {}
+        super().__init__("Compiled: whether Triton kernels compile for the chip. Nothing runs", self.button)
+        self._given = {type(case): variants or ()}
+        self._choices: dict[object, Choice] = {}
 
     def refresh(self, _: Any = None) -> None:
         # The last verdict was for other values, so remove it.
         self.answer.value = self.notice.value = ""
-        if self.case:
-            kernels = triton_kernels(self.case)
-            if not kernels:
-                self.say(
-                    f"{self.case.op} has no built-in Triton kernel. For your own, call pk.compile_check."
-                )
-            for kernel in kernels:
-                if kernel not in self._choices:
-                    self._choices[kernel] = Choice(
-                        Variant(kernel.name), kernel, kernel.fields(), True, self.refresh
-                    )
-            self.controls.children = [self._choices[kernel] for kernel in kernels]
+        if case := self.case:
+            with self.notice.catching():
+                registered = [Variant(kernel.name) for kernel in kernels_of(type(case), "npu")]
+                given = [variant for variant in self._given.get(type(case), ()) if variant.function]
+                choices = [self._choice(case, variant) for variant in dict.fromkeys([*registered, *given])]
+                self.controls.children = [choice for choice in choices if choice]
+                if not self.controls.children:
+                    self.say(f"{case.op} has no Triton kernel. Pass yours to pk.explore or pk.register.")
         self.button.disabled = not (self.case and self.ticked)
 
     def check(self, _: Any = None) -> None:
@@ -266,12 +261,29 @@ class Compiled(Section):
         self.button.disabled = True
         self.button.description = "Compiling…"
         with self.notice.catching():
-            verdicts = (repr(compile_check(case, row.read(case.op), self.chip)) for row in self.ticked)
-            self.answer.value = side_by_side(
-                *(findings.Finding(verdict)._repr_html_() for verdict in verdicts)
-            )
+            variants = [row.read(case.op) for row in self.ticked]
+            verdicts = (findings.Finding(self._verdict(case, variant)) for variant in variants)
+            self.answer.value = side_by_side(*(verdict._repr_html_() for verdict in verdicts))
         self.button.disabled = False
         self.button.description = "Check fit"
+
+    def _verdict(self, case: Case, variant: Variant) -> str:
+        try:
+            return repr(compile_check(case, variant, self.chip))
+        except ContractError as error:
+            # A function that launches no Triton kernel must not hide the verdicts of the others.
+            return f"{variant.label} has no verdict: {error.reason}."
+
+    def _choice(self, case: Case, variant: Variant) -> Choice | None:
+        kernel = kernel_for(case, variant, "npu", "explore")
+        if not may_use_triton(kernel):
+            return None
+        if (key := (type(case), variant, kernel)) not in self._choices:
+            # A variant with its own tiling or label is checked as it was given.
+            editable = kernel if variant == Variant(variant.function or variant.name) else None
+            fields = tiling_fields(case, kernel) if editable else []
+            self._choices[key] = Choice(variant, editable, fields, True, self.refresh)
+        return self._choices[key]
 
 
 def action(description: str, on_click: Any, **look: Any) -> widgets.Button:
