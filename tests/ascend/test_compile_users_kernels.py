@@ -18,7 +18,7 @@ from traitlets.config import Config
 
 import perfkit as pk
 from perfkit import Variant
-from perfkit.ascend.tools import compiler, toolchain
+from perfkit.ascend.tools import compiler, host_runner, toolchain
 from perfkit.ascend.tools.compile_check import refusals
 from perfkit.ascend.tools.loop_steps import Copy
 from perfkit.show.explorer.sections import Compiled
@@ -77,7 +77,7 @@ def test_a_function_a_name_and_a_tiling_class_are_checked(case):
     assert step.loop == "for start in range(tl.program_id(0) * block, count, tl.num_programs(0) * block)"
     assert step.transfers == (Copy("GM", "UB", 4096, 1), Copy("UB", "GM", 4096, 1))
     assert check.kernels[0].both_vector_cores is None
-    assert pk.compile_check(case, "mine", A2).kernels == check.kernels
+    assert check_here(case, "mine", A2).kernels == check.kernels
     assert check_here(case, Variant("mine", block=2**16), A2).needed_bytes >= 4 * 2**16
     assert "copying compiles and fits" in review.compiled([case], [Variant(copying)], A2)
 
@@ -197,10 +197,11 @@ def keeping(x, count):
 
 
 def test_what_host_code_keeps_reaches_neither_the_caller_nor_the_next_check(case):
-    table = pk.compile_check(case, [lambda x, count: os.abort(), keeping], [A2, A5])
-    assert list(table["verdict"]) == ["error", "error", "fits", "fails"]
-    assert "SIGABRT" in table["reason"][0]
+    table = pk.compile_check(case, keeping, [A2, A5])
+    assert list(table["verdict"]) == ["fits", "fails"]
     assert not kept
+    with pytest.raises(pk.ContractError, match="SIGABRT"):
+        pk.compile_check(case, lambda x, count: os.abort(), A2)
 
 
 def test_no_launch_of_a_variant_is_missed(case):
@@ -301,6 +302,7 @@ def test_what_cannot_be_checked_is_an_error(case, variant, reason):
 
 def test_what_cannot_be_checked_is_no_refusal(case, monkeypatch):
     monkeypatch.setattr(compiler, "run_logged", lambda *_, **__: (1, "lacking: the same"))
+    monkeypatch.setattr(host_runner, "LocalLauncher", host_runner.InProcess)
     variants = [variant if isinstance(variant, Variant) else Variant(variant) for variant, _ in UNCHECKABLE]
     assert refusals([case], variants, A2) == [None] * len(variants)
 
