@@ -69,7 +69,11 @@ def recipe_for(value: Any, with_caches: bool) -> Recipe | None:
     if kind.__name__ in ("JITFunction", "InterpretedFunction"):
         names = "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline"
         options = {name: vars(value).get(name) or None for name in names}
-        return _triton_kernel, (value.fn, _source_lines(value), options)
+        # triton-ascend takes `triton.jit(options=...)`, and `SIZE: tl.constexpr = 64` as a constant.
+        options["options"] = vars(value).get("bishengir_option")
+        annotations = value.fn.__globals__.get("__annotations__", {})
+        constants = [name for name in value.fn.__code__.co_names if "constexpr" in str(annotations.get(name))]
+        return _triton_kernel, (value.fn, _source_lines(value), options, constants)
     if kind is BuiltinFunctionType and _is_member_of_module(value):
         return _member, (sys.modules[value.__module__], value.__name__)
     return _module_recipe(value) or _torch_recipe(value) or _ctypes_recipe(value)
@@ -132,7 +136,10 @@ def _source_lines(kernel: Any) -> list[str]:
     return lines if lines[start : start + len(source)] == source else ["\n"] * start + source
 
 
-def _triton_kernel(function: FunctionType, source_lines: list[str], options: dict[str, Any]) -> Any:
+def _triton_kernel(
+    function: FunctionType, source_lines: list[str], options: dict[str, Any], constants: list[str]
+) -> Any:
+    function.__globals__.setdefault("__annotations__", {}).update(dict.fromkeys(constants, "constexpr"))
     # Triton compiles from source text, and a notebook's cell is in no file.
     name = function.__code__.co_filename
     linecache.cache[name] = sum(map(len, source_lines)), None, source_lines, name

@@ -260,7 +260,7 @@ def test_the_panel_edits_keyword_arguments_and_allocates_only_to_measure(user):
     fields = panel.fields.children[0].controls
     assert [list(row.form.controls) for row in panel.measured.controls.children] == [[], [], ["rows"]]
     assert "no vendor plan or prediction" in panel.predicted.answer.value
-    assert "has no Triton kernel" in panel.compiled.answer.value
+    assert [list(row.form.controls) for row in panel.compiled.controls.children] == [[], ["rows"]]
     for name, typed in {"batch": "1000000000000", "dtype": "bfloat16", "scale": "0.25"}.items():
         fields[name].value = typed
     assert panel.case == user.NormRope(10**12, dtype=torch.bfloat16, scale=0.25)

@@ -4,7 +4,6 @@ A user's code runs in a worker, on a new copy of its globals each time. What it 
 without values or one chip's core count, then reaches neither the caller nor the next check.
 """
 
-import sys
 from functools import cache
 
 from perfkit.ascend.tools.recording import NeedsValues, Recording, record
@@ -18,7 +17,6 @@ from perfkit.errors import ContractError, Refused
 from perfkit.plain import plain
 from perfkit.snapshot.caller import Caller
 from perfkit.snapshot.contents import Snapshot
-from perfkit.snapshot.pickling import module_for
 from perfkit.snapshot.placeholders import ModuleNeeded, WorkerNeeded
 from perfkit.snapshot.restore import Context
 from perfkit.workers.handle import Env, InProcess, RequestFailed, WorkerHandle
@@ -76,15 +74,8 @@ class HostRunner:
             self._handles[key] = WorkerHandle(_HostWorker("cpu", _SETTINGS), self._launcher.launch(key[0]))
         sources = self._snapshots().case_to_send(case), self._snapshots().variant_to_send(variant, kernel)
         number = self._case_numbers.setdefault(case, len(self._case_numbers))
-        request = number, *sources, _annotated_constants(sources[1]), chip
+        request = number, *sources, chip
         return self._handles[key].call(self._timeout_s, _HostWorker.record, *request)  # type: ignore[arg-type]
-
-
-def _annotated_constants(source: Snapshot | Context) -> dict[str, dict[str, str]]:
-    """Return each copied module's annotations, as in `SIZE: tl.constexpr = 64`. A snapshot has none."""
-    keys = source.namespaces if isinstance(source, Snapshot) else ()
-    modules = {key: sys.modules.get(key.partition(" ")[0]) for key in keys}
-    return {key: plain(getattr(module, "__annotations__", {})) for key, module in modules.items()}
 
 
 class _HostWorker(Worker):
@@ -96,16 +87,12 @@ class _HostWorker(Worker):
         number: int,
         case_source: Snapshot | Context,
         variant_source: Snapshot | Context,
-        annotations: dict[str, dict[str, str]],
         chip: Chip,
     ) -> Recording | ContractError:
         def attempt(inputs: Arguments, device: str) -> Recording:
             copy = self._restored(variant_source)
             variant, kernel = copy.value
-            with copy.active():
-                for key, annotated in annotations.items():
-                    vars(module_for(key))["__annotations__"] = annotated
-                return record(case.value, inputs, device, kernel, variant, chip)
+            return copy.run(record, case.value, inputs, device, kernel, variant, chip)
 
         try:
             case = self._restored(case_source)

@@ -47,7 +47,7 @@ class Explorer(widgets.VBox):
         self.fields = widgets.VBox()
         self.notice = Notice()
         self.predicted = Predicted()
-        self.compiled = Compiled()
+        self.compiled = Compiled(case, variants)
         self.measured = Measured(case, variants, device, cache, effort)
         self._first = case
         self._forms: dict[type[Case], Form] = {}

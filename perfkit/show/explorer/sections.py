@@ -236,7 +236,7 @@ class Measured(Section):
 
 
 class Compiled(Section):
-    def __init__(self, case: Case | None = None, variants: Sequence[Variant] | None = None) -> None:
+    def __init__(self, case: Case, variants: Sequence[Variant] | None) -> None:
         self.button = action("Check fit", self.check, tooltip="Runs Huawei's compiler, which takes seconds")
         super().__init__("Compiled: whether Triton kernels compile for the chip. Nothing runs", self.button)
         self._given = {type(case): variants or ()}
