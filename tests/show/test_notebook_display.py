@@ -45,6 +45,20 @@ def test_the_magic_raises_and_can_be_used_again(shell, line, cell, error):
     assert "no kernel launches" in shell.run_cell_magic("perfkit", "-d cpu", "pass")._repr_html_()
 
 
+def test_the_magic_takes_a_comment_and_a_variable_that_is_none(shell, tmp_path):
+    shell.user_ns.update(device=None, folder=tmp_path)
+    line = "kept --device $device --keep $folder/run#1  # don't use $other"
+    assert shell.run_cell_magic("perfkit", line, "torch.ones(1)") is shell.user_ns["kept"]
+    assert (tmp_path / "run#1").is_dir()
+
+
+@pytest.mark.parametrize("body", ["", "\nran = True"])
+def test_the_magic_has_help(shell, capsys, body):
+    assert shell.run_cell(f"%%perfkit --help{body}").success
+    assert "--counters" in capsys.readouterr().out
+    assert "ran" not in shell.user_ns
+
+
 def test_a_case_shows_its_work_and_its_name_stays_text():
     case = pk.Indexer(kv_len=tuple(range(5000)), name="<script>")
     shown = case._repr_html_()
