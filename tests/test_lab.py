@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -30,6 +31,14 @@ SETTINGS = {
     "notebook-extension/tracker": {"windowingMode": "none"},
 }
 SESSION = "window.jupyterapp?.shell.currentWidget?.sessionContext"
+# It runs again while the panel is open. It then registers a kernel again, with one more field.
+LAST_CELL = """
+print('rows:', *panel.history['variant'])
+if len(panel.history):
+    pk.register(pk.Polar, "mine", lambda abs, angle, unroll=1, stages=2: None)
+else:
+    pk.register(pk.Polar, "mine", lambda abs, angle, unroll=1: None)
+"""
 
 
 @pytest.fixture
@@ -40,9 +49,9 @@ def chromium():
 
 @pytest.fixture
 def notebook_url(chromium, tmp_path):
-    """A server of its own, with a copy of the notebook that ends in a cell which reads the results."""
+    """A server of its own, with a copy of the notebook that ends in `LAST_CELL`."""
     notebook = nbformat.read(ROOT / "notebooks" / NOTEBOOK, 4)
-    notebook.cells.append(nbformat.v4.new_code_cell("print('rows:', *panel.results['variant'])"))
+    notebook.cells.append(nbformat.v4.new_code_cell(LAST_CELL))
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.update(outputs=[], execution_count=None)
@@ -83,7 +92,7 @@ def notebook_url(chromium, tmp_path):
 def page(chromium, notebook_url):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS, timeout=PATIENCE_MS)
-        page = browser.new_page(viewport={"width": 1500, "height": 1500})
+        page = browser.new_page(viewport={"width": 1024, "height": 768})
         page.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)
         page.goto(notebook_url)
@@ -100,30 +109,55 @@ def run(page, command):
     expect(page.locator(".jp-OutputArea [data-mime-type='application/vnd.jupyter.error']")).to_have_count(0)
 
 
-def test_a_control_is_changed_and_measuring_adds_a_row(page):
+def expect_error_at(page, field, words):
+    expect(page.locator(".jupyter-widgets [role=alert]")).to_contain_text(f"invalid {field} ")
+    expect(page.locator(".jupyter-widgets [role=alert]")).to_contain_text(words)
+    expect(page.get_by_label(field, exact=True)).not_to_have_css("box-shadow", "none")
+    expect(page.get_by_role("button", name="Measure")).to_be_disabled()
+
+
+def test_the_panel_names_a_bad_field_and_compares_two_tilings(page):
     run(page, "notebook:run-all-cells")
     predicted, measured, _ = (page.locator(".perfkit-section").nth(place) for place in range(3))
     expect(predicted).to_contain_text("Predicted, not measured: vendor for Polar(abs=(1024, 1024)")
     expect(page.get_by_text("need a running notebook")).to_be_hidden()
 
+    page.get_by_label("operator", exact=True).select_option(label="Indexer")
+    page.get_by_label("heads", exact=True).fill("48")
+    expect_error_at(page, "heads", "expected head count")
+    page.get_by_label("operator", exact=True).select_option(label="Polar")
     page.get_by_label("abs", exact=True).fill("(8, 7)")
-    expect(page.locator(".jupyter-widgets [role=alert]")).to_contain_text("to broadcast with abs (8, 7)")
+    expect_error_at(page, "abs", "to broadcast with abs (8, 7)")
     expect(page.get_by_label("angle", exact=True)).not_to_have_css("box-shadow", "none")
-    expect(page.get_by_role("button", name="Measure")).to_be_disabled()
 
     page.get_by_label("abs", exact=True).fill("(48, 1024)")
     expect(predicted).to_contain_text("Polar(abs=(48, 1024)")
     page.get_by_label("chip", exact=True).select_option(label="Ascend910B4")
     expect(predicted).to_contain_text("on Ascend910B4")
 
+    # The last cell registered this kernel after the panel had opened.
+    mine = measured.locator(".widget-hbox").filter(has=page.get_by_label("unroll"))
+    mine.get_by_label("unroll").fill("4")
+    mine.get_by_role("checkbox").uncheck()
+
+    measured.get_by_label("baseline", exact=True).select_option(label="simd")
     measured.get_by_label("tile", exact=True).fill("512")
-    page.get_by_role("button", name="Measure").click()
-    row = measured.get_by_role("row").filter(has_text="simd(tile=512)")
-    expect(row).to_contain_text("Polar(abs=(48, 1024)")
-    expect(row.get_by_role("cell", name="ok", exact=True)).to_be_visible()
+    expect(measured.get_by_role("option", name="simd(tile=512)")).to_be_attached()
+    page.get_by_role("button", name="Measure").dblclick()
+    expect(measured).to_contain_text("Polar(abs=(48, 1024)")
     expect(measured).to_contain_text("measured on cpu")
+    expect(measured.get_by_role("row", name="simd baseline")).to_be_visible()
+    row = measured.get_by_role("row").filter(has_text="simd(tile=512)")
+    expect(row.get_by_role("cell", name="ok", exact=True)).to_be_visible()
+    verdict = row.get_by_role("cell", name=re.compile("^(faster|slower|same|unclear)$"))
+    # Scrolling to the verdict itself would bring a hidden column into view.
+    row.evaluate("row => row.scrollIntoView({block: 'center', inline: 'start'})")
+    expect(verdict).to_be_in_viewport(ratio=1)
 
     last = page.locator(".jp-CodeCell").filter(has_text="print('rows:'")
     last.locator(".jp-InputPrompt").click()
     run(page, "notebook:run-cell")
-    expect(last.locator(".jp-OutputArea")).to_contain_text("rows: vendor simd(tile=512) simt")
+    expect(last.locator(".jp-OutputArea-output")).to_have_text("rows: simd vendor simd(tile=512) simt")
+    expect(mine.get_by_label("stages")).to_be_visible()
+    expect(mine.get_by_label("unroll")).to_have_value("4")
+    expect(mine.get_by_role("checkbox")).not_to_be_checked()

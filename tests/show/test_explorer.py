@@ -1,17 +1,23 @@
+import re
+import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 import perfkit as pk
+from perfkit.ascend.tools import toolchain
 from perfkit.ascend.tools.compile_check import CompileCheck
+from perfkit.ascend.tools.compiler import compile_launch
 from perfkit.core.registry import built_in_case_types
 from perfkit.show.explorer import sections
-from perfkit.show.explorer.form import case_form, read_case
+from perfkit.show.explorer.form import case_form, first_case, read_case
 
 CASE = pk.Polar((64, 8), (8,))
 ODD = r"<img src=x>$\oops$"
@@ -28,6 +34,31 @@ def fields(panel):
 def tiling(section, place=-1):
     row = section.controls.children[place]
     return getattr(row, "form", row).controls
+
+
+def outlined(controls):
+    return {name for name, control in controls.items() if "perfkit-invalid" in control._dom_classes}
+
+
+def row_of(panel, label):
+    """Return the last row with this label, which is the pinned one if there is one."""
+    return [row for row in panel.measured.controls.children if row.variant.label == label][-1]
+
+
+def labels(panel):
+    return [variant.label for variant in panel.variants]
+
+
+def verdicts(panel):
+    """Return the verdict of each variant in the newest table."""
+    newest = panel.measured.answer.value.partition("<hr>")[0]
+    return dict(re.findall("<tr><td>(.*?)</td><td>(.*?)</td>", newest))
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Starting a worker takes most of the time of a short sweep."""
+    monkeypatch.setattr(sections, "sweep", partial(pk.sweep, isolate=False))
 
 
 def test_every_operator_opens_on_a_valid_case():
@@ -86,7 +117,148 @@ def test_the_chips_contract_applies():
     assert panel.case
     panel.chip.value = pk.chip("Ascend910B4")
     assert panel.case is None
-    assert "quant_lightning_indexer: invalid" in panel.notice.value
+    assert "Indexer: invalid quant" in panel.notice.value
+    assert "quant_lightning_indexer" in panel.notice.value
+    assert outlined(fields(panel)) == {"quant"}
+
+
+@pytest.mark.parametrize("case_type", built_in_case_types())
+@pytest.mark.parametrize("soc", ["Ascend910B4", "Ascend950PR_9589"])
+def test_an_error_names_and_outlines_whichever_field_was_changed(case_type, soc, monkeypatch):
+    monkeypatch.setattr(sections.Predicted, "refresh", lambda *_: None)
+    panel = explore(first_case(case_type), soc=soc)
+    refused = set()
+    for name, control in fields(panel).items():
+        before = control.value
+        menu = [value for _, value in getattr(control, "options", ())]
+        for value in menu or ["48", "100", "3000", "9001", "-1", "(3, 5)", "1x1x1x1x1x1x1x1x1", "a"]:
+            control.value = value
+            if panel.case is None:
+                refused.add(name)
+                assert f"invalid {name} (" in panel.notice.value
+                assert name in outlined(fields(panel))
+            control.value = before
+            if "batch" in fields(panel):
+                fields(panel)["batch"].value = "1"
+            assert not outlined(fields(panel))
+    assert refused >= fields(panel).keys() & {"abs", "angle", "heads", "topk", "page_size", "layout_kv"}
+
+
+def test_of_two_bad_fields_each_is_named_in_turn():
+    panel = explore(pk.Indexer(kv_len=4096))
+    for name, typed in {"topk": "3000", "heads": "48", "q_len": "2"}.items():
+        fields(panel)[name].value = typed
+    assert outlined(fields(panel)) == {"topk"}
+    fields(panel)["topk"].value = "1024"
+    assert outlined(fields(panel)) == {"heads"}
+    assert "invalid heads (48)" in panel.notice.value
+
+
+def test_errors_in_a_users_code_point_at_the_field(in_process):
+    @pk.operator(reference=lambda x: x + 1, flops=lambda size, groups: size // groups)
+    def Grouped(size: int, groups: int = 2):
+        return {"x": torch.ones(size).view(groups, -1)}
+
+    @dataclass
+    class Tiling:
+        rows: int = 1
+        parts: int = 1
+
+        def __post_init__(self):
+            if self.rows > 8:
+                raise ValueError("too many rows")
+
+    pk.register(Grouped, "split", lambda x, tiling: x.view(tiling.parts, -1).view_as(x) + 1, Tiling)
+    panel = explore(Grouped(8))
+    fields(panel)["groups"].value = "0"
+    assert "invalid groups (0): ZeroDivisionError" in panel.notice.value
+    fields(panel)["groups"].value = "3"
+    panel.measured.button.click()
+    assert outlined(fields(panel)) == {"groups"}
+    assert "Check groups" in panel.measured.notice.value
+
+    fields(panel)["groups"].value = "4"
+    controls = tiling(panel.measured)
+    controls["rows"].value = "9"
+    assert "invalid rows (9)" in panel.measured.notice.value
+    assert "too many rows" in panel.measured.notice.value
+    controls["rows"].value = ""
+    controls["parts"].value = "3"
+    panel.measured.button.click()
+    assert (outlined(fields(panel)), outlined(controls)) == (set(), {"parts"})
+    assert verdicts(panel) == {"reference": "baseline", "split(parts=3)": "none"}
+
+
+def test_the_batch_follows_a_list_of_lengths():
+    panel = explore(pk.Indexer(batch=8, kv_len=4096))
+    box = fields(panel)["kv_len"]
+    for typed, batch in {"(4096, 8192,1024)": 3, "(4096,8192,512, 64)": 4, str((4096,) * 12): 12}.items():
+        box.value = typed
+        assert (panel.case.batch, fields(panel)["batch"].value) == (batch, str(batch))
+    assert float(box.layout.width.removesuffix("em")) > len(box.value) / 2
+    box.value = "(4,096, 512)"
+    assert "thousands mark" in panel.notice.value
+
+
+def test_a_pipeline_is_predicted():
+    case = pk.Pipeline(kv_len=4096)
+    assert pk.predict(case)._repr_html_() in explore(case).predicted.answer.value
+
+
+def test_a_typed_tiling_is_compared_with_the_baseline(in_process):
+    panel = explore(variants="simd")
+    tile = row_of(panel, "simd").form.controls["tile"]
+    tile.value = "256"
+    assert labels(panel) == ["simd", "simd(tile=256)"]
+    row_of(panel, "vendor").tick.value = True
+    assert labels(panel) == ["vendor", "simd(tile=256)"]
+    panel.measured.button.click()
+    panel.measured.baseline.label = "simd(tile=256)"
+    tile.value = "512"
+    panel.measured.button.click()
+    shown = verdicts(panel)
+    assert list(shown) == ["simd(tile=256)", "vendor", "simd(tile=512)"]
+    assert [label for label in shown if shown[label] == "baseline"] == ["simd(tile=256)"]
+
+    assert len(panel.history) == 5
+    assert set(panel.results["run"]) == {panel.history["run"].iloc[-1]}
+    figure = Figure()
+    assert len(pk.plot.bars(panel.results, "variant", ax=figure.subplots()).patches) == 3
+
+
+def test_a_pinned_tiling_becomes_the_baseline_until_it_is_removed():
+    panel = explore(variants=["vendor", "simd"])
+    simd = row_of(panel, "simd")
+    simd.button.click()
+    simd.form.controls["tile"].value = "256"
+    assert labels(panel) == ["simd", "vendor", "simd(tile=256)"]
+    remove = row_of(panel, "simd").button
+    remove.click()
+    remove.click()
+    assert labels(panel) == ["vendor", "simd(tile=256)"]
+    assert row_of(panel, "simd") is simd
+
+
+def test_a_kernel_with_a_builder_is_built_for_the_typed_tiling(in_process, monkeypatch, tmp_path):
+    def builder(tiling, folder):
+        if tiling["unroll"] > 4:
+            raise RuntimeError("out of registers")
+        (folder / "unroll").write_text(str(tiling["unroll"]))
+
+    def unrolled(abs, angle, built, unroll=1):
+        assert (built / "unroll").read_text() == str(unroll)
+        return torch.polar(abs, angle)
+
+    monkeypatch.setenv("PERFKIT_BUILD_DIR", str(tmp_path))
+    pk.register(pk.Polar, "unrolled", unrolled, builder=builder)
+    panel = explore(variants="unrolled")
+    assert list(tiling(panel.measured)) == ["unroll"]
+    for typed in "28":
+        tiling(panel.measured)["unroll"].value = typed
+        panel.measured.button.click()
+    assert list(panel.history["reason_code"]) == ["", "", "", "build_failed"]
+    assert "out of registers" in panel.measured.answer.value
+    assert outlined(tiling(panel.measured)) == {"unroll"}
 
 
 def test_a_registered_variant_is_measured_and_pinned():
@@ -101,12 +273,12 @@ def test_a_registered_variant_is_measured_and_pinned():
     controls = tiling(panel.measured)
     controls["size"].value = "9"
     panel.measured.button.click()
-    panel.measured.pin.click()
+    row_of(panel, ODD).button.click()
     controls["scale"].value = "2.5"
     panel.measured.button.click()
-    results = panel.results
-    assert list(results["status"]) == ["ok", "ok", "ok", "wrong", "ok"]
-    assert results["tiling"][3] == {"size": 9, "scale": 2.5}
+    results = panel.history
+    assert list(results["status"]) == ["ok", "ok", "ok", "ok", "wrong"]
+    assert results["tiling"][4] == {"size": 9, "scale": 2.5}
     assert set(results["origin"] + results["device"]) == {"measuredcpu"}
     assert pk.compare(results)["speedup"].notna().sum() == 4
     assert "&lt;img" in panel.measured.answer.value
@@ -121,16 +293,32 @@ def test_an_interrupted_measurement_keeps_the_rows(monkeypatch):
     panel.measured.button.click()
     monkeypatch.setattr(sections, "sweep", interrupted)
     panel.measured.button.click()
-    assert "KeyboardInterrupt" in panel.measured.notice.value
+    assert "Stopped." in panel.measured.notice.value
     assert (len(panel.results), panel.measured.button.disabled) == (1, False)
 
 
-def test_a_huge_case_is_neither_planned_nor_allocated():
+def test_a_huge_case_is_neither_planned_nor_allocated(monkeypatch):
     panel = explore(pk.Indexer(batch=2**22, kv_len=2**16), "tiled")
     assert "pk.predict" in panel.predicted.notice.value
     panel.measured.button.click()
     assert list(panel.results["status"]) == ["skipped"]
-    assert "GB of memory" in panel.measured.answer.value
+    assert verdicts(panel) == {"tiled": "none"}
+    fields(panel)["batch"].value = "4194305"
+    monkeypatch.setattr(sections, "sweep", partial(pk.sweep, isolate=False))
+    panel.measured.button.click()
+    for words in ("GB of memory", "Make the case smaller"):
+        assert panel.measured.answer.value.count(words) == 2
+
+
+def test_a_missing_compiler_gives_a_command_for_this_python(monkeypatch):
+    def check(*_):
+        return compile_launch("{}", 1)
+
+    monkeypatch.setattr(toolchain, "is_installed", lambda: False)
+    monkeypatch.setattr(sections, "compile_check", check)
+    panel = explore()
+    panel.compiled.button.click()
+    assert f"`{shlex.quote(sys.executable)} -m perfkit toolchain install`" in panel.compiled.notice.value
 
 
 def test_the_compiler_runs_only_when_asked_and_its_verdict_expires(monkeypatch):
@@ -143,6 +331,8 @@ def test_the_compiler_runs_only_when_asked_and_its_verdict_expires(monkeypatch):
     monkeypatch.setattr(sections, "compile_check", check)
     panel = explore()
     panel.compiled.controls.children[0].tick.value = False
+    tiling(panel.compiled)["cores"].value = "0"
+    assert (outlined(tiling(panel.compiled)), panel.compiled.button.disabled) == ({"cores"}, True)
     tiling(panel.compiled)["cores"].value = "8"
     panel.compiled.button.click()
     assert asked == [(CASE, pk.Variant("simt", cores=8))]
@@ -185,6 +375,7 @@ def test_any_text_gives_a_case_or_a_contract_error(shared_panel, name, typed):
     assert (shared_panel.prediction is None) == (": invalid " in notices or " is not available: " in notices)
     assert "<b" not in notices
     control.value = before
+    fields(shared_panel)["batch"].value = "1"
 
 
 @given(

@@ -5,6 +5,7 @@ from typing import Any
 
 import ipywidgets as widgets
 import pandas as pd
+from IPython import get_ipython
 from IPython.display import display
 
 from perfkit.ascend.model.predict import Prediction
@@ -14,7 +15,8 @@ from perfkit.core.case import Case
 from perfkit.core.registry import is_users
 from perfkit.core.variant import Variant
 from perfkit.devices import Device
-from perfkit.show.explorer.form import Form, Notice, case_form, read_case
+from perfkit.show.explorer.controls import Menu, Notice
+from perfkit.show.explorer.form import Form, case_form, read_case
 from perfkit.show.explorer.sections import Compiled, Measured, Predicted
 from perfkit.workers.settings import Effort
 
@@ -22,6 +24,8 @@ _STYLE = """
 .perfkit-section { border-top: 1px solid #8888; margin-top: 0.6em; padding-top: 0.3em }
 .perfkit-section .jp-RenderedHTMLCommon * { line-height: 1.35 }
 .perfkit-section .jp-RenderedHTMLCommon :is(td, th) { padding: 0.25em 0.5em }
+.perfkit-presses { max-height: 32em; overflow: auto }
+.perfkit-presses td:first-child { overflow-wrap: anywhere }
 .perfkit-invalid :is(input, select) { box-shadow: inset 0 0 0 2px #D55E00 }
 """
 
@@ -39,10 +43,10 @@ class Explorer(widgets.VBox):
         effort: Effort,
     ) -> None:
         super().__init__()
-        operators = list((registry.case_types() | {type(case).__name__: type(case)}).items())
         chips = [(known.label, known) for known in dict.fromkeys([*known_chips(), chip])]
         look = {"style": {"description_width": "7.5em"}}
-        self.operator = widgets.Dropdown(description="operator", options=operators, value=type(case), **look)
+        self.operator = Menu(self._refresh, description="operator", **look)
+        self.operator.offer(_operators(type(case)), type(case))
         self.chip = widgets.Dropdown(description="chip", options=chips, value=chip, **look)
         self.fields = widgets.VBox()
         self.notice = Notice()
@@ -51,17 +55,24 @@ class Explorer(widgets.VBox):
         self.measured = Measured(case, variants, device, cache, effort)
         self._first = case
         self._forms: dict[type[Case], Form] = {}
+        self._registered = list(registry.KERNELS), registry.case_types()
         style = widgets.HTML(f"<style>{_STYLE} .static-{self.model_id} {{ display: none }}</style>")
         top = widgets.HBox([self.operator, self.chip, style])
         self.children = [top, self.fields, self.notice, self.predicted, self.measured, self.compiled]
-        for menu in (self.operator, self.chip):
-            menu.observe(self._refresh, "value")
+        self.chip.observe(self._refresh, "value")
         self._refresh()
+        if shell := get_ipython():
+            shell.events.register("post_run_cell", self._follow_registry)
 
     @property
     def results(self) -> pd.DataFrame:
-        """Every row that was measured so far, as a results table."""
-        return self.measured.results.copy()
+        """The newest row of each case and variant, as a results table."""
+        return self.history.drop_duplicates(["case", "case_json", "variant"], keep="last", ignore_index=True)
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """Every row that was measured so far, as a results table. Each press is one `run`."""
+        return self.measured.history.copy()
 
     @property
     def variants(self) -> list[Variant]:
@@ -73,7 +84,6 @@ class Explorer(widgets.VBox):
 
     def _refresh(self, _: Any = None) -> None:
         case_type = self.operator.value
-        chip = self.chip.value
         first = self._first
         if case_type not in self._forms:
             self._forms[case_type] = case_form(case_type, first if case_type is type(first) else None)
@@ -85,19 +95,30 @@ class Explorer(widgets.VBox):
             for section in sections:
                 section.controls.children = []
         self.case: Case | None = None
-        with self.notice.catching(), form.marking_errors():
-            case = read_case(case_type, form)
-            # A case made from the user's tensors keeps them until a field changes.
-            if case_type is type(first) and case.fields() == first.fields():
-                case = first
-            # The outline of a user's operator would allocate its inputs. Measuring checks those.
-            if not is_users(case_type):
-                case.check_inputs(case.outline(), chip.family, contents=False)
-            self.case = case
+        with self.notice.catching():
+            self.case = read_case(case_type, form, self._checked)
         for section in sections:
             section.case = self.case
-            section.chip = chip
+            section.case_form = form
+            section.chip = self.chip.value
             section.refresh()
+
+    def _checked(self, case: Case) -> Case:
+        # A case made from the user's tensors keeps them until a field changes.
+        if type(case) is type(self._first) and case.fields() == self._first.fields():
+            case = self._first
+        # The outline of a user's operator would allocate its inputs. Measuring checks those.
+        if not is_users(type(case)):
+            case.check_inputs(case.outline(), self.chip.value.family, contents=False)
+        return case
+
+    def _follow_registry(self, _: Any = None) -> None:
+        """Show the kernels and operators that a cell has just defined."""
+        registered = list(registry.KERNELS), registry.case_types()
+        if registered != self._registered:
+            self._registered = registered
+            self.operator.offer(_operators(type(self._first), self.operator.value), self.operator.value)
+            self._refresh()
 
     def _ipython_display_(self) -> None:
         """Show the panel, and a static copy for an exported page. A live panel hides the copy."""
@@ -106,3 +127,7 @@ class Explorer(widgets.VBox):
         remark = "The panel's controls need a running notebook. This is what it opens on."
         static = f'<div class="static-{self.model_id}"><p><i>{remark}</i></p>{answers}</div>'
         display({"text/html": static}, raw=True)
+
+
+def _operators(*in_use: type[Case]) -> dict[str, type[Case]]:
+    return registry.case_types() | {case_type.__name__: case_type for case_type in in_use}
