@@ -33,7 +33,7 @@ def explore(
     cache: str = "cold",
     effort: Effort = BRIEF,
 ) -> "Explorer":
-    """Return a panel for a notebook. Its `.results` has every row that it measured.
+    """Return a panel for a notebook. Its `.results` is a table of what it measured.
 
     Args:
         case: The case that it opens on. Unset, one of the built-in operator that has the fewest fields.

@@ -34,6 +34,7 @@ class Action(widgets.ToggleButton):
 
     def __init__(self, description: str, while_busy: str, work: Callable[[], None], **look: Any) -> None:
         super().__init__(description=description, layout={"flex": "0 0 auto"}, **look)
+        self._while_idle = description
         self._while_busy = while_busy
         self._work = work
         self.observe(self._run, "value")
@@ -44,12 +45,11 @@ class Action(widgets.ToggleButton):
     def _run(self, change: Any) -> None:
         if not change.new:
             return
-        description = self.description
         self.description, self.disabled = self._while_busy, True
         try:
             self._work()
         finally:
-            self.description, self.disabled, self.value = description, False, False
+            self.description, self.disabled, self.value = self._while_idle, False, False
 
 
 class Notice(widgets.HTML):

@@ -213,7 +213,8 @@ def _follow_length(case_type: type[Case], form: Form, change: Any) -> None:
             if type(field.default) is int and field.default != len(typed):
                 # A user's class may raise anything. `read_case` shows the error.
                 with suppress(Exception):
-                    if getattr(case_type(**values | {name: field.default}), name) == len(typed):
+                    others = {other: value for other, value in values.items() if other != name}
+                    if getattr(case_type(**others), name) == len(typed):
                         form.controls[name].value = str(len(typed))
 
 

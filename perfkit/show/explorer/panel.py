@@ -24,8 +24,9 @@ _STYLE = """
 .perfkit-section { border-top: 1px solid #8888; margin-top: 0.6em; padding-top: 0.3em }
 .perfkit-section .jp-RenderedHTMLCommon * { line-height: 1.35 }
 .perfkit-section .jp-RenderedHTMLCommon :is(td, th) { padding: 0.25em 0.5em }
-.perfkit-presses { max-height: 32em; overflow: auto }
-.perfkit-presses td:first-child { overflow-wrap: anywhere }
+.perfkit-presses { max-height: 32em; overflow: auto; margin-top: 0.6em }
+.perfkit-presses table { margin-bottom: 0.6em !important }
+.perfkit-presses td:first-child { overflow-wrap: anywhere; min-width: 10em }
 .perfkit-invalid :is(input, select) { box-shadow: inset 0 0 0 2px #D55E00 }
 """
 

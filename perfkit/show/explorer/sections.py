@@ -17,7 +17,7 @@ from perfkit.core.registry import is_users, kernel_for, kernels_of
 from perfkit.core.results import ReasonCode, Status, results_table
 from perfkit.core.variant import BUILDS, Variant
 from perfkit.devices import Device
-from perfkit.display import as_html, without_maths
+from perfkit.display import as_html, text, without_maths
 from perfkit.errors import ContractError, Refused, Unavailable
 from perfkit.measure.sweep import sweep
 from perfkit.show import findings
@@ -32,7 +32,7 @@ SHOWN_PRESSES = 10
 # A plan lists every request and query token, so its time grows with these counts, if a case has them.
 PLANNED_COUNTS = ("batch", "query_tokens")
 MAX_PLANNED_COUNT = 2**18
-_COLUMNS = ["variant", "verdict", "speedup", "time_us", "time_lo_us", "time_hi_us", "status"]
+_COLUMNS = ["variant", "verdict", "speedup", "time_us", "interval_us", "status"]
 _ADVICE = {
     ReasonCode.TOO_LARGE: "Make the case smaller.",
     ReasonCode.TOO_SLOW: "Make the case smaller, or give pk.explore a larger effort=pk.Effort(budget_s=...).",
@@ -51,7 +51,8 @@ class Section(widgets.VBox):
         self.notice = Notice()
         self.answer = widgets.HTML().add_class("jp-RenderedHTMLCommon")
         title = widgets.HTML(without_maths(f"<b>{html.escape(heading)}</b>"))
-        super().__init__([title, self.controls, widgets.HBox([*actions, self.notice]), self.answer])
+        action_row = widgets.Box([*actions, self.notice], layout={"flex_flow": "row wrap"})
+        super().__init__([title, self.controls, action_row, self.answer])
         self.add_class("perfkit-section")
         self._choices: dict[object, Choice] = {}
 
@@ -142,14 +143,15 @@ class Choice(widgets.HBox):
         label.layout.min_width = "6em"
         self.form = tiling_form(fields)
         self.button: widgets.Button | None = None
-        super().__init__([self.tick, label, self.form])
+        self._parts = [self.tick, label, self.form]
+        super().__init__(self._parts)
 
     def add_button(self, description: str, tooltip: str, on_click: Callable[["Choice"], None]) -> None:
         if self.button is None:
             layout = {"flex": "0 0 auto", "width": "auto"}
             self.button = widgets.Button(description=description, tooltip=tooltip, layout=layout)
             self.button.on_click(lambda _: on_click(self))
-            self.children = [*self.children, self.button]
+            self.children = [*self._parts, self.button]
 
     def read(self, op: str) -> Variant:
         def with_tiling(values: dict[str, Any]) -> Variant:
@@ -291,6 +293,10 @@ def _verdicts(case: Case, rows: pd.DataFrame, baseline: Variant) -> str:
     )
     table.loc[table["variant"] == baseline.label, "verdict"] = "baseline"
     table.loc[table["status"] != Status.OK, "verdict"] = "none"
+    timed = table[table["status"] == Status.OK]
+    table["interval_us"] = pd.Series(
+        {row.Index: f"{text(row.time_lo_us)} to {text(row.time_hi_us)}" for row in timed.itertuples()}
+    )
     return as_html(repr(case), table[_COLUMNS], []) + notes._repr_html_()
 
 
@@ -342,6 +348,6 @@ class Compiled(Section):
 
 
 def side_by_side(*parts: str) -> str:
-    style = "flex: 1 1 26em; min-width: 0; max-height: 26em; overflow: auto"
+    style = "flex: 1 1 26em; min-width: 0; max-height: 34em; overflow: auto"
     columns = "".join(f'<div style="{style}">{part}</div>' for part in parts)
     return f'<div style="display: flex; flex-wrap: wrap; gap: 1.5em">{columns}</div>'
