@@ -38,6 +38,9 @@ if len(panel.history):
     pk.register(pk.Polar, "mine", lambda abs, angle, unroll=1, stages=2: None)
 else:
     pk.register(pk.Polar, "mine", lambda abs, angle, unroll=1: None)
+
+    @pk.operator(reference=abs)
+    def Late(size): ...
 """
 
 
@@ -135,7 +138,8 @@ def test_the_panel_names_a_bad_field_and_compares_two_tilings(page):
     page.get_by_label("chip", exact=True).select_option(label="Ascend910B4")
     expect(predicted).to_contain_text("on Ascend910B4")
 
-    # The last cell registered this kernel after the panel had opened.
+    # The last cell defined this operator and this kernel after the panel had opened.
+    expect(page.get_by_role("option", name="Late")).to_be_attached()
     mine = measured.locator(".widget-hbox").filter(has=page.get_by_label("unroll"))
     mine.get_by_label("unroll").fill("4")
     mine.get_by_role("checkbox").uncheck()

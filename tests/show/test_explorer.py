@@ -257,6 +257,8 @@ def test_a_kernel_with_a_builder_is_built_for_the_typed_tiling(in_process, monke
         tiling(panel.measured)["unroll"].value = typed
         panel.measured.button.click()
     assert list(panel.history["reason_code"]) == ["", "", "", "build_failed"]
+    older = pk.compare(panel.results).set_index("variant").loc["unrolled(unroll=2)"]
+    assert (older["baseline"], older["verdict_code"]) == ("unrolled", "no_shared_rounds")
     assert "out of registers" in panel.measured.answer.value
     assert outlined(tiling(panel.measured)) == {"unroll"}
 

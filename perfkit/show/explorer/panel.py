@@ -68,7 +68,11 @@ class Explorer(widgets.VBox):
     @property
     def results(self) -> pd.DataFrame:
         """The newest row of each case and variant, as a results table."""
-        return self.history.drop_duplicates(["case", "case_json", "variant"], keep="last", ignore_index=True)
+        history = self.history
+        keys = history[["case", "case_json", "variant"]].itertuples(index=False)
+        # A newer row takes the older one's place, since `pk.compare` may take the first variant as baseline.
+        newest = {key: position for position, key in enumerate(keys)}
+        return history.iloc[list(newest.values())].reset_index(drop=True)
 
     @property
     def history(self) -> pd.DataFrame:
