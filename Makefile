@@ -19,7 +19,7 @@ endif
 .NOTPARALLEL:
 
 report: install
-	$(RUN) perfkit notebooks --preset $(PRESET) $(if $(DEVICE),--device $(DEVICE))
+	$(RUN) perfkit notebooks --toolchain --preset $(PRESET) $(if $(DEVICE),--device $(DEVICE))
 
 # Another environment's Python may have no wheel of the compiler, and its tests are then skipped.
 # Two test processes share the cores, so their idle threads must sleep and not spin.

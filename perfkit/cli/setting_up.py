@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from perfkit.cli.terminal import show
-from perfkit.errors import ContractError, Refused, require_among
+from perfkit.errors import ContractError, Refused, ToolchainError, require_among
 
 Device = Annotated[
     str | None,
@@ -29,6 +29,9 @@ def notebooks(
     device: Annotated[str | None, Option(help="Unset, the device that each notebook names.")] = None,
     preset: Annotated[str, Option(help="quick or full.")] = "quick",
     output: Annotated[Path | None, Option("--output", "-o", help="Unset, reports/ in the folder.")] = None,
+    toolchain: Annotated[
+        bool, Option(help="After the first page, install Huawei's compiler (700 MB) for the other notebooks.")
+    ] = False,
 ) -> None:
     """Execute the notebooks to HTML. Exits with 1 if one fails."""
     require_among("notebooks", "preset", preset, ("quick", "full"))
@@ -44,10 +47,16 @@ def notebooks(
         parameters["device"] = find_device(device, "notebooks").name
     output = output or folder / "reports"
     failures = 0
-    for page in execute_suite(folder, output, parameters):
-        show(f"{page.name}: {page.failure or 'done'}")
+    for number, page in enumerate(execute_suite(folder, output, parameters)):
+        show(f"{page.name}: {page.failure or output / f'{page.name}.html'}")
         if page.failure:
             failures += 1
+        # Between two notebooks, the download neither delays the first page nor disturbs a measurement.
+        if toolchain and number == 0:
+            try:
+                install()
+            except ToolchainError as error:
+                show(f"The pages will have no compiled evidence: {error}")
     show(f"Open {output / 'index.html'}")
     raise Exit(1 if failures else 0)
 

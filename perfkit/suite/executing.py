@@ -1,31 +1,24 @@
-"""Executing notebooks to HTML, with an index page."""
+"""Executing notebooks one after another, and masking private names in what they show."""
 
 import os
 import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jinja2
 import nbformat
 import papermill
-from nbconvert import HTMLExporter
 from traitlets.config import Config
 
-from perfkit.errors import ContractError, Refused
+from perfkit.errors import ContractError
 from perfkit.files import expanded
 from perfkit.privacy import fully_masked
+from perfkit.suite.pages import Page, write_index, write_page
 
 _BINARY_OUTPUTS = ("image/png", "image/jpeg", "image/gif", "application/pdf", "buffers")
 # In HTML: a run of text between two brackets, or else the data of an embedded file.
 _HTML_PIECE = re.compile(r"base64,[\w+/=]*|(?P<text>(?:(?!base64,)[^<>])+)")
-
-
-class Page(NamedTuple):
-    name: str
-    title: str
-    failure: str
 
 
 def execute_suite(folder: Path, output: Path, parameters: dict[str, str]) -> Iterator[Page]:
@@ -41,18 +34,24 @@ def execute_suite(folder: Path, output: Path, parameters: dict[str, str]) -> Ite
     output.mkdir(parents=True, exist_ok=True)
     # The notebooks must run in this environment, even if the user has a kernel called python3 elsewhere.
     os.environ.update(JUPYTER_PREFER_ENV_PATH="1", TQDM_DISABLE="1")
-    pages = []
-    for path in paths:
-        pages.append(_execute(path, output / path.name, parameters))
-        _write_index(output, pages, parameters)
-        yield pages[-1]
+    pages = [Page(path.stem, path.stem) for path in paths]
+    write_index(output, pages, _masked_json(parameters))
+    for number, path in enumerate(paths):
+        try:
+            notebook, failure = _execute(path, parameters)
+            nbformat.write(notebook, output / path.name)
+            pages[number] = write_page(notebook, path, output, fully_masked(failure))
+        except Exception as error:
+            # The file is not a valid notebook, for example. The other notebooks still get their pages.
+            failure = fully_masked(f"{type(error).__name__}: {error}")
+            pages[number] = Page(path.stem, path.stem, failure=failure)
+        write_index(output, pages, _masked_json(parameters))
+        yield pages[number]
 
 
-def _execute(path: Path, executed: Path, parameters: dict[str, str]) -> Page:
-    try:
-        declared = papermill.inspect_notebook(str(path))
-    except (ValueError, KeyError, AttributeError, nbformat.ValidationError) as error:
-        raise Refused("notebooks", f"{path} is not a valid notebook: {error}") from error
+def _execute(path: Path, parameters: dict[str, str]) -> tuple[nbformat.NotebookNode, str]:
+    """Return the executed and masked notebook, and the error that stopped it, if any."""
+    declared = papermill.inspect_notebook(str(path))
     used = {name: value for name, value in parameters.items() if name in declared}
     failure = ""
     with tempfile.TemporaryDirectory(dir="/tmp") as private:
@@ -61,19 +60,24 @@ def _execute(path: Path, executed: Path, parameters: dict[str, str]) -> Page:
         draft = Path(private, path.name)
         try:
             papermill.execute_notebook(
-                path, draft, used, cwd=path.parent, progress_bar=False, config=config, kernel_name="python3"
+                path,
+                draft,
+                used,
+                cwd=path.parent,
+                progress_bar=False,
+                config=config,
+                kernel_name="python3",
+                language="python",
+                # Saving after each cell takes time, and takes a core from the cell that is measuring.
+                request_save_on_cell_execute=False,
+                autosave_cell_every=0,
+                store_widget_state=False,
             )
         except papermill.PapermillExecutionError as error:
             failure = f"{error.ename}: {error.evalue}"
         except RuntimeError as error:
             failure = str(error)
-        notebook = nbformat.from_dict(_masked_json(nbformat.read(draft, 4)))
-    nbformat.write(notebook, executed)
-    page, _ = HTMLExporter().from_notebook_node(notebook, {"metadata": {"name": path.stem}})
-    executed.with_suffix(".html").write_text(re.sub(r'(href="[\w-]+)\.ipynb"', r'\1.html"', page), "utf-8")
-    prose = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    heading = re.search(r"^# (.+)", prose, re.MULTILINE)
-    return Page(path.stem, heading[1] if heading else path.stem, failure)
+        return nbformat.from_dict(_masked_json(nbformat.read(draft, 4))), failure
 
 
 def _masked_json(value: Any) -> Any:
@@ -93,10 +97,3 @@ def _masked_html(piece: re.Match[str]) -> str:
         return piece[0]
     # A browser would take `<user>` for a tag, and hide it.
     return fully_masked(piece["text"]).replace("<", "&lt;").replace(">", "&gt;")
-
-
-def _write_index(output: Path, pages: list[Page], parameters: dict[str, str]) -> None:
-    template = jinja2.Template(Path(__file__).with_name("index.html.j2").read_text("utf-8"), autoescape=True)
-    pages = [page._replace(failure=fully_masked(page.failure)) for page in pages]
-    index = template.render(pages=pages, parameters=_masked_json(parameters))
-    (output / "index.html").write_text(index, "utf-8")

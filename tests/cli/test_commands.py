@@ -8,6 +8,8 @@ from nbformat.v4 import new_code_cell, new_markdown_cell, new_notebook
 
 import perfkit as pk
 from perfkit import cli
+from perfkit.errors import ToolchainError
+from perfkit.suite.pages import Page
 
 CASE = "Polar(abs=(64, 8), angle=(8,))"
 SCRIPT = """
@@ -229,3 +231,22 @@ def test_a_failing_notebook_is_listed_and_the_rest_go_on(run, tmp_path):
     assert "ValueError: &lt;i&gt;no" in index
     assert "FULL" in second
     assert 'href="a.html"' in second
+
+
+def test_notebooks_go_on_where_the_compiler_cannot_be_installed(run, monkeypatch):
+    events = []
+
+    def pages(*_):
+        for name in "ab":
+            events.append(name)
+            yield Page(name, name)
+
+    def install():
+        events.append("install")
+        raise ToolchainError("pip could not fetch the compiler")
+
+    monkeypatch.setattr("perfkit.suite.executing.execute_suite", pages)
+    monkeypatch.setattr("perfkit.ascend.tools.toolchain.install", install)
+    status, output, _ = run("notebooks", "--toolchain")
+    assert (status, events) == (0, ["a", "install", "b"])
+    assert "no compiled evidence: pip could not" in output
