@@ -2,7 +2,6 @@
 
 import html
 import os
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +48,7 @@ def short(words: str) -> str:
     """Remove the middle of long text, such as a case that lists the length of every request."""
     if len(words) <= _LONGEST_TEXT:
         return words
-    return f"{textwrap.shorten(words, _LONGEST_TEXT // 2)} {words[-_LONGEST_TEXT // 2 :]}"
+    return f"{words[: _LONGEST_TEXT // 2]} [...] {words[-_LONGEST_TEXT // 2 :]}"
 
 
 def progress_bar(is_shown: bool, **options: Any) -> tqdm:

@@ -14,6 +14,7 @@ from perfkit.chips import Chip
 from perfkit.core.results import require_columns
 from perfkit.display import text
 from perfkit.errors import ContractError
+from perfkit.show.labels import safe_text
 from perfkit.show.series import SERIES, Columns, missing_flops, origin_of, points, require_prediction
 from perfkit.show.style import (
     BESIDE,
@@ -25,7 +26,6 @@ from perfkit.show.style import (
     legend,
     looks,
     new_axes,
-    safe_text,
 )
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def roofline(
     _log_axes(ax)
     legend(ax, drawn, **BESIDE)
     notes = list(filter(None, [origin_of(rows), missing_flops(results, "flops")])) or ["nothing was timed"]
-    heading = "\n".join([f"Roofs of {chip.label}", *(textwrap.fill(note, 80) for note in notes)])
+    heading = "\n".join([f"Roofs of {chip.label}", *notes])
     return finish(ax, heading, "FLOPs per byte", "TFLOPS")
 
 
@@ -100,15 +100,14 @@ def predicted_pipes(prediction: "Prediction", ax: Axes | None = None) -> Axes:
     ax.errorbar(
         [prediction.time_us], [len(lines)], xerr=errors, fmt="o", color="black", mfc="white", capsize=3
     )
-    ax.set_yticks(range(len(lines) + 1), [*labels, f"TIME\n{prediction.timer} timer"], fontsize=8)
+    ax.set_yticks(range(len(lines) + 1), [*labels, f"TIME\n{prediction.timer} timer"], fontsize=9)
     ax.set(ylim=(len(lines) + 0.5, -0.5), xlim=(0, None))
     ax.grid(axis="x", alpha=0.25)
     plan = prediction.plan
     warning = "" if prediction.calibrated else ", uncalibrated"
-    subject = textwrap.shorten(f"{plan.kernel}, {plan.variant.label}", 90)
     return finish(
         ax,
-        f"{subject}\npredicted for {plan.chip.label}{warning}",
+        f"{plan.kernel}, {plan.variant.label}\npredicted for {plan.chip.label}{warning}",
         "busiest core's time (µs); the longest pipe is orange",
         "",
     )

@@ -1,10 +1,8 @@
 """Figures of results and profiles. Each takes `ax=`, returns it, and says where its numbers came from."""
 
 import math
-import textwrap
 from typing import Any
 
-import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -15,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from perfkit.display import text
 from perfkit.errors import is_real
 from perfkit.show.ascend_plots import parity, predicted_pipes, roofline
+from perfkit.show.labels import factor_text
 from perfkit.show.profile_plots import core_balance, pipes, timeline
 from perfkit.show.series import (
     SERIES,
@@ -27,7 +26,18 @@ from perfkit.show.series import (
     require_numbers,
     rows_of,
 )
-from perfkit.show.style import BESIDE, finish, interval, legend, looks, new_axes, safe_text
+from perfkit.show.style import (
+    BESIDE,
+    finish,
+    interval,
+    legend,
+    looks,
+    name_columns,
+    name_rows,
+    new_axes,
+    new_panels,
+    speedup_bar,
+)
 from perfkit.show.tuning_plots import field_importance, tiling_map
 from perfkit.stats.host_time import host_time_note
 
@@ -46,10 +56,7 @@ def panels(columns: int, rows: int = 1) -> list[Axes]:
         columns: How many there are in a row.
         rows: How many rows there are.
     """
-    _, axes = plt.subplots(
-        rows, columns, figsize=(4.8 * columns, 3.8 * rows), layout="constrained", squeeze=False
-    )
-    return list(axes.flat)
+    return new_panels(4.8, 3.8, columns, rows)
 
 
 def scaling(
@@ -79,6 +86,8 @@ def scaling(
     if len(rows):
         if _spans(rows[x], 8):
             ax.set_xscale("log", base=2)
+        else:
+            ax.locator_params("x", integer=bool((rows[x] % 1 == 0).all()))
         ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _short(value)))
         if rows[x].nunique() <= 9:
             ax.set_xticks(rows[x].unique())
@@ -113,7 +122,7 @@ def bars(
         centres = [positions[value] - 0.4 + height * (number % slots + 0.5) for value in series[x]]
         style: dict[str, Any] = look.bar | {"error_kw": {"linewidth": 0.8, "ecolor": "#555555"}}
         drawn.append(ax.barh(centres, series[y], 0.9 * height, xerr=errors, label=label, **style))
-    ax.set_yticks(list(positions.values()), [safe_text(text(value)) for value in positions])
+    name_rows(ax, [text(value) for value in positions])
     ax.invert_yaxis()
     if len(rows):
         # A bar's length means nothing on a logarithmic axis.
@@ -141,7 +150,8 @@ def speedup_map(comparison: pd.DataFrame, variant: Any, x: str, y: str, ax: Axes
     rows = points("plot.speedup_map", rows_of("plot.speedup_map", comparison, variant), "speedup", x, y)
     across = sorted(rows[x].unique(), key=lambda value: value if is_real(value) else 0)
     down = list(rows[y].unique())
-    ax = ax or new_axes(3.5 + 0.9 * len(across), 1.8 + 0.4 * len(down))
+    ax = ax or new_axes(3.5 + 0.75 * len(across), 1.8 + 0.4 * len(down))
+    subject = ""
     if len(rows):
         largest_factor = max(2, rows["speedup"].max(), 1 / rows["speedup"].min())
         shades = np.full((len(down), len(across)), np.nan)
@@ -152,10 +162,11 @@ def speedup_map(comparison: pd.DataFrame, variant: Any, x: str, y: str, ax: Axes
             ax.text(
                 column,
                 line,
-                f"{row['speedup']:.2f}×{_MARKS[row['verdict']]}",
+                f"{factor_text(row['speedup'])}×{_MARKS[row['verdict']]}",
                 ha="center",
                 va="center",
                 color=text_colour,
+                fontsize=9,
             )
             if row.get("origin") == "predicted":
                 corner = column - 0.45, line - 0.42
@@ -163,27 +174,27 @@ def speedup_map(comparison: pd.DataFrame, variant: Any, x: str, y: str, ax: Axes
         image = ax.imshow(
             shades, cmap="RdBu", norm=LogNorm(1 / largest_factor, largest_factor), aspect="auto"
         )
-        bar = ax.figure.colorbar(image, ticks=[1 / largest_factor, 1, largest_factor], format="%.2g×")
-        bar.minorticks_off()
-        bar.set_label(safe_text(f"speed-up of {listed(rows['contender'])}\nover {listed(rows['baseline'])}"))
-    ax.set_xticks(range(len(across)), [safe_text(_short(value)) for value in across])
-    ax.set_yticks(range(len(down)), [safe_text(_short(value)) for value in down])
+        speedup_bar(ax, image, largest_factor, label="speed-up")
+        subject = f": speed-up of {listed(rows['contender'])} over {listed(rows['baseline'])}"
+    name_rows(ax, [_short(value) for value in down])
+    name_columns(ax, [_short(value) for value in across])
     return _finish(
         ax,
         rows,
         f"{axis_title(x, rows)}      (= same, ? unclear)",
         axis_title(y, rows),
         missing_flops(comparison, x, y),
+        subject,
     )
 
 
-def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str, note: str) -> Axes:
+def _finish(ax: Axes, rows: pd.DataFrame, xlabel: str, ylabel: str, note: str, subject: str = "") -> Axes:
     if rows.empty:
         ax.set(xticks=[], yticks=[])
         lines = [note or "nothing was timed"]
     else:
-        lines = [listed(rows["op"]), origin_of(rows), host_time_note(rows), note]
-    return finish(ax, "\n".join(textwrap.fill(line, 60) for line in lines if line), xlabel, ylabel)
+        lines = [listed(rows["op"]) + subject, origin_of(rows), host_time_note(rows), note]
+    return finish(ax, "\n".join(filter(None, lines)), xlabel, ylabel)
 
 
 def _scale_values(ax: Axes, which: str, values: pd.Series, log_from: float) -> None:

@@ -12,7 +12,8 @@ from perfkit.profiles.diagnosis import kernel_rows
 from perfkit.profiles.limits import working_ratios
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.summary import launches
-from perfkit.show.style import BESIDE, PALETTE, finish, legend, new_axes, safe_text
+from perfkit.show.labels import cut, safe_text
+from perfkit.show.style import BESIDE, PALETTE, finish, legend, name_rows, new_axes
 
 _ORIGINS = {"profile": "read from a profile of", "synthetic": "SYNTHETIC example, not measured on"}
 _OTHER = "#BBBBBB"
@@ -50,7 +51,7 @@ def pipes(profile: Profile, top: int = 10, ax: Axes | None = None) -> Axes:
             color="white" if ratio > 0.6 else "black",
         )
     ax.set_xticks(range(len(names)), [name.removesuffix("_ratio").replace("_", "\n") for name in names])
-    ax.set_yticks(range(len(rows)), [_kernel_label(row) for row in rows.to_dict("records")], fontsize=9)
+    name_rows(ax, _kernel_labels(rows), columns=50)
     return finish(
         ax,
         _heading(rows),
@@ -84,7 +85,7 @@ def core_balance(profile: Profile, launch: str | None = None, ax: Axes | None = 
     ax.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)  # type: ignore[call-arg]
     legend(ax, ax.containers, **BESIDE)
     name = cores["name"].fillna("unnamed kernel").iloc[0]
-    return finish(ax, f"{_cut(name, 70)}\n{_heading(cores)}", "block", "time (µs)")
+    return finish(ax, f"{name}\n{_heading(cores)}", "block", "time (µs)")
 
 
 def timeline(
@@ -128,14 +129,14 @@ def timeline(
             spans, (number - 0.4, 0.8), facecolors=shades, edgecolors=shades, linewidth=0.3, snap=False
         )
     ax.set_xlim(window_us)
-    ax.set_yticks(range(by_stream.ngroups), [safe_text(stream) for stream in by_stream.groups])
+    name_rows(ax, list(by_stream.groups))
     legend_colours = colours | ({"other": _OTHER} if tasks["op"].nunique() > len(colours) else {})
     legend(
         ax,
-        [Patch(color=colour, label=safe_text(_cut(op, 34))) for op, colour in legend_colours.items()],
+        [Patch(color=colour, label=safe_text(op)) for op, colour in legend_colours.items()],
         **BESIDE,
     )
-    heading = f"{_cut(fully_masked(capture), 70)}\n{_heading(tasks)}"
+    heading = f"{fully_masked(capture)}\n{_heading(tasks)}"
     return finish(ax, heading, "time since the first kernel (µs)", "")
 
 
@@ -152,17 +153,12 @@ def _heading(rows: pd.DataFrame) -> str:
     )
 
 
-def _kernel_label(row: dict[str, object]) -> str:
-    total_us = row.get("total_us")
-    shapes = row.get("input_shapes")
-    cost = "" if pd.isna(total_us) else f"  {total_us:,.0f} µs"
-    return safe_text(
-        f"{_cut(str(row['op']), 32)}{cost}" + ("" if pd.isna(shapes) else f"\n{_cut(str(shapes), 36)}")
-    )
-
-
-def _cut(label: str, max_length: int) -> str:
-    return label if len(label) <= max_length else f"{label[: max_length - 1]}…"
+def _kernel_labels(rows: pd.DataFrame) -> list[str]:
+    rows = rows.reindex(columns=["op", "total_us", "input_shapes"])
+    names = cut(map(str, rows["op"]), 40)
+    costs = ["" if pd.isna(total_us) else f"  {total_us:,.0f} µs" for total_us in rows["total_us"]]
+    shapes = cut(("" if pd.isna(shapes) else str(shapes) for shapes in rows["input_shapes"]), 44)
+    return [f"{name}{cost}\n{shape}" for name, cost, shape in zip(names, costs, shapes, strict=True)]
 
 
 def _empty_figure(ax: Axes, why: str) -> Axes:

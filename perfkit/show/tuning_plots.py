@@ -1,7 +1,6 @@
 """Figures of a tuning."""
 
 import math
-import textwrap
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from perfkit.core.results import provenance
 from perfkit.display import text
 from perfkit.errors import ContractError, require_among
 from perfkit.privacy import masked
-from perfkit.show.style import colour_of, finish, new_axes, safe_text
+from perfkit.show.labels import factor_text
+from perfkit.show.style import colour_of, finish, name_columns, name_rows, new_axes, speedup_bar
 from perfkit.tuner.space import ordered
 from perfkit.tuner.tuning import Tuning
 
@@ -35,7 +35,7 @@ def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: A
         require_among("plot.tiling_map", argument, name, tuning.fields)
     rows = tuning.tilings.dropna(subset=[x, y or x]).to_dict("records")
     across, down = (ordered(row.get(name, "") for row in rows) for name in (x, y))
-    ax = ax or new_axes(3 + 0.6 * len(across), 1.8 + 0.36 * len(down))
+    ax = ax or new_axes(max(6, 3 + 0.6 * len(across)), 1.8 + 0.36 * len(down))
     speedups = tuning.tilings["speedup"]
     largest_factor = max(1.25, speedups.max()) if speedups.notna().any() else 2.0
     shades = np.full((len(down), len(across)), np.nan)
@@ -51,20 +51,16 @@ def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: A
         if cell not in drawn:
             drawn.add(cell)
             shades[cell] = speedup = row["speedup"]
-            label = row["status"] if math.isnan(speedup) else f"{speedup:.2f}"
+            label = row["status"] if math.isnan(speedup) else factor_text(speedup)
             text_colour = "white" if abs(math.log(speedup)) > 0.6 * math.log(largest_factor) else "black"
-            ax.text(column, line, label, ha="center", va="center", color=text_colour, fontsize=8)
+            ax.text(column, line, label, ha="center", va="center", color=text_colour, fontsize=9)
     ax.set_facecolor("#dddddd")
     image = ax.imshow(
         shades, cmap="RdBu", norm=LogNorm(1 / largest_factor, largest_factor), aspect="auto", origin="lower"
     )
-    bar = ax.figure.colorbar(
-        image, ticks=[1 / largest_factor, 1, largest_factor], format="%.2f×", extend="min"
-    )
-    bar.minorticks_off()
-    bar.set_label("speed-up over the default")
-    ax.set_xticks(range(len(across)), [safe_text(text(value)) for value in across], fontsize=8)
-    ax.set_yticks(range(len(down)), [safe_text(text(value)) for value in down], fontsize=8)
+    speedup_bar(ax, image, largest_factor, label="speed-up over the default", extend="min")
+    name_rows(ax, [text(value) for value in down])
+    name_columns(ax, [text(value) for value in across])
     return finish(
         ax, _heading(tuning), f"{x}      (solid: winner, dotted: default, empty: not tried)", y or ""
     )
@@ -81,8 +77,9 @@ def field_importance(tuning: Tuning, ax: Axes | None = None) -> Axes:
     factors = tuning.importance().dropna()
     ax = ax or new_axes(6, 1.4 + 0.35 * len(factors))
     colour = colour_of(tuning.default.label)
-    bars = ax.barh([safe_text(name) for name in factors.index], factors - 1, 0.6, left=1, color=colour)
-    ax.bar_label(bars, [f"{factor:.2f}×" for factor in factors], padding=3, fontsize=9)
+    bars = ax.barh(range(len(factors)), factors - 1, 0.6, left=1, color=colour)
+    name_rows(ax, list(factors.index))
+    ax.bar_label(bars, [f"{factor_text(factor)}×" for factor in factors], padding=3, fontsize=9)
     ax.margins(x=0.15)
     ax.invert_yaxis()
     return finish(ax, _heading(tuning), "time at the worst value tried ÷ time at the best", "")
@@ -98,4 +95,4 @@ def _heading(tuning: Tuning) -> str:
     subject = f"{tuning.default.label} on {cases[0] if len(cases) == 1 else f'{len(cases)} cases'}"
     if tuning.outcome == "inconclusive":
         subject += " (inconclusive)"
-    return f"{textwrap.fill(subject, 70)}\n{textwrap.fill(provenance(tuning.trials), 70)}"
+    return f"{subject}\n{provenance(tuning.trials)}"

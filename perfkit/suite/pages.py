@@ -12,6 +12,7 @@ from nbconvert.filters.markdown_mistune import IPythonRenderer, MarkdownWithMath
 from nbformat import NotebookNode
 
 from perfkit.files import replace_file
+from perfkit.show.page_font import with_chinese_font
 
 # The outputs of the cells with these tags open the page, in this order.
 ANSWER_TAGS = ("answer", "answer-figure")
@@ -110,5 +111,6 @@ def _link_headings(body: BeautifulSoup) -> dict[str, str]:
 
 
 def _write(path: Path, template: str, **values: object) -> None:
+    page = with_chinese_font(_TEMPLATES.get_template(f"{template}.html.j2").render(values))
     # A browser may have the index open while it is written again.
-    replace_file(path, _TEMPLATES.get_template(f"{template}.html.j2").render(values).encode())
+    replace_file(path, page.encode())

@@ -37,15 +37,19 @@ def of_variants(labels):
         unique=True,
     )
 )
-def test_a_variants_colour_ignores_its_company_and_no_two_look_alike(labels):
+def test_a_variant_keeps_its_colour_unless_another_has_it_and_no_two_look_alike(labels):
     drawn = [
         look
         for *_, look in looks(
             points("test", of_variants(labels), "time_us", "batch", by="variant"), "variant"
         )
     ]
-    assert [look.colour for look in drawn] == [colour_of(label) for label in labels]
-    assert len({(look.colour, look.hatch) for look in drawn}) == len(labels)
+    own = [colour_of(label) for label in labels]
+    assert all(
+        look.colour == colour or own.count(colour) > 1 for look, colour in zip(drawn, own, strict=True)
+    )
+    assert set(own) <= {look.colour for look in drawn}
+    assert len({look.colour for look in drawn}) == len(labels)
     assert len({look.marker for look in drawn}) == len(labels)
 
 

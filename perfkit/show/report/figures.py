@@ -12,9 +12,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from perfkit.display import text
 from perfkit.errors import is_real
 from perfkit.show import plot
+from perfkit.show.labels import cut
 from perfkit.show.report.parts import Figure
 from perfkit.show.series import is_predicted, origin_of
-from perfkit.show.style import PALETTE, finish, interval, new_axes, safe_text
+from perfkit.show.style import PALETTE, finish, interval, name_rows, new_axes
 
 MOST_VARIANTS = 6
 MOST_BARS = 32
@@ -22,7 +23,6 @@ MOST_INTERVALS = 48
 MOST_MAPS = 3
 MAP_COLUMNS = 10
 MAP_ROWS = 16
-MOST_LABEL_CHARACTERS = 56
 
 _RANK = "cases, in order of their best time"
 
@@ -51,6 +51,9 @@ def figures(timed: pd.DataFrame, fields: list[str]) -> Iterator[Figure]:
     caption = "Time and its interval" + (f", for the {most} fastest variants." if len(best) > most else ".")
     numeric = [name for name in fields if cases[name].map(is_real).all() and cases[name].notna().all()]
     curve = next((name for name in numeric if cases[name].is_unique and len(cases) > 2), None)
+    # Cases with names are different workloads, so a line should not join them or hide their names.
+    if "name" in fields and len(shown) <= MOST_BARS:
+        curve = None
     if len(cases) == 1:
         yield Figure(caption, partial(plot.bars, shown.sort_values("time_us"), "variant"))
     elif curve:
@@ -88,8 +91,7 @@ def figures(timed: pd.DataFrame, fields: list[str]) -> Iterator[Figure]:
 
 def speedups(rows: pd.DataFrame, labels: pd.Series, heading: str, axis: str) -> Axes:
     """Draw each row's interval as a line. Only a clear verdict has a colour. A prediction is hollow."""
-    lines = 1 + max(label.count("\n") for label in labels)
-    ax = new_axes(8, 1.3 + 0.18 * lines * len(rows))
+    ax = new_axes(7.5, 1.6)
     positions = np.arange(len(rows))
     colours = [
         {"faster": PALETTE[0], "slower": PALETTE[-1]}.get(verdict, "#888888") for verdict in rows["verdict"]
@@ -101,23 +103,22 @@ def speedups(rows: pd.DataFrame, labels: pd.Series, heading: str, axis: str) -> 
     )
     ax.axvline(1, color="black", linewidth=0.8)
     ax.set(xscale="log", ylim=(len(rows) - 0.4, -0.6))
-    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    if ax.get_xlim()[1] < 5 * ax.get_xlim()[0]:
+    span = ax.get_xlim()[1] / ax.get_xlim()[0]
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 200 else (1,)))
+    if span < 5:
         ax.xaxis.set_major_locator(MaxNLocator(6))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{text(value)}×"))
     ax.xaxis.set_minor_formatter(NullFormatter())
-    ax.set_yticks(positions, [safe_text(label) for label in labels], fontsize=8)
+    name_rows(ax, list(labels), columns=48)
     ax.grid(alpha=0.25)
     return finish(ax, heading, f"{axis}      (grey: same or unclear)", "")
 
 
 def shortened(rows: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """Cut long labels, which would leave no room for the axes. A number keeps the cut ones distinct."""
-    half = MOST_LABEL_CHARACTERS // 2
+    """Cut long labels, which would leave no room for the axes. They keep the parts that differ."""
     labels = pd.concat(rows[name] for name in columns).dropna().unique()
-    long = [label for label in labels if len(label) > MOST_LABEL_CHARACTERS]
-    cut = {label: f"{label[:half]}…{label[-half:]} [{number}]" for number, label in enumerate(long, 1)}
-    return rows.assign(**{name: rows[name].map(lambda label: cut.get(label, label)) for name in columns})
+    short = dict(zip(labels, cut(labels), strict=True))
+    return rows.assign(**{name: rows[name].map(lambda label: short.get(label, label)) for name in columns})
 
 
 def _ranked(rows: pd.DataFrame, y: str = "time_us") -> Axes:
@@ -125,7 +126,8 @@ def _ranked(rows: pd.DataFrame, y: str = "time_us") -> Axes:
     rank = rows.groupby("at")["time_us"].min().rank(method="first")
     ax = plot.scaling(rows.assign(**{_RANK: rows["at"].map(rank)}), _RANK, y)
     ax.set_xscale("linear")
-    ax.set_xlim(0, len(rank) + 1)
+    ax.set_xlim(0.5, len(rank) + 0.5)
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     for line in ax.lines:
         line.set_linestyle("none")
     return ax

@@ -16,8 +16,9 @@ import jinja2
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from perfkit.display import text
+from perfkit.display import short, text
 from perfkit.errors import is_real
+from perfkit.show.page_font import with_chinese_font
 from perfkit.show.report.files import attachment_name, folder_of
 from perfkit.show.report.parts import Block, Code, Figure, Part, Table
 from perfkit.show.report.privacy import Mask
@@ -32,8 +33,8 @@ SECTIONS = {
     "environment": "Environment",
     "code": "Reproduce",
 }
-SHOWN_LINES = 80
-SHOWN_CHARACTERS = 300
+# A longer script also comes as a file.
+SHORT_SCRIPT_LINES = 80
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]")
 # What Markdown reads anywhere, what it reads at the start of a line, and what it would make a link of.
@@ -56,14 +57,18 @@ def page_of(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[
     def template_block(block: Block, number: int) -> dict[str, Any]:
         if isinstance(block, Figure):
             try:
-                return {"kind": "figure", "text": block.caption, "link": link("figure.png", _png(block))}
+                picture, missing = _png(block)
+                caption = block.caption
+                if missing:
+                    caption += f" The figure's fonts lack {', '.join(missing)}, so it has boxes there."
+                return {"kind": "figure", "text": caption, "link": link("figure.png", picture)}
             except Exception as error:
                 block = mask.text(f"A figure could not be drawn ({type(error).__name__}: {error}).")
         if isinstance(block, Table):
             name = f"{block.name}-{number}.csv"
             return {"kind": "table", "name": name, "link": link(name, _csv(block, mask)), **_cells(block)}
         if isinstance(block, Code):
-            is_long = block.source.count("\n") > SHOWN_LINES
+            is_long = block.source.count("\n") > SHORT_SCRIPT_LINES
             script = is_long and link("reproduce.py", block.source.encode())
             return {"kind": "code", "text": block.source, "fence": block.fence, "link": script}
         return {"kind": "prose", "text": block}
@@ -89,7 +94,7 @@ def page_of(title: str, parts: Sequence[Part], path: Path, mask: Mask) -> tuple[
     page = templates.get_template(f"page{path.suffix.lower()}.j2").render(
         title=title, sections=sections, has_several=len(parts) > 1, version=version_of("perfkit")
     )
-    return page + "\n", attachments
+    return (with_chinese_font(page) if is_html else page) + "\n", attachments
 
 
 def _markdown_text(words: str) -> str:
@@ -98,19 +103,24 @@ def _markdown_text(words: str) -> str:
     return _MENTION.sub(r"\g<0><!---->", escaped)
 
 
-def _png(figure: Figure) -> bytes:
+def _png(figure: Figure) -> tuple[bytes, list[str]]:
+    """Return the picture, and the characters that no font could draw."""
     before = set(plt.get_fignums())
     picture = io.BytesIO()
     try:
-        with plt.ioff(), plt.rc_context({"text.usetex": False}), warnings.catch_warnings():
-            # The caller can do nothing about a missing glyph or a crowded layout.
-            warnings.simplefilter("ignore")
+        with (
+            plt.ioff(),
+            plt.rc_context({"text.usetex": False}),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
             drawn: Any = figure.draw().figure
             drawn.savefig(picture, format="png", dpi=130, bbox_inches="tight")
     finally:
         for number in set(plt.get_fignums()) - before:
             plt.close(number)
-    return picture.getvalue()
+    codes = re.findall(r"Glyph (\d+) .*missing", "\n".join(str(warning.message) for warning in caught))
+    return picture.getvalue(), sorted({chr(int(code)) for code in codes})
 
 
 def _csv(table: Table, mask: Mask) -> bytes:
@@ -129,8 +139,7 @@ def _csv(table: Table, mask: Mask) -> bytes:
 
 def _cells(table: Table) -> dict[str, Any]:
     def cell(value: Any) -> str:
-        words = "" if pd.isna(value) is True else text(value)
-        return words if len(words) <= SHOWN_CHARACTERS else f"{words[:SHOWN_CHARACTERS]}…"
+        return "" if pd.isna(value) is True else short(text(value))
 
     shown = table.rows if table.shown is None else table.shown
     rows = shown.head(table.most_rows)
