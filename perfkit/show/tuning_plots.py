@@ -61,9 +61,7 @@ def tiling_map(tuning: Tuning, x: str | None = None, y: str | None = None, ax: A
     speedup_bar(ax, image, largest_factor, label="speed-up over the default", extend="min")
     name_rows(ax, [text(value) for value in down])
     name_columns(ax, [text(value) for value in across])
-    return finish(
-        ax, _heading(tuning), f"{x}      (solid: winner, dotted: default, empty: not tried)", y or ""
-    )
+    return finish(ax, _heading(tuning), f"{x}\n(solid: winner, dotted: default, empty: not tried)", y or "")
 
 
 def field_importance(tuning: Tuning, ax: Axes | None = None) -> Axes:

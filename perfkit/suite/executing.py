@@ -68,8 +68,7 @@ def _execute(path: Path, parameters: dict[str, str]) -> tuple[nbformat.NotebookN
                 config=config,
                 kernel_name="python3",
                 language="python",
-                # Saving after each cell takes time, and takes a core from the cell that is measuring.
-                request_save_on_cell_execute=False,
+                # Saving while a cell runs would take a core from its measurement.
                 autosave_cell_every=0,
                 store_widget_state=False,
             )

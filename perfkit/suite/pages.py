@@ -17,6 +17,8 @@ from perfkit.show.page_font import with_chinese_font
 # The outputs of the cells with these tags open the page, in this order.
 ANSWER_TAGS = ("answer", "answer-figure")
 
+# A table may break a longer word, such as a list of shapes, to fit the page. It never breaks a number.
+_LONGEST_WORD = 20
 _LINK_TO_NOTEBOOK = re.compile(r"^([^/:#]+)\.ipynb(?=#|$)")
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -55,6 +57,9 @@ def write_page(notebook: NotebookNode, source: Path, output: Path, failure: str)
         soup = BeautifulSoup(markup, "html.parser")
         for link in soup.select("a[href]"):
             link["href"] = _LINK_TO_NOTEBOOK.sub(r"\1.html", str(link["href"]))
+        for entry in soup.select("td, th"):
+            if max(map(len, entry.get_text().split()), default=0) > _LONGEST_WORD:
+                entry["data-long"] = ""
         return soup
 
     def tagged(*tags: str) -> list[NotebookNode]:

@@ -221,6 +221,7 @@ def test_a_failing_notebook_is_listed_and_the_rest_go_on(run, tmp_path):
     books = {
         "a": [new_markdown_cell("# <b>First</b>"), new_code_cell("raise ValueError('<i>no</i>')")],
         "b": [new_markdown_cell("[back](a.ipynb)"), parameters, new_code_cell("preset.upper()")],
+        "a_crash": [new_code_cell("import os; os._exit(1)")],
     }
     for name, cells in books.items():
         nbformat.write(new_notebook(cells=cells, metadata=kernel), f"{name}.ipynb")
@@ -229,6 +230,7 @@ def test_a_failing_notebook_is_listed_and_the_rest_go_on(run, tmp_path):
     index, second = ((tmp_path / f"reports/{name}.html").read_text() for name in ("index", "b"))
     assert '<a href="a.html">&lt;b&gt;First' in index
     assert "ValueError: &lt;i&gt;no" in index
+    assert "Kernel died" in (tmp_path / "reports/a_crash.html").read_text()
     assert "FULL" in second
     assert 'href="a.html"' in second
 

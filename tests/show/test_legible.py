@@ -127,6 +127,6 @@ def test_a_report_names_missing_glyphs_and_shows_a_long_script(tmp_path, suffix)
     script = Code("\n".join(f"line{number} = 1" for number in range(200)))
     part = Part("Polar", [], [Figure("Time.", draw)], code=[script])
     page, _ = page_of("Title", [part], tmp_path / f"report{suffix}", Mask())
-    assert "fonts lack \U00020bb7, so" in page
+    assert "fonts lack \U00020bb7 (U+20BB7), so" in page
     assert script.source in page
     assert "<details" not in page

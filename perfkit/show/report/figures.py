@@ -106,7 +106,7 @@ def speedups(rows: pd.DataFrame, labels: pd.Series, heading: str, axis: str) -> 
     span = ax.get_xlim()[1] / ax.get_xlim()[0]
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 200 else (1,)))
     if span < 5:
-        ax.xaxis.set_major_locator(MaxNLocator(6))
+        ax.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
     ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{text(value)}×"))
     ax.xaxis.set_minor_formatter(NullFormatter())
     name_rows(ax, list(labels), columns=48)

@@ -120,7 +120,7 @@ def _png(figure: Figure) -> tuple[bytes, list[str]]:
         for number in set(plt.get_fignums()) - before:
             plt.close(number)
     codes = re.findall(r"Glyph (\d+) .*missing", "\n".join(str(warning.message) for warning in caught))
-    return picture.getvalue(), sorted({chr(int(code)) for code in codes})
+    return picture.getvalue(), [f"{chr(code)} (U+{code:04X})" for code in sorted(set(map(int, codes)))]
 
 
 def _csv(table: Table, mask: Mask) -> bytes:
