@@ -33,8 +33,8 @@ SETTINGS = {
 SESSION = "window.jupyterapp?.shell.currentWidget?.sessionContext"
 # It runs again while the panel is open. It then registers a kernel again, with one more field.
 LAST_CELL = """
-print('rows:', *panel.history['variant'])
-if len(panel.history):
+print('rows:', *panel.results['variant'])
+if len(panel.results):
     pk.register(pk.Polar, "mine", lambda abs, angle, unroll=1, stages=2: None)
 else:
     pk.register(pk.Polar, "mine", lambda abs, angle, unroll=1: None)

@@ -53,6 +53,7 @@ RESERVED_COLUMNS = (
     *(
         "definition",
         "stage",
+        "press",
         "torch_threads",
         "kernels",
         "attribution",

@@ -137,6 +137,10 @@ def points(
     """
     by = as_list(by)
     require_columns(op, results, [y])
+    if "press" in results and "press" not in (*keys, *by):
+        # The panel measures its baseline again at each press.
+        newest = results.groupby(["case", "variant"])["press"].transform("max")
+        results = results[~(results["press"] < newest).to_numpy()]
     rows = _without_other_operators(results, keys).dropna(subset=y).reset_index(drop=True)
     if len(rows):
         if "tiling" in rows:

@@ -220,10 +220,10 @@ def test_a_typed_tiling_is_compared_with_the_baseline(in_process):
     assert list(shown) == ["simd(tile=256)", "vendor", "simd(tile=512)"]
     assert [label for label in shown if shown[label] == "baseline"] == ["simd(tile=256)"]
 
-    assert len(panel.history) == 5
-    assert set(panel.results["run"]) == {panel.history["run"].iloc[-1]}
+    assert list(panel.results["press"]) == [1, 1, 2, 2, 2]
     figure = Figure()
-    assert len(pk.plot.bars(panel.results, "variant", ax=figure.subplots()).patches) == 3
+    bars = pk.plot.bars(panel.results, "variant", ax=figure.subplots()).patches
+    assert sorted(bar.get_width() for bar in bars) == sorted(panel.results["time_us"][2:])
 
 
 def test_a_pinned_tiling_becomes_the_baseline_until_it_is_removed():
@@ -256,7 +256,7 @@ def test_a_kernel_with_a_builder_is_built_for_the_typed_tiling(in_process, monke
     for typed in "28":
         tiling(panel.measured)["unroll"].value = typed
         panel.measured.button.click()
-    assert list(panel.history["reason_code"]) == ["", "", "", "build_failed"]
+    assert list(panel.results["reason_code"]) == ["", "", "", "build_failed"]
     older = pk.compare(panel.results).set_index("variant").loc["unrolled(unroll=2)"]
     assert (older["baseline"], older["verdict_code"]) == ("unrolled", "no_shared_rounds")
     assert "out of registers" in panel.measured.answer.value
@@ -278,7 +278,7 @@ def test_a_registered_variant_is_measured_and_pinned():
     row_of(panel, ODD).button.click()
     controls["scale"].value = "2.5"
     panel.measured.button.click()
-    results = panel.history
+    results = panel.results
     assert list(results["status"]) == ["ok", "ok", "ok", "ok", "wrong"]
     assert results["tiling"][4] == {"size": 9, "scale": 2.5}
     assert set(results["origin"] + results["device"]) == {"measuredcpu"}

@@ -67,17 +67,8 @@ class Explorer(widgets.VBox):
 
     @property
     def results(self) -> pd.DataFrame:
-        """The newest row of each case and variant, as a results table."""
-        history = self.history
-        keys = history[["case", "case_json", "variant"]].itertuples(index=False)
-        # A newer row takes the older one's place, since `pk.compare` may take the first variant as baseline.
-        newest = {key: position for position, key in enumerate(keys)}
-        return history.iloc[list(newest.values())].reset_index(drop=True)
-
-    @property
-    def history(self) -> pd.DataFrame:
-        """Every row that was measured so far, as a results table. Each press is one `run`."""
-        return self.measured.history.copy()
+        """Every row that was measured so far, as a results table. The column `press` counts from 1."""
+        return self.measured.results.copy()
 
     @property
     def variants(self) -> list[Variant]:

@@ -172,7 +172,7 @@ class Measured(Section):
         heading = f"Measured: kernels that run here, on {device.name} ({device.chip})"
         super().__init__(heading, self.baseline, self.button)
         self.answer.add_class("perfkit-presses")
-        self.history = results_table([])
+        self.results = results_table([])
         self.variants: list[Variant] = []
         self._device = device
         self._cache = cache
@@ -220,7 +220,8 @@ class Measured(Section):
                 soc=soc,
                 progress=False,
             )
-            self.history = pd.concat([self.history, rows], ignore_index=True) if len(self.history) else rows
+            rows = rows.assign(press=len(self._presses) + 1)
+            self.results = pd.concat([self.results, rows], ignore_index=True) if len(self.results) else rows
             self._presses.insert(0, _verdicts(case, rows, baseline))
             self.answer.value = "<hr>".join(self._presses[:SHOWN_PRESSES])
             self._outline_causes(case, set(rows.loc[rows["status"] == Status.OK, "variant"]))
