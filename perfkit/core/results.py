@@ -63,11 +63,20 @@ RESERVED_COLUMNS = (
         "at",
         "contender",
         "compared_by",
+        "compared_at",
+        "min_effect",
+        "baseline_row",
         "regression",
     ),
+    *("settings_json", "operator_digest", "kernel_digest", "env_names"),
     *("baseline", "speedup", "speedup_lo", "speedup_hi", "pairs", "q_value", "verdict", "verdict_code"),
 )
 """Names that a case's field must not have."""
+JOB_COLUMNS = (
+    *("case", "case_json", "variant", "definition", "function"),
+    *("env_names", "operator_digest", "kernel_digest"),
+)
+"""The columns that say what a row measured."""
 CHECKED = "checked"
 """The `origin` of a row from `pk.check`, which has no time."""
 NOT_AN_NPU = "These times are not evidence of how an NPU ranks the variants."
@@ -108,6 +117,13 @@ def with_reason_code(row: Row) -> Row:
         if row.get("status") == status and words in str(row.get("reason", "")):
             return row | {"reason_code": code.value}
     return row | {"reason_code": ReasonCode.NONE.value}
+
+
+def scaled_errors(results: pd.DataFrame) -> pd.Series:
+    """Return each row's largest scaled error. A wrong row has it only in its reason, if at all."""
+    stated = results["reason"].astype(str).str.extract(r"; scaled error (\S+) is over", expand=False)
+    wrong = pd.to_numeric(stated, errors="coerce").astype(float)
+    return results["max_error"].mask((results["status"] == Status.WRONG).to_numpy(), wrong.to_numpy())
 
 
 def with_remark(reason: object, remark: str) -> str:

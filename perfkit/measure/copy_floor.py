@@ -15,6 +15,7 @@ from perfkit.core.variant import Variant
 from perfkit.devices import find_device
 from perfkit.errors import ContractError, Refused
 from perfkit.measure.recorder import keeping_last_results
+from perfkit.measure.repeating import recorded_settings
 from perfkit.measure.rows import RememberedTiling
 from perfkit.measure.sweep import sweep
 from perfkit.stats.judging import judge_paired
@@ -75,10 +76,10 @@ def _job_of(row: Row) -> Job:
 
 
 def _options_of(row: Row) -> dict[str, Any]:
-    """Return the arguments with which `sweep` measures as it did for this row."""
+    """Return the arguments with which `sweep` times this row alone, as it did before."""
     tolerance = None if pd.isna(row.get("tolerance")) else row["tolerance"]
     options = {name: row[name] for name in ("device", "cache", "timer")} | {"tolerance": tolerance}
-    return options | getattr(row.get("tiling"), "options", {})
+    return options | recorded_settings(row) | {"counters": None, "interleave": False}
 
 
 def _ratios(jobs: list[Job], options: dict[str, Any]) -> dict[Job, tuple[float, str]]:

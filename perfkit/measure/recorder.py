@@ -13,6 +13,7 @@ from typing_extensions import Self
 
 from perfkit.core.results import Row, Status
 from perfkit.errors import ContractError, require_among
+from perfkit.measure.repeating import Interleave, RepeatColumns
 from perfkit.measure.rows import RememberedTiling, job_columns, with_env_values, without_env_values
 from perfkit.plain import digest, plain
 from perfkit.privacy import unmasked
@@ -43,12 +44,16 @@ def keeping_last_results() -> Iterator[None]:
 
 @dataclass
 class Run:
-    """Jobs that are to be sampled in the same rounds. `keys` is empty without a store."""
+    """Jobs that are to be sampled in the same rounds. `keys` is empty without a store.
+
+    `columns` has what the recorder adds to each job's row.
+    """
 
     session: Session
     jobs: Sequence[Job]
     places: Sequence[int]
     keys: Sequence[Fingerprint]
+    columns: Sequence[Row]
     is_last: bool
     start_s: float
 
@@ -66,11 +71,13 @@ class Recorder:
         reuse: bool,
         retry: bool = False,
         run_count: int | None = None,
+        interleave: Interleave = False,
     ) -> None:
         require_among(op, "reuse", reuse, (True, False))
         self._devices = sorted({launcher.device for launcher in launchers})
         self._call = digest(op, call, tags, self._devices)
         self._tags, self._run_count = tags, run_count
+        self._repeat_columns = RepeatColumns(interleave)
         self._reuse, self._retry = reuse, retry
         self._store = None if store is None else Store(store, op)
         self._stored = StoredRuns(self._store.records if self._store else [], self._call)
@@ -106,7 +113,8 @@ class Recorder:
     ) -> Run:
         """`step` tells apart runs of the same jobs that must not share their samples."""
         keys = [self._key_of(session, job, step) for job in jobs] if self._store else []
-        return Run(session, jobs, places, keys, is_last, time.perf_counter())
+        columns = [self._repeat_columns.of(session, job) | {"tags": self._tags} for job in jobs]
+        return Run(session, jobs, places, keys, columns, is_last, time.perf_counter())
 
     def reuse(self, run: Run) -> Record | None:
         """Take a run's rows from the store, or return None if they must be measured."""
@@ -120,8 +128,9 @@ class Recorder:
         rows = [
             plain(row, unmasked)
             | job_columns(*job)
-            | {"definition": job[1].definition, "samples_us": row["samples_us"], "tags": self._tags}
-            for job, row in zip(run.jobs, stored.rows, strict=True)
+            | {"definition": job[1].definition, "samples_us": row["samples_us"]}
+            | columns
+            for job, row, columns in zip(run.jobs, stored.rows, run.columns, strict=True)
         ]
         self._reused += rows
         return self._keep(run, replace(stored, call=self._call, places=run.places, rows=rows), is_new=False)
@@ -137,17 +146,13 @@ class Recorder:
             else {}
             for (_, variant), key in zip(run.jobs, run.keys, strict=False)
         ]
-        tagged = [row | {"tags": self._tags} for row in rows]
+        rows = [row | columns for row, columns in zip(rows, run.columns, strict=True)]
         keys = [key.digest for key in run.keys]
-        return self._keep(run, Record(self._call, spent_s, keys, run.places, tagged, files), is_new=True)
+        return self._keep(run, Record(self._call, spent_s, keys, run.places, rows, files), is_new=True)
 
     def _keep(self, run: Run, record: Record, is_new: bool) -> Record:
-        settings = run.session.settings
-        options = {"seed": settings.seed, "soc": settings.soc, "effort": settings.effort}
-        options["isolate"] = run.session.is_isolated
         rows = [
-            row
-            | {"tiling": RememberedTiling(row["tiling"], (case, variant.with_build_result(None)), options)}
+            row | {"tiling": RememberedTiling(row["tiling"], (case, variant.with_build_result(None)))}
             for (case, variant), row in zip(run.jobs, record.rows, strict=True)
         ]
         with self._lock:

@@ -16,14 +16,14 @@ _SHORTEST_SECRET = 4
 
 
 class RememberedTiling(dict[str, Any]):
-    """A row's `tiling`, which also holds the job and the sweep's options, so that `copy_floor` can repeat it.
+    """A row's `tiling`, which also holds the job, so that `copy_floor` can repeat it.
 
     It goes wherever the row goes, and keeps the user's function and tensors alive no longer than the table.
     """
 
-    def __init__(self, tiling: dict[str, Any], job: tuple[Case, Variant], options: dict[str, Any]) -> None:
+    def __init__(self, tiling: dict[str, Any], job: tuple[Case, Variant]) -> None:
         super().__init__(tiling)
-        self.job, self.options = job, options
+        self.job = job
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

@@ -84,7 +84,7 @@ def sweep(
     positions = {case: position for position, case in enumerate(cases)}
     call = cases, [variant.label for variant in chosen], settings, interleave
     recorder = Recorder(
-        "sweep", store, launchers, call, checked_tags(tags, "sweep"), reuse, retry, len(groups)
+        "sweep", store, launchers, call, checked_tags(tags, "sweep"), reuse, retry, len(groups), interleave
     )
     builds = Builds("sweep", build_timeout_s, build_workers, isolate, progress)
     # Everything is built now, since one device would otherwise be timing while another builds.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from perfkit.core.results import CHECKED, NOT_AN_NPU, Status, require_columns
+from perfkit.core.results import CHECKED, NOT_AN_NPU, Status, require_columns, scaled_errors
 from perfkit.display import text, without_maths
 from perfkit.errors import as_list
 from perfkit.profiles.profile import Profile
@@ -69,13 +69,16 @@ def status(results: pd.DataFrame) -> Finding:
     was_run = ~timed["origin"].isin(["predicted", "published"])
     run = timed[was_run]
     quoted = timed[~was_run]
+    wrong = results[results["status"] == Status.WRONG]
     sentences = []
     if len(run):
         largest = run["max_error"].max()
-        error = f", with a largest scaled error of {largest:.1e}" if pd.notna(largest) else ""
+        error = f", with a largest scaled error of {largest:.1e}" if pd.notna(largest) and wrong.empty else ""
         sentences.append(
             f"{len(run)} of {len(results)} rows passed the result check{error}. They were {origin_of(run)}."
         )
+    if len(run) and pd.notna(largest := scaled_errors(wrong).max()):
+        sentences.append(f"The largest scaled error is {largest:.1e}, in a wrong row.")
     if note := host_time_note(run):
         sentences.append(note)
     if (results["origin"] == CHECKED).any():

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from perfkit.core.results import LEADING_COLUMNS, TRAILING_COLUMNS, Row, Status, conditions_among
+from perfkit.core.results import JOB_COLUMNS, LEADING_COLUMNS, TRAILING_COLUMNS, Row, Status, conditions_among
 from perfkit.errors import ContractError
 from perfkit.plain import json_object
 from perfkit.stats.contenders import BY_VARIANT, cell_text, contender_name
 
 _MEASURED_ALIKE = ("device", "cache", "origin")
-_NOT_FIELDS = (*LEADING_COLUMNS, *TRAILING_COLUMNS, "name", "definition")
+_NOT_FIELDS = (*LEADING_COLUMNS, *TRAILING_COLUMNS, "name", "definition", "settings_json", *JOB_COLUMNS)
 _COMPARISON_COLUMNS = (
     *("baseline", "speedup", "speedup_lo", "speedup_hi", "pairs", "q_value"),
-    *("verdict", "verdict_code", "contender", "compared_by"),
+    *("verdict", "verdict_code", "contender", "compared_by", "compared_at", "min_effect", "baseline_row"),
 )
 
 

@@ -24,7 +24,7 @@ _BROKEN = (Status.WRONG, Status.REJECTED, Status.FAILED)
 _LEADING = ("case", "op", "variant", "old_status", "new_status", "old_time_us", "new_time_us")
 _TRAILING = (
     *("differences", "origin", "device", "chip", "timer", "cache"),
-    *("definition", "function", "case_json", "regression"),
+    *("definition", "function", "case_json", "env_names", "tolerance", "settings_json", "regression"),
 )
 
 
@@ -70,6 +70,7 @@ def compare_runs(
         with_verdict_reason(new_row.get("reason"), code)
         for (_, new_row), code in zip(pairs, judged["verdict_code"], strict=True)
     ]
+    judged = judged.assign(min_effect=float(min_effect), drift=float(drift))
     described["regression"] |= judged["verdict"] == "slower"
     return pd.concat([described[list(_LEADING)], judged, described[list(_TRAILING)]], axis="columns")
 
@@ -158,6 +159,8 @@ def _differences(old: Row, new: Row) -> str:
     if old["status"] == new["status"] == Status.OK:
         # The work of one case differs if its operator was edited.
         names += ["tiling", "flops", "bytes"]
+    if all(isinstance(row.get("operator_digest"), str) for row in (old, new)):
+        names.append("operator_digest")
     pairs = {name: (_shown(old.get(name)), _shown(new.get(name))) for name in names}
     return "; ".join(
         f"{name}: {before} -> {after}" for name, (before, after) in pairs.items() if before != after

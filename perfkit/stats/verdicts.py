@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.core.results import Row, Status, require_columns
+from perfkit.core.results import JOB_COLUMNS, Row, Status, require_columns
 from perfkit.errors import ContractError, as_list, require_among, require_real
 from perfkit.stats.codes import VerdictCode, with_verdict_reason
 from perfkit.stats.contenders import BY_VARIANT, contender_name, find_contender
@@ -15,11 +15,13 @@ from perfkit.stats.judging import Judgement, judge_paired, judgements_table, wit
 from perfkit.stats.pairing import Pairing, pairings
 from perfkit.stats.samples import require_samples, samples_in, samples_of
 
+MIN_EFFECT = 0.02
+
 
 def compare(
     results: pd.DataFrame,
     baseline: Any = None,
-    min_effect: float = 0.02,
+    min_effect: float = MIN_EFFECT,
     *,
     by: str | Sequence[str] = "variant",
     at: str | Sequence[str] | None = None,
@@ -73,7 +75,18 @@ def compare(
         with_verdict_reason(row.get("reason"), code)
         for row, code in zip(rows, judged["verdict_code"], strict=True)
     ]
-    return results.drop(columns=["contender", "compared_by"], errors="ignore").assign(**added)
+    # With these, a report can repeat the comparison, even if the baseline's rows are filtered out later.
+    added |= {
+        "min_effect": float(min_effect),
+        "baseline_row": [_job_of(pairing.partner) for pairing in paired],
+    }
+    if at is not None:
+        added["compared_at"] = ", ".join(as_list(at))
+    return results.drop(columns=["contender", "compared_by", "compared_at"], errors="ignore").assign(**added)
+
+
+def _job_of(row: Row | None) -> Row:
+    return {name: row[name] for name in JOB_COLUMNS if row and isinstance(row.get(name), str | tuple)}
 
 
 def _checked_by(by: Any, results: pd.DataFrame) -> list[str]:

@@ -246,14 +246,13 @@ def test_the_code_measures_the_same_rows_again(written, undrawn, tmp_path, monke
         [results, predicted, STORED / "tuning_v1.json", pk.compare_runs(results, results)], "r.html"
     )
     assert "Variant('mine')" in html.unescape(page)
-    assert "Seeded inputs stand in" in page
     real = pk.sweep
-    monkeypatch.setattr(
-        pk, "sweep", lambda *arguments, **options: real(*arguments, **options, **quick), False
-    )
+    monkeypatch.setattr(pk, "sweep", lambda *arguments, **options: real(*arguments, **quick | options), False)
     measuring, predicting, tuning, changing = scripts(page)
-    exec(measuring, names := {})
-    same = ["variant", "tiling", "status", "name", "abs", "cache"]
+    with pytest.raises(NameError, match="Define case_1 under YOUR CODE"):
+        exec(measuring, {})
+    exec(measuring, names := {"case_1": cases[1]})
+    same = ["case", "variant", "tiling", "status", "name", "abs", "cache"]
     assert names["results"][same].equals(results[same])
     exec(predicting, names)
     assert names["results"]["time_us"].equals(predicted["time_us"])

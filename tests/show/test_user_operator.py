@@ -185,7 +185,7 @@ def test_a_function_that_its_name_does_not_identify_gets_a_new_name(user):
 
 def test_a_script_never_falls_back_on_another_variant(user):
     results = sweep(user.NormRope(4), user.fused).assign(definition="fused(env=<0123abcd>)")
-    with pytest.raises(pk.ContractError, match="at least one variant"):
+    with pytest.raises(NameError, match="Define env_1 under YOUR CODE"):
         run(*scripts(results), **vars(user))
 
 
@@ -293,4 +293,4 @@ def test_the_menu_has_a_subclass_and_keeps_values_that_text_cannot_hold():
     panel.measured.button.click()
     assert (panel.case, list(panel.results["status"])) == (Apply(8), ["ok"])
     assert not panel.measured.controls.children[0].form.controls
-    assert "leaves out 1 case" in pk.report(panel.results, "report.md").read_text()
+    assert "case_1: the case" in pk.report(panel.results, "report.md").read_text()

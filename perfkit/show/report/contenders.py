@@ -1,15 +1,17 @@
 """The report of a table of `pk.compare(by=...)`, which compares cases and not variants."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import pandas as pd
 
 from perfkit.core.results import Status
 from perfkit.show import findings
-from perfkit.show.report import parts, reproduce
+from perfkit.show.report import parts, scripts
 from perfkit.show.report.figures import MOST_INTERVALS, MOST_VARIANTS, shortened, speedups
-from perfkit.show.report.parts import Block, Figure, Part, Table, count
-from perfkit.show.report.recorded import case_columns_in
+from perfkit.show.report.parts import Block, Figure, Part, count
+from perfkit.show.report.privacy import Mask
+from perfkit.show.report.recorded import case_columns_in, comparison_options
 from perfkit.show.series import listed, origin_of
 from perfkit.stats.contenders import compared_by
 
@@ -26,7 +28,7 @@ _SHOWN = (
 )
 
 
-def contenders_part(rows: pd.DataFrame) -> Part:
+def contenders_part(rows: pd.DataFrame, mask: Mask, redefined: Sequence[str]) -> Part:
     """Return the part for these rows, which have each case's short name in `at`."""
     by = compared_by(rows)
     timed = rows[rows["status"] == Status.OK]
@@ -35,17 +37,18 @@ def contenders_part(rows: pd.DataFrame) -> Part:
     finding: list[str] = [findings.verdicts(group, name, "at") for (name, _), group in groups[:MOST_VARIANTS]]
     if len(groups) > MOST_VARIANTS:
         finding.append(f"The table has {count(len(groups) - MOST_VARIANTS, 'more pairing')}.")
-    finding += findings.status(rows).splitlines()
+    finding += parts.status(rows)
     shown = timed.assign(verdict=timed["verdict"].mask(is_baseline, "baseline"))[list(_SHOWN)]
+    note = parts.about_speedups(timed, comparison_options(rows)["min_effect"])
     return Part(
         f"A comparison by {' and '.join(by)}, {origin_of(rows)}",
         finding,
         _figures(timed[~is_baseline].dropna(subset="speedup")),
-        [Table("results", rows, shown, parts.MOST_ROWS)] if len(timed) else [],
+        [note, parts.results(rows, shown)] if len(timed) else [],
         parts.accuracy(rows),
         parts.untimed(rows),
         parts.environment(rows),
-        _code(rows, by),
+        _code(mask.for_script(rows), by, redefined),
     )
 
 
@@ -63,12 +66,8 @@ def _figures(judged: pd.DataFrame) -> list[Figure]:
     return [Figure(caption, partial(speedups, rows, labels, origin_of(rows), f"speed-up {over}"))]
 
 
-def _code(rows: pd.DataFrame, by: list[str]) -> list[Block]:
+def _code(rows: pd.DataFrame, by: list[str], redefined: Sequence[str]) -> list[Block]:
     known = {"case", "op", "variant", *case_columns_in(rows)}
     if set(rows["origin"]) != {"measured"} or not known.issuperset(by):
         return ["No script can rebuild this comparison from the table."]
-    baselines = rows["baseline"].dropna().unique()
-    baseline = f", baseline={baselines[0]!r}" if len(baselines) == 1 else ""
-    sweep = f"results = pk.sweep(cases, variants{reproduce.settings_of(rows)}, interleave=True)"
-    compare = f"print(pk.compare(results, by={by!r}{baseline})[['case', 'variant', 'speedup', 'verdict']])"
-    return reproduce.rerun(rows, sweep, compare)
+    return scripts.of_comparison(rows, redefined)

@@ -1,6 +1,7 @@
 """Mask users, hosts and home folders in the data, before any sentence or figure is made from it."""
 
 import os
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,17 +15,17 @@ class Mask:
 
     def __init__(self) -> None:
         self._masked: dict[str, str] = {}
-        self._taken: set[str] = set()
+        self._unescaped: dict[str, str] = {}
 
     def text(self, text: str) -> str:
         if text not in self._masked:
-            shown = stem = _printable(fully_masked(text))
+            plain = stem = fully_masked(text)
             copies = 1
-            while shown in self._taken:
+            while _printable(plain) in self._unescaped:
                 copies += 1
-                shown = f"{stem} #{copies}"
-            self._masked[text] = shown
-            self._taken.add(shown)
+                plain = f"{stem} #{copies}"
+            self._masked[text] = _printable(plain)
+            self._unescaped[_printable(plain)] = plain
         return self._masked[text]
 
     def value(self, value: Any) -> Any:
@@ -47,7 +48,21 @@ class Mask:
                 table[name] = pd.Series(map(self.value, column), dtype=object)
         return table
 
+    def for_script(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Return a masked table without its escapes. A script needs none, since it writes a `repr`."""
+
+        def unescaped(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: unescaped(item) for name, item in value.items()}
+            return self._unescaped.get(value, value) if isinstance(value, str) else value
+
+        return table.map(unescaped)
+
 
 def _printable(text: str) -> str:
     # As an escape, a line break or a control character cannot end a cell or reorder a sentence.
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    # A full-width or no-break space can do neither.
+    return "".join(
+        char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
+        for char in text
+    )

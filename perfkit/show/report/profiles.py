@@ -7,7 +7,9 @@ from functools import partial
 import pandas as pd
 
 from perfkit.display import text
+from perfkit.profiles.columns import COMMUNICATION
 from perfkit.profiles.profile import Profile
+from perfkit.profiles.summary import summarise
 from perfkit.show import findings, plot
 from perfkit.show.report.parts import Block, Code, Figure, Part, Table, count
 from perfkit.show.report.privacy import Mask
@@ -19,16 +21,23 @@ def profile_part(given: Profile, source: object, mask: Mask) -> Part:
     profile = Profile(**{name: mask.table(table) for name, table in vars(given).items()})
     tables = [table.reindex(columns=["capture", "device", "origin"]) for table in vars(profile).values()]
     captures = pd.concat(tables).drop_duplicates()
-    summary = profile.summary()
+    # The headline and the shares have one total. `profile.summary()` leaves out a database's collectives.
+    summary = summarise(profile.tasks)
+    total_us = summary["total_us"].sum()
+    summary["share"] = summary["total_us"] / total_us
+    collectives = summary.loc[summary["core"].isin([COMMUNICATION]), "calls"].sum()
     devices = list(captures["device"].dropna().unique())
     finding = list(findings.diagnosis(profile, top=4).splitlines())
     if summary["total_us"].notna().any():
         totals = summary.groupby("op")["total_us"].sum()
+        tasks = count(summary["calls"].sum() - collectives, "kernel")
+        if collectives:
+            tasks += f" and {count(collectives, 'collective')}"
         finding.insert(
             0,
-            f"{totals.idxmax()} takes the most time: {text(totals.max())} of {text(totals.sum())} µs, summed "
-            f"over {count(summary['calls'].sum(), 'kernel')} in "
-            f"{count(summary['capture'].nunique(), 'capture')}.",
+            f"{totals.idxmax()} takes the most time: {text(totals.max())} of {text(total_us)} µs, summed "
+            f"over {tasks} in {count(summary['capture'].nunique(), 'capture')}."
+            + (" Collectives can run at the same time as kernels." if collectives else ""),
         )
     other_devices = [device for device in devices if not device.startswith("npu")]
     if other_devices and len(summary):
@@ -51,6 +60,8 @@ def profile_part(given: Profile, source: object, mask: Mask) -> Part:
     if summary["capture"].nunique() > 1:
         shown.insert(0, "capture")
     listed: list[Block] = [Table("kernels", summary, summary[shown])] if len(summary) else []
+    if total_us:
+        listed.insert(0, f"Each share is of the total of {text(total_us)} µs.")
     diagnosis = profile.diagnose()
     listed.append(Table("diagnosis", diagnosis, diagnosis[["op", "total_us", "limit", "evidence"]], 10))
     kind = "SYNTHETIC profile, not measured" if "synthetic" in set(captures["origin"]) else "Profile"

@@ -4,116 +4,129 @@ A store may be someone else's, so a script takes only names and literals from it
 """
 
 import re
-import sys
 from collections.abc import Iterable, Sequence
-
-import pandas as pd
 
 from perfkit.chips import known_chips
 from perfkit.core.case_data import CaseData
-from perfkit.core.registry import is_built_in
+from perfkit.core.registry import built_in_case_types, is_built_in, kernels_of
+from perfkit.core.results import Row
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError
-from perfkit.show.report.parts import Block, Code, count
-from perfkit.show.report.recorded import Recorded, are_literals, cases_in, class_of, is_name, variants_in
+from perfkit.show.report.parts import Code
+from perfkit.show.report.recorded import (
+    ENV_MARK,
+    Recorded,
+    are_literals,
+    case_of,
+    class_of,
+    is_name,
+    registered_names,
+    variant_of,
+)
+from perfkit.show.report.user_code import UserCode
 
 # The names that scripts use themselves.
 _TAKEN = (
     *(
         "pk",
+        "pd",
         "torch",
         "os",
         "Variant",
-        "cases",
-        "variants",
-        "results",
-        "store",
-        "missing",
-        "builds",
-        "vendors",
+        "kernels_of",
+        "print",
+        "globals",
+        "issubclass",
+        "float",
+        "NameError",
     ),
-    *("print", "globals", "issubclass", "NameError"),
+    *("cases", "variants", "tables", "results", "store", "missing", "registered", "builds", "vendors"),
 )
-_GUARD = """
-if missing := [name for name in {names!r} if name not in globals()]:
-    raise NameError(f"Define {{', '.join(missing)}} under YOUR CODE, or run this where they are defined.")\
-"""
+# What masking leaves of a private path. The value that was measured is then not in the table.
+_MASKED = re.compile(r"(?<!\w)~/|<(user|host|host\.domain|home-name)>")
 
 
-def rerun(rows: pd.DataFrame, *lines: str, imports: Sequence[str] = ()) -> list[Block]:
-    """Return notes on what a script cannot rebuild, and then the script. It ends with `lines`."""
-    cases = cases_in(rows)
-    known_cases = [case for case in cases if case and case_code(case)]
-    variants = variants_in(rows)
-    notes = []
-    if given := sum(case.has_given_inputs for case in known_cases):
-        notes.append(f"Seeded inputs stand in for the tensors that were given to {count(given, 'case')}.")
-    if lost_count := len(cases) - len(known_cases):
-        notes.append(f"The script leaves out {count(lost_count, 'case')} that perfkit cannot rebuild.")
-    if lost := [label for label, variant in variants.items() if not variant]:
-        notes.append(
-            "A table records no env, and only literal tiling values, so define and add these: "
-            f"{', '.join(lost)}."
-        )
-    if not known_cases:
-        return [*notes]
-    return [*notes, script(known_cases, list(filter(None, variants.values())), lines, imports)]
+class Writer:
+    """Writes a script for these cases and variants, and collects what it needs from the user."""
+
+    def __init__(
+        self, cases: Sequence[CaseData], variants: Sequence[Recorded], redefined: Sequence[str] = ()
+    ) -> None:
+        self._user = UserCode(redefined)
+        self._class_names = sorted({case.type_name for case in cases if _is_free(case.type_name)})
+        self._built_in = sorted({case.type_name for case in cases if _is_built_in(case)})
+        self._users_classes = [name for name in self._class_names if name not in self._built_in]
+        for name in self._users_classes:
+            self._user.add(name, {case.module for case in cases if case.type_name == name}, "the operator")
+        self._symbols = dict(zip(variants, function_symbols(variants, self._class_names), strict=True))
+        kernels = [kernel for case_type in built_in_case_types() for kernel in kernels_of(case_type)]
+        built_in_names = {"reference", *(kernel.name for kernel in kernels if kernel.built_in)}
+        for (variant, path, digest), symbol in self._symbols.items():
+            if symbol:
+                module = path.rpartition(".")[0] if symbol == variant.name else ""
+                self._user.add(symbol, {module}, f"the function of the variant {variant.label!r}")
+            elif digest or variant.name not in built_in_names or not self._built_in:
+                self._user.kernels[variant.name] = None
+        self._user.kernels.pop("reference", None)
+
+    def code_of(self, recorded: Recorded) -> str:
+        return variant_code(recorded.variant, self._symbols[recorded])
+
+    def script(self, lines: Sequence[str], imports: Sequence[str]) -> Code:
+        head = [*imports]
+        if re.search(r"[=( ]torch\.", "\n".join(lines)):
+            head.append("import torch")
+        head += ["import perfkit as pk", f"from perfkit import {', '.join([*self._built_in, 'Variant'])}"]
+        checks = [f"assert issubclass({name}, pk.Case)" for name in self._users_classes]
+        return Code("\n".join([*head, *self._user.lines(self._class_names), "", *checks, *lines]))
+
+
+class RowWriter(Writer):
+    """Writes the cases and variants of rows. What a row does not hold gets a name for the user to define."""
+
+    def __init__(
+        self, case_rows: Sequence[Row], variant_rows: Sequence[Row], redefined: Sequence[str]
+    ) -> None:
+        cases = list(filter(None, map(case_of, case_rows)))
+        self._registered = registered_names(cases)
+        variants = dict.fromkeys(filter(None, map(self._recorded, variant_rows)))
+        super().__init__(cases, list(variants), redefined)
+
+    def case(self, row: Row) -> str:
+        case = case_of(row)
+        if case and case.has_given_inputs:
+            meaning = f"pk.Case.from_inputs with your tensors, which gave {row['case']!r}"
+        elif case and (code := case_code(case)) and not _MASKED.search(repr(case.fields | {"name": ""})):
+            return code
+        else:
+            meaning = f"the case {row['case']!r}, which the table does not hold in full"
+        return self._user.new_name("case", row["case"], meaning)
+
+    def variant(self, row: Row) -> str:
+        definition = str(row.get("definition", row["variant"]))
+        if not (recorded := self._recorded(row)):
+            meaning = f"the pk.Variant {definition!r} with the label {row['variant']!r}"
+            return self._user.new_name("variant", (row["variant"], definition), meaning)
+        code = self.code_of(recorded)
+        if not (mark := ENV_MARK.search(definition)):
+            return code
+        names = row.get("env_names")
+        values = f" with the values of {list(names)!r}" if isinstance(names, tuple) else ""
+        meaning = f"the env of the variant {row['variant']!r}, as a dict{values}"
+        return f"{code[:-1]}, env={self._user.new_name('env', mark[0].lstrip(', '), meaning)})"
+
+    def _recorded(self, row: Row) -> Recorded | None:
+        recorded = variant_of(row, self._registered)
+        return None if recorded is None or _MASKED.search(repr(recorded.variant.tiling)) else recorded
 
 
 def script(
     cases: Sequence[CaseData], variants: Sequence[Recorded], lines: Iterable[str], imports: Sequence[str] = ()
 ) -> Code:
     """Return a script that defines `cases` and `variants`, and goes on with `lines`."""
-    class_names = sorted({case.type_name for case in cases})
-    built_in = sorted({case.type_name for case in cases if _is_built_in(case)})
-    users_classes = [name for name in class_names if name not in built_in]
-    names = _UserNames()
-    for name in users_classes:
-        names.add(name, {case.module for case in cases if case.type_name == name}, "the operator")
-    symbols = function_symbols(variants, class_names)
-    for (variant, path), symbol in zip(variants, symbols, strict=True):
-        if symbol:
-            module = path.rpartition(".")[0] if symbol == variant.name else ""
-            names.add(symbol, {module}, f"the function of the variant {variant.label!r}")
-    body = [
-        *(f"assert issubclass({name}, pk.Case)" for name in users_classes),
-        listing("cases", map(case_code, cases)),
-        listing("variants", map(variant_code, (recorded.variant for recorded in variants), symbols)),
-    ]
-    head = [*imports]
-    if re.search(r"[=( ]torch\.", "\n".join(body)):
-        head.append("import torch")
-    head += ["import perfkit as pk", f"from perfkit import {', '.join([*built_in, 'Variant'])}"]
-    return Code("\n".join([*head, *names.lines(), "", *body, *lines]))
-
-
-class _UserNames:
-    """The user's classes and functions that a script needs. Each is imported, or the user must define it."""
-
-    def __init__(self) -> None:
-        self._imports: list[str] = []
-        self._undefined: dict[str, str] = {}
-
-    def add(self, name: str, modules: set[str], meaning: str) -> None:
-        module = min(modules)
-        if len(modules) == 1 and _can_import(module, name):
-            self._imports.append(f"from {module} import {name}")
-        else:
-            self._undefined.setdefault(name, meaning)
-
-    def lines(self) -> list[str]:
-        lines = list(dict.fromkeys(self._imports))
-        if self._undefined:
-            lines += [
-                "",
-                "# YOUR CODE: define or import these here, or run this script where they are defined.",
-            ]
-            lines += [f"#   {name}: {meaning}" for name, meaning in self._undefined.items()]
-            lines.append(
-                "# For a variant from pk.register, register it here and write, for example, mine = 'mine'."
-            )
-            lines.append(_GUARD.format(names=list(self._undefined)))
-        return lines
+    writer = Writer(cases, variants)
+    body = [listing("cases", map(case_code, cases)), listing("variants", map(writer.code_of, variants))]
+    return writer.script([*body, *lines], imports)
 
 
 def function_symbols(variants: Sequence[Recorded], class_names: Sequence[str] = ()) -> list[str]:
@@ -122,23 +135,31 @@ def function_symbols(variants: Sequence[Recorded], class_names: Sequence[str] = 
     A function whose name is not valid, or may mean another function, becomes `function_1` and so on.
     """
     symbols = []
-    numbers: dict[tuple[str, str], int] = {}
-    for variant, path in variants:
+    numbers: dict[tuple[str, ...], int] = {}
+    for variant, path, digest in variants:
         has_label = variant.label != variant.definition
-        # Two lambdas or two closures have one name, and only their labels differ.
+        # Two lambdas or two closures have one name. In older rows only their labels differ.
         is_ambiguous = any(
             other.name == variant.name
-            and other.label != variant.label
-            and (other_path != path or (has_label and "." not in path and other.tiling == variant.tiling))
-            for other, other_path in variants
+            and (
+                other_path != path
+                or ("." not in path and other_digest != digest)
+                or (
+                    "." not in path
+                    and has_label
+                    and other.label != variant.label
+                    and other.tiling == variant.tiling
+                )
+            )
+            for other, other_path, other_digest in variants
         )
-        is_free = is_name(variant.name) and variant.name not in (*_TAKEN, *class_names)
+        is_free = _is_free(variant.name) and variant.name not in class_names
         if not path:
             symbols.append("")
         elif is_free and path.rpartition(".")[2] == variant.name and not is_ambiguous:
             symbols.append(variant.name)
         else:
-            key = path, variant.label if has_label else variant.name
+            key = path, digest, variant.label if has_label else variant.name
             symbols.append(f"function_{numbers.setdefault(key, len(numbers) + 1)}")
     return symbols
 
@@ -158,7 +179,7 @@ def case_code(case: CaseData) -> str:
             return repr(case.build("report"))
         except ContractError:
             return ""
-    if not (is_name(case.type_name) and case.type_name not in _TAKEN and are_literals(case.fields)):
+    if not (_is_free(case.type_name) and are_literals(case.fields)):
         return ""
     # Defaults are written too, since the user may have edited them.
     fields = [f"{name}={value!r}" for name, value in case.fields.items() if (name, value) != ("name", "")]
@@ -169,16 +190,6 @@ def listing(name: str, items: Iterable[str]) -> str:
     return "\n".join([f"{name} = [", *(f"    {item}," for item in items), "]"])
 
 
-def settings_of(rows: pd.DataFrame) -> str:
-    """Return the device, cache mode, timer and tolerance as arguments, where the table has them."""
-    known = {name: rows[name].dropna().unique() for name in ("device", "cache", "timer") if name in rows}
-    known = {name: str(values[0]).partition(":")[0] for name, values in known.items() if len(values)}
-    arguments = [f", {name}={value!r}" for name, value in known.items() if value]
-    if "tolerance" in rows and rows["tolerance"].notna().any():
-        arguments.append(f", tolerance={float(rows['tolerance'].max())!r}")
-    return "".join(arguments)
-
-
 def chip_code(label: str) -> str | None:
     """Return code for the chip with this label: a name and changed figures. None if the name is unknown."""
     name, _, figures = label.partition(", ")
@@ -187,20 +198,10 @@ def chip_code(label: str) -> str | None:
     return f"pk.chip({name!r}, {figures})" if figures else repr(name)
 
 
+def _is_free(name: str) -> bool:
+    return is_name(name) and name not in _TAKEN
+
+
 def _is_built_in(case: CaseData) -> bool:
     case_type = class_of(case)
     return case_type is not None and is_built_in(case_type)
-
-
-def _can_import(module: str, name: str) -> bool:
-    """Return whether another process could run `from module import name`, as far as can be known here."""
-    package = module.partition(".")[0]
-    # No user's code is in the standard library, and a file must not make a script call `os.system`.
-    if (
-        not all(map(is_name, module.split(".")))
-        or package.startswith("_")
-        or package in sys.stdlib_module_names
-    ):
-        return False
-    loaded = sys.modules.get(module)
-    return loaded is None or (getattr(loaded, "__spec__", None) is not None and hasattr(loaded, name))

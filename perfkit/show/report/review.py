@@ -281,7 +281,7 @@ def _with_change(rows: pd.DataFrame, changed: pd.DataFrame, builds: Sequence[Var
 
 
 def _variants_in(rows: pd.DataFrame) -> list[Variant]:
-    return [variant for variant, _ in filter(None, recorded.variants_in(rows).values())]
+    return [known.variant for known in filter(None, recorded.variants_in(rows).values())]
 
 
 def answer(measured: pd.DataFrame, fit: str, predicted: pd.DataFrame, soc: str) -> Finding:

@@ -6,18 +6,21 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from perfkit.core.results import NOT_AN_NPU, Status, require_columns
-from perfkit.show.report import parts, reproduce
+from perfkit.show.report import parts, scripts
+from perfkit.show.report.causes import causes
 from perfkit.show.report.figures import MOST_BARS, shortened, speedups
 from perfkit.show.report.parts import Figure, Part, Table, count
+from perfkit.show.report.privacy import Mask
 from perfkit.show.series import origin_of
 from perfkit.stats.runs import differences_in, not_judged
 
 _CHANGE = ("old_time_us", "new_time_us", "speedup", "speedup_lo", "speedup_hi", "verdict")
 
 
-def runs_part(rows: pd.DataFrame) -> Part:
+def runs_part(rows: pd.DataFrame, mask: Mask) -> Part:
     states = ["old_status", "new_status"]
     require_columns("report", rows, ("case", "variant", *states, "speedup", "verdict", "differences"))
+    code = scripts.of_two_runs(mask.for_script(rows))
     rows = rows.sort_values(["regression", "speedup"], ascending=[False, True], na_position="first")
     verdict_counts = rows["verdict"][rows["speedup"].notna()].value_counts()
     lost = rows[(rows[states] != Status.OK).any(axis=1)]
@@ -55,31 +58,30 @@ def runs_part(rows: pd.DataFrame) -> Part:
     moved = timed.loc[
         timed["speedup"].map(lambda ratio: max(ratio, 1 / ratio)).nlargest(MOST_BARS // 2).index
     ]
+    new_rows = lost.reindex(columns=["case", "variant", "reason", "max_error"]).assign(
+        status=lost["new_status"]
+    )
+    new_causes = [f"In the new run, {cause}" for cause in causes(new_rows)]
     return Part(
         "A new run against an old one" + (f", {where}" if where else ""),
         finding,
         [Figure("The rows that moved most.", partial(_changes, moved, where))] if len(moved) else [],
         [Table("changes", rows, timed.filter(["case", "variant", *_CHANGE]), 40)] if len(timed) else [],
         [f"The new run has {count((rows['new_status'] == Status.WRONG).sum(), 'wrong result')}."],
-        [Table("untimed", lost, lost[["case", "variant", *states]])] if len(lost) else ["None."],
+        [*new_causes, Table("untimed", lost, lost[["case", "variant", *states]])] if len(lost) else ["None."],
         [
             *parts.environment(rows),
             Table("differences", pd.DataFrame({"old -> new": list(differences)}))
             if differences
             else "Both runs had the same device, timer, cache mode, versions and tilings.",
         ],
-        reproduce.rerun(rows, *two_runs(reproduce.settings_of(rows)), imports=["import os"]),
+        code,
     )
 
 
 def two_runs(settings: str) -> list[str]:
-    return [
-        "# Run this before the change, and again after it.",
-        "store = 'after.jsonl' if os.path.exists('before.jsonl') else 'before.jsonl'",
-        f"pk.sweep(cases, variants{settings}, store=store)",
-        "if store == 'after.jsonl':",
-        "    pk.report(pk.compare_runs('before.jsonl', store), 'change.html')",
-    ]
+    sweep = f"pk.sweep(cases, variants{settings}, store=store)"
+    return [*scripts.BEFORE_A_CHANGE, sweep, *(line.format(options="") for line in scripts.AFTER_A_CHANGE)]
 
 
 def _changes(rows: pd.DataFrame, where: str) -> Axes:

@@ -39,10 +39,10 @@ def parts_of(sources: Sequence[Source], baseline: str | None, mask: Mask) -> lis
         elif isinstance(content, Profile):
             parts.append(profile_part(content, source, mask))
         elif "regression" in content and "status" not in content:
-            parts.append(runs_part(mask.table(content)))
+            parts.append(runs_part(mask.table(content), mask))
         else:
             is_here = baseline and baseline in set(content.get("variant", ()))
-            parts += sweep_parts(mask.table(content), mask.value(baseline) if is_here else None)
+            parts += sweep_parts(mask.table(content), mask, mask.value(baseline) if is_here else None)
     return parts
 
 

@@ -10,7 +10,8 @@ from perfkit.core.variant import Variant, function_path
 from perfkit.plain import plain
 from perfkit.privacy import masked
 from perfkit.show import plot
-from perfkit.show.report import parts, reproduce
+from perfkit.show.report import parts, reproduce, scripts
+from perfkit.show.report.calls import arguments, options_of
 from perfkit.show.report.parts import Figure, Part, Table, count
 from perfkit.show.report.privacy import Mask
 from perfkit.show.report.recorded import ENV_MARK, are_literals, variants_in
@@ -39,7 +40,8 @@ def tuning_part(tuning: Tuning, mask: Mask) -> Part:
     shown = dataclasses.replace(tuning, best=best, default=default, trials=trials, tilings=tilings)
     cases = trials["case"].unique()
     pair = pd.concat(
-        trials.assign(variant=variant.label, definition=variant.label) for variant in (default, best)
+        trials.drop_duplicates("case").assign(variant=variant.label, definition=variant.label)
+        for variant in dict.fromkeys([default, best])
     )
     if tuning.best.function is not None:
         pair["function"] = function_path(tuning.best)
@@ -56,14 +58,19 @@ def tuning_part(tuning: Tuning, mask: Mask) -> Part:
         ),
         Figure("How much each tiling field matters.", partial(plot.field_importance, shown)),
     ]
-    settings = reproduce.settings_of(trials)
-    code = reproduce.rerun(
-        pair,
-        f"print(pk.compare(pk.sweep(cases, variants{settings}))[['variant', 'speedup', 'verdict']])",
-        f"# To search again: pk.tune(cases, variants[0]{settings}{_space_of(tuning, tilings)})",
-    )
-    if tuning.best.env:
-        code.insert(0, f"Give the variants their env again: {mask.text(', '.join(tuning.best.env))}.")
+    if env := tuning.best.env:
+        # The mark only tells the script that there is an env.
+        pair["definition"] = (pair["definition"] + "(env=<00000000>)").str.replace(")(env=", ", env=")
+        pair["env_names"] = [mask.value(list(env))] * len(pair)
+    # A tuning samples all its cases in the same rounds.
+    pair = mask.for_script(pair.assign(run="one", baseline=default.label))
+    options = options_of(pair.iloc[0].to_dict())
+    if effort := options.pop("effort", None):
+        options |= {"call_limit_s": effort.budget_s} | (
+            {"timeout_s": effort.timeout_s} if effort.timeout_s else {}
+        )
+    search = f"# To search again: pk.tune(cases, variants[0]{arguments(options)}{_space_of(tuning, tilings)})"
+    code = scripts.of_comparison(pair, last_lines=[search])
     return Part(
         f"Tuning of {default.label} on {cases[0] if len(cases) == 1 else count(len(cases), 'case')}",
         finding,
