@@ -1,6 +1,7 @@
 """What a row records so that it can be measured again: its sweep's settings, and which code it ran."""
 
 import json
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -52,7 +53,11 @@ class RepeatColumns:
 
     def _digest_of(self, key: object, code: Any) -> str:
         if key not in self._digests:
-            self._digests[key] = _code_digest(code)
+            try:
+                self._digests[key] = _code_digest(code)
+            except Exception:
+                # It can still run in this process. It must not be taken for the code of another call.
+                self._digests[key] = uuid.uuid4().hex[:_DIGEST_CHARACTERS]
         return self._digests[key]
 
 

@@ -112,6 +112,14 @@ def test_the_script_measures_and_compares_the_reported_rows(
         assert measured(run(part)) == measured(reported)
 
 
+def test_interleaved_operators_keep_their_own_baselines():
+    names = defined()
+    pk.register(names["Scale"], "registered", names["mine"])
+    results = sweep([names["Scale"](4), pk.Polar(4, 4, name="a\u3000b")], interleave=True)
+    assert measured(run(*parts(results), **names)) == measured(pk.compare(results))
+    assert "name='a\u3000b'" in parts(results.tail(1))[0].title
+
+
 def test_one_label_with_two_tilings_and_the_counters(tmp_path):
     for case, tile in zip(CASES, (64, 16384), strict=False):
         sweep(case, pk.Variant("simd", tile=tile, label="tuned"), store=tmp_path / "s.jsonl")

@@ -24,7 +24,7 @@ class Call:
     """
 
     options: dict[str, Any]
-    baseline: str | None
+    baselines: set[str] = field(default_factory=set)
     cases: dict[Key, Row] = field(default_factory=dict)
     variants: dict[Key, Row] = field(default_factory=dict)
     reported: set[tuple[Key, Key]] = field(default_factory=set)
@@ -44,7 +44,7 @@ def calls_of(rows: Sequence[Row]) -> list[Call]:
     calls: dict[object, list[tuple[Call, set[Key]]]] = defaultdict(list)
     ordered = []
     for run in map(_call_of, runs.values()):
-        alike = calls[repr(run.options), run.baseline, frozenset(run.variants)]
+        alike = calls[repr(run.options), frozenset(run.baselines), frozenset(run.variants)]
         for call, groups in alike:
             if groups.isdisjoint(run.groups()):
                 call.cases |= run.cases
@@ -86,15 +86,15 @@ def _code(value: Any) -> str:
 
 
 def _call_of(run: Sequence[Row]) -> Call:
-    call = Call(options_of(run[0]), None)
+    call = Call(options_of(run[0]))
     for row in run:
         baseline_row = row.get("baseline_row")
         if isinstance(baseline_row, dict) and baseline_row:
-            call.baseline = row["baseline"]
+            call.baselines.add(row["baseline"])
             call.cases.setdefault(_case_key(baseline_row), baseline_row)
             call.variants.setdefault(_variant_key(baseline_row), baseline_row | {"origin": row["origin"]})
         elif row.get("baseline") == row.get("contender", row["variant"]):
-            call.baseline = row["baseline"]
+            call.baselines.add(row["baseline"])
     # The table's own rows come last, so that they keep their order.
     for row in run:
         call.cases.pop(_case_key(row), None)

@@ -1,6 +1,7 @@
 """Mask users, hosts and home folders in the data, before any sentence or figure is made from it."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import pandas as pd
 
 from perfkit.privacy import fully_masked
+
+# A `repr`, such as the text of a case, has these in place of no-break and full-width spaces.
+_ESCAPED_SPACE = re.compile(r"(?<!\\)\\(xa0|u202f|u3000)")
 
 
 class Mask:
@@ -62,6 +66,7 @@ class Mask:
 def _printable(text: str) -> str:
     # As an escape, a line break or a control character cannot end a cell or reorder a sentence.
     # A full-width or no-break space can do neither.
+    text = _ESCAPED_SPACE.sub(lambda escape: chr(int(escape[1][1:], 16)), text)
     return "".join(
         char if char.isprintable() or unicodedata.category(char) == "Zs" else ascii(char)[1:-1]
         for char in text

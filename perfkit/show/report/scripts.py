@@ -42,12 +42,14 @@ def of_comparison(
     if options["min_effect"] == MIN_EFFECT:
         del options["min_effect"]
 
-    def compared(table: str, baseline: str | None) -> str:
-        return f"pk.compare({table}{arguments(({'baseline': baseline} if baseline else {}) | options)})"
+    def compared(table: str, baselines: set[str]) -> str:
+        # The cases of one run have several baselines only if `pk.compare` chose them.
+        chosen = {"baseline": min(baselines)} if len(baselines) == 1 else {}
+        return f"pk.compare({table}{arguments(chosen | options)})"
 
-    baselines = {call.baseline for call in calls} - {None}
+    baselines = {name for call in calls for name in call.baselines}
     if len(baselines) > 1:
-        statements = [compared(code, call.baseline) for code, call in zip(statements, calls, strict=True)]
+        statements = [compared(code, call.baselines) for code, call in zip(statements, calls, strict=True)]
     if len(calls) == 1:
         before, statements, after = [], [f"results = {statements[0]}"], []
     else:
@@ -58,13 +60,13 @@ def of_comparison(
     if baselines:
         shown += ["speedup", "verdict"]
     if len(baselines) == 1:
-        after.append(f"results = {compared('results', min(map(str, baselines)))}")
+        after.append(f"results = {compared('results', baselines)}")
     if filtering := _filtering(calls):
         after += [
             "# The report leaves these out. They are baselines, or shared the rounds of its rows.",
             filtering,
         ]
-    after += [f"print(results[{shown!r}])", *last_lines]
+    after += [f"print(results[{shown!r}].to_string())", *last_lines]
     imports = ["import pandas as pd"] if len(calls) > 1 else []
     return [*notes, _script(calls, before, statements, after, imports, redefined)]
 
