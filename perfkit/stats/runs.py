@@ -159,7 +159,8 @@ def _differences(old: Row, new: Row) -> str:
     if old["status"] == new["status"] == Status.OK:
         # The work of one case differs if its operator was edited.
         names += ["tiling", "flops", "bytes"]
-    if all(isinstance(row.get("operator_digest"), str) for row in (old, new)):
+    has_same_work = all(_shown(old.get(name)) == _shown(new.get(name)) for name in ("flops", "bytes"))
+    if has_same_work and all(isinstance(row.get("operator_digest"), str) for row in (old, new)):
         names.append("operator_digest")
     pairs = {name: (_shown(old.get(name)), _shown(new.get(name))) for name in names}
     return "; ".join(

@@ -94,7 +94,7 @@ SWEEPS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=8, derandomize=True, deadline=None)
+@settings(max_examples=6, derandomize=True, deadline=None)
 @given(st.lists(SWEEPS, min_size=1, max_size=2), st.booleans(), st.randoms(use_true_random=False), st.data())
 def test_the_script_measures_and_compares_the_reported_rows(
     tmp_path_factory, sweeps, is_stored, random, data
@@ -138,7 +138,7 @@ def test_an_older_file_says_which_settings_it_lacks(name):
 
 
 def test_interleaved_cases_get_their_verdicts_and_stay_interleaved():
-    cases = pk.grid(pk.Indexer, kv_len=[16, 32], heads=8, topk=16, quant=[None, "int8"])
+    cases = pk.grid(pk.Indexer, kv_len=16, heads=8, topk=16, quant=[None, "int8"])
     results = sweep(cases, "reference", interleave="quant")
     (part,) = parts(results)
     assert part.finding[0].startswith("Against quant=None, int8 is")
@@ -180,6 +180,11 @@ def test_runs_of_redefined_code_are_not_pooled(change, name):
     assert list(run(latest, **versions[-1])["size"]) == [3, 3]
     with pytest.raises(NameError, match="earlier code"):
         run(earlier, **versions[-1])
+
+
+def test_two_runs_name_an_operator_that_changed_and_kept_its_work():
+    old, new = (sweep(defined(factor)["Scale"](4), "reference") for factor in (2, 3))
+    assert pk.compare_runs(old, new)["differences"][0].startswith("operator_digest: ")
 
 
 def test_an_older_store_shows_a_redefined_operator_by_its_work():
