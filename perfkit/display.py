@@ -2,6 +2,7 @@
 
 import html
 import os
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,11 @@ def as_html(heading: str, table: pd.Series | pd.DataFrame, notes: Sequence[str],
 def without_maths(markup: str, style: str = "") -> str:
     """Wrap HTML so that MathJax ignores the dollar signs in it."""
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{markup}</div>'
+
+
+def printable(line: str) -> str:
+    """Replace control characters, since a name from a file could hold terminal commands. Spaces stay."""
+    return "".join(char if char.isprintable() or unicodedata.category(char) == "Zs" else "?" for char in line)
 
 
 def short(words: str) -> str:

@@ -6,8 +6,11 @@ WIDEST_CELL = 44
 
 
 def printable(value: object) -> str:
-    """Return text without control characters, since a name from a file could hold terminal commands."""
-    return "".join(char if char.isprintable() or char == "\n" else "?" for char in str(value))
+    """Return text without control characters, except line breaks."""
+    # This loads pandas, which `perfkit --help` does not need.
+    from perfkit import display
+
+    return "\n".join(map(display.printable, str(value).split("\n")))
 
 
 def show(*values: object) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from perfkit.core.results import ReasonCode, Row, Status, conditions_among, require_columns, with_reason_code
+from perfkit.display import printable
 from perfkit.errors import Refused, require_real
 from perfkit.plain import plain
 from perfkit.privacy import masked
@@ -92,7 +93,7 @@ def summary(comparison: pd.DataFrame) -> str:
     regressed = f"{comparison['regression'].sum()} of {len(comparison)} rows regressed."
     lines.append(" ".join([regressed, *not_judged(comparison)]))
     # A label from someone else's file must not control the terminal, nor add a line.
-    return "\n".join("".join(char if char.isprintable() else "?" for char in line) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def differences_in(comparison: pd.DataFrame) -> list[str]:

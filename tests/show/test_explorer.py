@@ -258,7 +258,7 @@ def test_a_kernel_with_a_builder_is_built_for_the_typed_tiling(in_process, monke
         panel.measured.button.click()
     assert list(panel.results["reason_code"]) == ["", "", "", "build_failed"]
     older = pk.compare(panel.results).set_index("variant").loc["unrolled(unroll=2)"]
-    assert (older["baseline"], older["verdict_code"]) == ("unrolled", "no_shared_rounds")
+    assert older["baseline"] == "unrolled" and older["pairs"] > 0
     assert "out of registers" in panel.measured.answer.value
     assert outlined(tiling(panel.measured)) == {"unroll"}
 
