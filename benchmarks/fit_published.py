@@ -45,13 +45,17 @@ def pairs(judged: pd.DataFrame) -> pd.DataFrame:
             has_winner = judgement.verdict in ("faster", "slower")
             rows.append(
                 {
+                    "sides": "one kernel" if baseline["op"] == row["op"] else "two kernels",
+                    "product": row["product"],
                     "pairs": 1,
                     "inside": judgement.speedup_lo <= speedup <= judgement.speedup_hi,
                     "with a winner": has_winner,
                     "wrong winner": has_winner and (speedup > 1) != (judgement.verdict == "faster"),
                 }
             )
-    return pd.DataFrame(rows).sum().to_frame("count")
+    counts = pd.DataFrame(rows).groupby(["sides", "product"]).sum()
+    counts.loc[("all", ""), :] = counts.sum()
+    return counts.astype(int).assign(covered=counts["inside"] / counts["pairs"])
 
 
 def main() -> int:

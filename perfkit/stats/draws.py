@@ -1,4 +1,4 @@
-"""Comparing two predictions, which were both priced with the same draws of the model's constants."""
+"""Comparing two predictions, which were both priced with the same draws of the model's unknowns."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,8 @@ from perfkit.stats.judging import Judgement, verdict_of
 
 COVERAGE = 0.8
 ASSUMED_RANGES = (
-    "The interval comes from the ranges of the model's constants, which are partly assumed. "
-    "It leaves out costs that the model lacks."
+    "The interval comes from the ranges of the model's constants, which are partly assumed, "
+    "and from the model's errors on timings that it was not fitted to."
 )
 
 

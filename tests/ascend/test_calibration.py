@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 import perfkit as pk
+from benchmarks.fit_published import pairs
 from perfkit import findings
 from perfkit.ascend.model import costs
 from perfkit.ascend.published import accuracy, fit_published, left_out, read_published
@@ -47,13 +48,21 @@ def test_the_shipped_calibration_is_the_fit_to_the_published_timings(published):
     assert refitted.uncalibrated_factor == pytest.approx(shipped.uncalibrated_factor, rel=0.02)
 
 
+def test_a_timing_of_an_assumed_plan_sets_only_its_own_kernels_error(published):
+    rows = published[published["publisher"].isin(["tilelang", "tilert"])]
+    slower = rows.assign(time_us=rows["time_us"].mask(rows["publisher"] == "tilert", 900))
+    before, after = fit_published(rows), fit_published(slower)
+    assert (before.constants, before.uncalibrated_factor) == (after.constants, after.uncalibrated_factor)
+    assert pk.predict(pk.DenseAttention(q_len=8, kv_len=9344, heads=4), soc=A3, calibration=after).hi_us > 800
+
+
 def test_published_rows_have_a_reason_code(published):
     codes = set(zip(published["status"], published["reason_code"], strict=True))
     assert codes == {("ok", ""), ("skipped", "not_tried")}
 
 
 def test_left_out_publishers_meet_the_targets(published):
-    table = accuracy(left_out(published), [])
+    table = accuracy(judged := left_out(published), [])
     (overall,) = table.to_dict("records")
     assert overall["rows"] == (published["status"] == "ok").sum()
     assert overall["median_error"] <= 0.15
@@ -61,7 +70,10 @@ def test_left_out_publishers_meet_the_targets(published):
     assert 0.75 <= overall["covered"] <= 0.9
     assert overall["priors_median_error"] > overall["median_error"]
     assert overall["roofline_median_error"] > 3 * overall["median_error"]
-    assert findings.model_error(table).startswith("For all timings of 8 publishers, the error is")
+    assert findings.model_error(table).startswith("For all timings of 9 publishers, the error is")
+    batch_1 = judged[judged["case"].str.startswith("Indexer(kv_len") & (judged["timer"] == "kernel")]
+    assert (batch_1["predicted_us"] / batch_1["time_us"])[batch_1["quant"].isna()].between(0.8, 1.2).all()
+    assert 0.75 <= pairs(judged).loc[("all", ""), "covered"] <= 0.9
 
 
 def test_a_publisher_is_left_out_with_all_its_sources(published):
@@ -286,6 +298,8 @@ def test_saving_and_loading(tmp_path, monkeypatch):
         ),
         (lambda saved: saved["constants"].pop("950"), "no '950'"),
         (lambda saved: saved["covariances"]["950"]["exposed"].update(exposed=-1), "range of its exposed"),
+        (lambda saved: saved.update(shape_factor="1"), "shape_factor is '1'"),
+        (lambda saved: saved.update(model_version=0), "model_version is 0"),
         (lambda saved: saved.update(uncalibrated_factor=0.5), "uncalibrated_factor is 0.5"),
         (lambda saved: saved["evidence"]["950"]["lightning_indexer"].update(factor="1"), "out of range"),
     ],
@@ -315,6 +329,8 @@ def test_a_version_1_file_opens_whole(tmp_path):
     assert saved["constants"]["A2/A3"].items() <= calibration.constants["A2/A3"].items()
     for kernel, fields in saved["evidence"]["A2/A3"].items():
         assert fields.items() <= vars(calibration.evidence["A2/A3"][kernel]).items()
+    calibration.save(again := tmp_path / "again.json")
+    assert pk.Calibration.load(again) == calibration
     # What the first release predicted from the file.
     for case, time_us in (
         (pk.Indexer(batch=8, kv_len=32768, heads=32), 129.7),
@@ -325,9 +341,30 @@ def test_a_version_1_file_opens_whole(tmp_path):
         found = pk.predict(case, soc="Ascend910B3", calibration=calibration)
         assert (found.source, found.calibrated) == (saved["source"], True)
         assert found.lo_us < time_us < found.hi_us
-        assert found.time_us == pytest.approx(time_us, rel=0.2)
-    calibration.save(tmp_path / "again.json")
-    assert pk.Calibration.load(tmp_path / "again.json") == calibration
+        assert found.time_us == pytest.approx(time_us, rel=0.002)
+        assert pk.predict(case, soc="Ascend910B3", calibration=again).time_us == found.time_us
+
+
+@pytest.mark.parametrize(
+    ("case", "build", "soc", "timer", "time_us", "error"),
+    [
+        (pk.Indexer(q_len=4, kv_len=8192, topk=512), None, "Ascend910B3", "kernel", 48.95, 0.002),
+        (pk.Indexer(kv_len=1024), None, "Ascend910_9362", "event", 56.1, 0.002),
+        (pk.Polar((16, 16), (16, 16)), "simt", A5, "kernel", 2.97, 0.01),
+        (pk.Polar((1024, 1024), (1024, 1024)), "simt", A5, "kernel", 38.3, 0.04),
+        (pk.Polar((16, 16), (16, 16)), "simd", A5, "kernel", 3.7, 0.01),
+        (pk.Polar((1024, 1024), (1024, 1024)), "simd", A5, "kernel", 27.8, 0.01),
+    ],
+)
+def test_version_1_constants_keep_their_times(case, build, soc, timer, time_us, error, tmp_path):
+    """The times are the first release's, for the stored file with its chip, kernel and timer replaced."""
+    saved, variant = json.loads(VERSION_1.read_text()), pk.Variant("vendor", build=build)
+    plan = pk.plan(case, variant, soc)
+    evidence = saved["evidence"]["A2/A3"]["lightning_indexer"] | {"chips": [soc], "sizes": {}}
+    saved["constants"] = {plan.chip.family: saved["constants"]["A2/A3"]}
+    saved |= {"timer": timer, "evidence": {plan.chip.family: {plan.kernel: evidence}}}
+    (path := tmp_path / "board.json").write_text(json.dumps(saved))
+    assert pk.predict(case, variant, soc, calibration=path).time_us == pytest.approx(time_us, rel=error)
 
 
 def test_a_version_1_constant_below_a_later_limit_is_raised_to_it(monkeypatch):

@@ -58,6 +58,16 @@ def test_the_one_published_timing_is_nearer_to_split_keys(shared):
     assert 1 < time_us / split_us < 2 < unsplit_us / time_us
 
 
+@pytest.mark.parametrize("soc", [A3, A5])
+def test_a_pair_has_the_error_that_the_one_published_timing_shows(soc):
+    dense, sparse = (
+        pk.predict(kind(q_len=8, kv_len=9344, heads=4), soc=soc) for kind in (pk.DenseAttention, pk.Pipeline)
+    )
+    row = pk.compare_predictions(sparse, dense).iloc[0]
+    assert dense.hi_us / dense.time_us > 57 / 34
+    assert row["speedup_hi"] / row["speedup_lo"] > 0.95 * (57 / 34) ** 2
+
+
 def test_a_profiles_fused_attention_is_not_fitted_since_it_may_not_be_mla():
     launch = {"type": "FusedInferAttentionScore", "input_shapes": "1,8,128", "input_dtypes": "float16"}
     launch |= {"duration_us": 9.0, "origin": "profile", "core": "AI_CORE"}
@@ -90,7 +100,7 @@ def test_the_crossover_is_where_the_two_predictions_meet():
     at_crossover = pk.decode_attention(A5, batch=32, model="DeepSeek-V3.2", kv_len=context)
     assert at_crossover["speedup"][1] == pytest.approx(1, abs=0.05)
     assert at_crossover["quant"][2] == "fp8"
-    assert "If dense alone is off" in said
+    assert "The crossover's range is" in said
     assert "partly assumed" in said
 
 

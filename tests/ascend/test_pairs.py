@@ -18,12 +18,32 @@ def predict(case, variant="vendor", **options):
     return pk.predict(case, variant, A3, **options)
 
 
+def width(table):
+    return (table["speedup_hi"] / table["speedup_lo"]).item()
+
+
+def test_the_models_own_error_cancels_only_as_far_as_the_sides_are_alike():
+    # With no range for any constant, only the model's own error is left.
+    published = pk.Calibration.published()
+    known = {name: {name: 0} for name in published.constants["A2/A3"]}
+    exact = dataclasses.replace(published, covariances={"A2/A3": known})
+    cases = [dataclasses.replace(DECODE, kv_len=kv_len) for kv_len in (65536, 65000, 16384)]
+    baseline = predict(DECODE, calibration=exact)
+    same, near, far, other_kernel = (
+        width(pk.compare_predictions(predict(case, calibration=exact), baseline))
+        for case in (*cases, ATTENTION)
+    )
+    assert same == 1 < near < 1.01
+    assert 1.15 < far < 1.35 < other_kernel
+
+
 def test_what_two_predictions_share_cancels():
     shorter, baseline = predict(dataclasses.replace(DECODE, kv_len=57344)), predict(DECODE)
     assert shorter.hi_us > baseline.time_us
     table = pk.compare_predictions([shorter, baseline], baseline)
     assert list(table["verdict"]) == ["faster", "same"]
-    assert 1.1 < table["speedup_lo"][0] < table["speedup"][0] < table["speedup_hi"][0] < 65536 / 57344
+    assert 1.1 < table["speedup_lo"][0] < table["speedup"][0] < 65536 / 57344
+    assert table["speedup"][0] < table["speedup_hi"][0] < 1.02 * table["speedup"][0]
     assert list(table["deciding_constant"]) == ["", ""]
     assert "partly assumed" in table["reason"][0]
 
@@ -64,9 +84,9 @@ def test_a_pipeline_shares_its_draws_with_its_stage():
 
 def test_two_families_share_no_draws():
     same_family, other_family = (
-        pk.compare_predictions(pk.predict(DECODE, soc=soc), predict(DECODE)).eval("speedup_hi / speedup_lo")[
-            0
-        ]
+        pk.compare_predictions(pk.predict(DECODE, soc=soc), pk.predict(DECODE, soc="Ascend910_9392")).pipe(
+            width
+        )
         for soc in ("Ascend910_9381", "Ascend950DT_9582")
     )
     assert same_family < 1.05 < 1.3 < other_family

@@ -193,12 +193,20 @@ def test_neither_time_nor_interval_outruns_hbm(selection, heads):
     assert found.time_us > case.bytes / chip.hbm_gb_per_s / 1e3
     floor_us = (case.bytes - chip.l2_bytes) / chip.hbm_gb_per_s / 1e3
     assert found.lo_us == pytest.approx(max(floor_us, found.time_us / width(found)))
+    assert found.draws_us.min() >= floor_us * (1 - 1e-9)
 
 
 def test_cores_that_share_a_token_pay_to_exchange_its_keys():
     alone, shared = (pk.predict(SparseAttention(batch=8, kv_len=8192, heads=n), soc=A5) for n in (64, 128))
     assert ("transfer", "exchanging keys") not in alone.parts
     assert shared.pipes["transfer"] > 0.65 * alone.pipes["transfer"]
+
+
+@pytest.mark.parametrize(("soc", "step_keys"), [(A3, 512), (A5, 128)])
+@pytest.mark.parametrize("kind", [Indexer, SparseAttention, pk.DenseAttention])
+def test_a_key_that_starts_a_second_step_saves_no_time(kind, soc, step_keys):
+    full, over = (time_us(kind(batch=5, kv_len=step_keys + more, heads=64), soc=soc) for more in (0, 1))
+    assert over > full
 
 
 def test_a_second_row_shortens_the_merge_of_the_first():

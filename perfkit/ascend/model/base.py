@@ -36,9 +36,10 @@ class Plan:
     `cores` has a row for each core of the chip, idle cores included. `work_column` names its column of work.
     `buffers` has the bytes that a tile needs and the bytes that the chip has.
     `other_builds` are upstream's other builds for this chip. `pipes_overlap` is False for a chain of kernels,
-    where one kernel's arithmetic cannot hide the next kernel's memory traffic. `steps` is the number of
-    pieces in which the busiest core's work passes through its pipes. `tensors` counts a call's inputs and its
-    result. `stages` has the plan of each kernel, for a case that runs several operators in turn.
+    where one kernel's arithmetic cannot hide the next kernel's memory traffic. `steps` is the busiest
+    core's work, divided by the largest piece that passes through its pipes at once. `tensors` counts a
+    call's inputs and its result. `stages` has the plan of each kernel, for a case that runs several operators
+    in turn. `is_assumed` is True for a tiling that does not follow upstream's source.
     """
 
     case: Case
@@ -46,6 +47,7 @@ class Plan:
     chip: Chip
     build: str | None = None
     other_builds: tuple[str, ...] = ()
+    is_assumed: bool = False
     pipes_overlap: bool = True
     steps: float = math.inf
     tensors: int = 0
@@ -126,6 +128,11 @@ class Plan:
 
 def round_up(count: Any, multiple: int) -> Any:
     return ceil_div(count, multiple) * multiple
+
+
+def full_steps(core_keys: pd.Series, key_tile: int, most_keys: int) -> float:
+    """Return `Plan.steps`, where no unit has over `most_keys`. A short last step counts as part of one."""
+    return max(1.0, float(core_keys.max()) / max(1, min(key_tile, most_keys)))
 
 
 def require_at_most(case: Case, argument: str, size: int, limit: int, unit: str) -> None:

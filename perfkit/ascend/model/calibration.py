@@ -15,10 +15,11 @@ import numpy as np
 import pandas as pd
 from typing_extensions import Self
 
+from perfkit.ascend.model import version_1
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.costs import TIMERS, priors_of
+from perfkit.ascend.model.costs import TIMERS, Term, priors_of, terms_of
 from perfkit.ascend.model.fitting import Timing, fit, log_errors_of
-from perfkit.ascend.model.pricing import Constants, Covariance
+from perfkit.ascend.model.pricing import Constants, Covariance, Work, work_of
 from perfkit.ascend.model.timings import runnable_variants, timings_of_profile, timings_of_results
 from perfkit.chips import Chip, Family
 from perfkit.core.variant import Variant
@@ -74,7 +75,9 @@ class Calibration:
 
     `timer` is the default timer of its predictions. A kernel or chip that it has no evidence for is
     predicted from the published calibration. `covariances` has the ranges of the constants that were fitted.
-    `uncalibrated_factor` is like `Evidence.factor`, for a prediction that no timing supports.
+    `uncalibrated_factor` is like `Evidence.factor`, for a prediction that no timing supports. `shape_factor`
+    is the part of such a factor that differs between the shapes of one kernel on one machine.
+    `model_version` is 1 if the constants were fitted to the terms in `version_1.py`.
     """
 
     source: str
@@ -83,6 +86,8 @@ class Calibration:
     evidence: dict[str, dict[str, Evidence]]
     covariances: dict[str, Covariance] = field(default_factory=dict)
     uncalibrated_factor: float = WIDE
+    shape_factor: float = WIDE
+    model_version: int = VERSION
 
     @classmethod
     @functools.cache
@@ -113,6 +118,23 @@ class Calibration:
             plan: What `pk.plan` returned.
         """
         return self._by_family[plan.chip.family]
+
+    def terms_for(self, plan: Plan) -> list[Term]:
+        """Return a plan's terms, in the form that the constants were fitted to.
+
+        Args:
+            plan: What `pk.plan` returned.
+        """
+        return version_1.terms_of(plan) if self.model_version == 1 else terms_of(plan)
+
+    def work_for(self, plan: Plan) -> Work:
+        """Return a plan's work, in the form that the constants were fitted to.
+
+        Args:
+            plan: What `pk.plan` returned.
+        """
+        work = work_of(plan, self.terms_for(plan))
+        return version_1.work_from(work, plan, self.timer) if self.model_version == 1 else work
 
     def table(self) -> pd.DataFrame:
         """Return the constants, with a column for each family."""
@@ -156,10 +178,14 @@ class Calibration:
             raise ValueError(f"it is {saved['format']!r} version {saved['version']!r}, not version {VERSION}")
         if saved["version"] == 1:
             saved = _from_version_1(saved)
+        if saved["model_version"] not in (1, VERSION):
+            raise ValueError(f"its model_version is {saved['model_version']!r}")
         if saved["timer"] not in (None, *TIMERS):
             raise ValueError(f"its timer is {saved['timer']!r}")
-        if not (is_real(factor := saved["uncalibrated_factor"]) and 1 <= factor < math.inf):
-            raise ValueError(f"its uncalibrated_factor is {factor!r}")
+        factors = {name: saved[name] for name in ("uncalibrated_factor", "shape_factor")}
+        for name, factor in factors.items():
+            if not (is_real(factor) and 1 <= factor < math.inf):
+                raise ValueError(f"its {name} is {factor!r}")
         constants, evidence, covariances = {}, {}, {}
         for family, kernels in saved["evidence"].items():
             constants[family] = _checked_constants(Family(family), saved["constants"][family])
@@ -169,7 +195,8 @@ class Calibration:
             for kernel_evidence in evidence[family].values():
                 for names in (kernel_evidence.chips, kernel_evidence.timed_chips):
                     names[:] = map(unmasked, names)
-        return cls(unmasked(str(saved["source"])), saved["timer"], constants, evidence, covariances, factor)
+        source, version = unmasked(str(saved["source"])), saved["model_version"]
+        return cls(source, saved["timer"], constants, evidence, covariances, model_version=version, **factors)
 
     def __repr__(self) -> str:
         lines = [
@@ -181,15 +208,22 @@ class Calibration:
 
 
 def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Version 1 has no ranges, so the priors' apply. The constants that it lacks get the published values."""
-    constants = {}
+    """The ranges and the constants that version 1 lacks get the published values."""
+    published, constants = Calibration.published(), {}
     for family, own in saved["constants"].items():
-        constants[family] = Calibration.published().constants[family] | own
+        constants[family] = published.constants[family] | own
         # A fit of that version did not know the lower limits that were added later.
         for name, prior in priors_of(family).items():
             if 0 < constants[family][name] < prior.least:
                 constants[family][name] = prior.least
-    return {**saved, "constants": constants, "covariances": {}, "uncalibrated_factor": WIDE}
+    return {
+        **saved,
+        "constants": constants,
+        "covariances": published.covariances,
+        "uncalibrated_factor": WIDE,
+        "shape_factor": published.shape_factor,
+        "model_version": 1,
+    }
 
 
 def _checked_constants(family: Family, saved: Mapping[str, Any]) -> dict[str, float]:
@@ -244,35 +278,48 @@ def calibrate(
     chips = ", ".join(dict.fromkeys(timing.plan.chip.label for timing in timings))
     timer = mode(timing.timer for timing in timings)
     by_family = _grouped(timings, lambda timing: str(timing.plan.chip.family))
-    constants, factors = [], {}
-    for family, rows in by_family.items():
+    constants = []
+    log_errors: dict[Timing, float] = {}
+    for rows in by_family.values():
         result = fit(rows, Calibration.published().constants_for(rows[0].plan))
         constants.append(result.constants)
-        log_errors = dict(zip(rows, result.left_out_errors, strict=True))
-        for kernel, kernel_rows in _grouped(rows, lambda timing: timing.plan.kernel).items():
-            factors[family, kernel] = _error_factor([log_errors[timing] for timing in kernel_rows])
-    return _calibration(f"{len(timings)} timings on {chips}", timer, timings, constants, factors)
+        log_errors |= dict(zip(rows, result.left_out_errors, strict=True))
+    return _calibration(f"{len(timings)} timings on {chips}", timer, log_errors, constants)
 
 
 def fitted_to_published(timings: Sequence[Timing], source: str) -> Calibration:
-    """Fit a calibration from the priors. Its error is that of each publisher in a fit to the other ones."""
-    constants = []
+    """Fit a calibration from the priors. Its error is that of each publisher in a fit to the other ones.
+
+    A timing whose plan is assumed sets only its own kernel's error. Its miss may be the plan's, so it must
+    not move the constants that other kernels share.
+    """
+    constants, log_errors = [], {}
     timed_errors: list[float] = []
     untimed_errors: list[float] = []
     for family, rows in _grouped(timings, lambda timing: str(timing.plan.chip.family)).items():
-        priors = Constants(family, {}, {})
-        constants.append(fit(rows, priors).constants)
+        fitted = tuple(timing for timing in rows if not timing.plan.is_assumed)
+        constants.append(_fitted_from_priors(fitted, family))
         for publisher, own in _grouped(rows, lambda timing: timing.publisher).items():
-            others = [timing for timing in rows if timing.publisher != publisher]
+            others = tuple(timing for timing in fitted if timing.publisher != publisher)
             counts = Counter(timing.plan.kernel for timing in others)
-            left_out = log_errors_of(own, fit(others, priors).constants if others else priors)
+            left_out = log_errors_of(own, _fitted_from_priors(others, family))
             for timing, log_error in zip(own, left_out, strict=True):
-                (timed_errors if counts[timing.plan.kernel] >= MIN_ROWS else untimed_errors).append(log_error)
+                log_errors[timing] = log_error
+                if not timing.plan.is_assumed:
+                    is_timed = counts[timing.plan.kernel] >= MIN_ROWS
+                    (timed_errors if is_timed else untimed_errors).append(log_error)
     # Most kernels have too few publishers for a factor of their own. The error on kernels that the fit had no
     # timings of stands for that of every uncalibrated prediction.
     factor = _error_factor(timed_errors)
-    calibration = _calibration(source, None, timings, constants, defaultdict(lambda: factor))
+    calibration = _calibration(source, None, log_errors, constants, factor)
     return replace(calibration, uncalibrated_factor=max(factor, _error_factor(untimed_errors)))
+
+
+# Judging the model leaves out every two publishers, in both orders.
+@functools.lru_cache(maxsize=128)
+def _fitted_from_priors(timings: tuple[Timing, ...], family: str) -> Constants:
+    priors = Constants(family, {}, {})
+    return fit(timings, priors).constants if timings else priors
 
 
 def _grouped(timings: Iterable[Timing], key: Callable[[Timing], Any]) -> dict[Any, list[Timing]]:
@@ -292,21 +339,43 @@ def _error_factor(log_errors: Sequence[float]) -> float:
     return max(math.exp(log_factor), WIDE ** (1 / (count + 1)))
 
 
+def _shape_factor(timings: Iterable[Timing], constants: Sequence[Constants]) -> float:
+    """Return the factor by which an error differs from the mean of its kernel, machine and timer.
+
+    These are the errors after the fit. The draws of the constants cover those that a fit removes.
+    """
+    by_family = {fitted.family: fitted for fitted in constants}
+    deviations: list[float] = []
+    by_setup = _grouped(
+        timings, lambda timing: (timing.plan.kernel, timing.publisher, timing.plan.chip, timing.timer)
+    )
+    for rows in by_setup.values():
+        if (count := len(rows)) > 1:
+            errors = log_errors_of(rows, by_family[rows[0].plan.chip.family])
+            # Each error pulls the mean towards itself, and the square root undoes that.
+            deviations.extend((errors - errors.mean()) * math.sqrt(count / (count - 1)))
+    return math.exp(np.quantile(np.abs(deviations), COVERAGE)) if deviations else WIDE
+
+
 def _calibration(
     source: str,
     timer: str | None,
-    timings: Sequence[Timing],
+    log_errors: Mapping[Timing, float],
     constants: Sequence[Constants],
-    factors: Mapping[tuple[str, str], float],
+    common_factor: float | None = None,
 ) -> Calibration:
+    """`log_errors` are the left-out errors. `common_factor` is for the fitted kernels with enough rows."""
     evidence: dict[str, dict[str, Evidence]] = {fitted.family: {} for fitted in constants}
-    by_kernel = _grouped(timings, lambda timing: (str(timing.plan.chip.family), timing.plan.kernel))
+    by_kernel = _grouped(log_errors, lambda timing: (str(timing.plan.chip.family), timing.plan.kernel))
     for (family, kernel), rows in by_kernel.items():
-        evidence[family][kernel] = _evidence(rows, factors[family, kernel])
+        factor = _error_factor([log_errors[timing] for timing in rows])
+        if common_factor and len(rows) >= MIN_ROWS and not rows[0].plan.is_assumed:
+            factor = common_factor
+        evidence[family][kernel] = _evidence(rows, factor)
     values = {fitted.family: dict(fitted.by_name) for fitted in constants}
-    return Calibration(
-        source, timer, values, evidence, {fitted.family: fitted.covariance for fitted in constants}
-    )
+    covariances = {fitted.family: fitted.covariance for fitted in constants}
+    shape_factor = _shape_factor(log_errors, constants)
+    return Calibration(source, timer, values, evidence, covariances, shape_factor=shape_factor)
 
 
 def _evidence(timings: Sequence[Timing], factor: float) -> Evidence:

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy.optimize import least_squares
 
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.costs import priors_of, settings_of, sizes_of
+from perfkit.ascend.model.costs import priors_of, settings_of, sizes_of, terms_of
 from perfkit.ascend.model.pricing import (
     EVENT,
     EXPOSED,
@@ -43,7 +43,7 @@ class Timing:
 
     @cached_property
     def work(self) -> Work:
-        return work_of(self.plan)
+        return work_of(self.plan, terms_of(self.plan))
 
     @cached_property
     def sizes(self) -> dict[str, Any]:
@@ -69,13 +69,15 @@ def fit(timings: Sequence[Timing], start: Constants) -> Fit:
     """Return the likeliest constants and their ranges. One that no timing decides stays near `start`.
 
     Each publisher's timings may all be off by one factor, so that many rows from one machine do not outweigh
-    a few from others. For a user's board, `start` is first scaled by one factor, as if it were simply slower.
+    a few from others. Each also has its own `event_us`, which depends on how its script records the events.
+    For a user's board, `start` is first scaled by one factor, as if it were simply slower.
     """
     work = stacked([timing.work for timing in timings])
     timers = np.array([timing.timer for timing in timings])
     times_us = np.array([timing.time_us for timing in timings])
     is_of_publisher = pd.get_dummies([timing.publisher for timing in timings]).to_numpy(float)
     publishers = is_of_publisher.shape[1]
+    event_widths = np.log(priors_of(start.family)["event_us"].factor) * (np.arange(len(NAMES)) == EVENT)
     scales_kernels = work.unit_times_us.sum((0, 1)) > 0
     is_fitted = scales_kernels.copy()
     is_fitted[[EXPOSED, EVENT, HOST]] = True, (timers != "kernel").any(), (timers == "event").any()
@@ -90,15 +92,16 @@ def fit(timings: Sequence[Timing], start: Constants) -> Fit:
         slower = np.exp(-np.median(log_errors(centre)))
         centre = np.clip(centre * np.where(scales_kernels, slower, 1), *start.limits)
 
-    # The unknowns are the steps of the constants, and then of the publishers, in standard deviations.
+    # The unknowns are steps in standard deviations: the constants', the publishers' and their events'.
     def values_at(steps: np.ndarray) -> np.ndarray:
         log_factors = np.zeros((*steps.shape[:-1], len(NAMES)))
         log_factors[..., is_fitted] = steps[..., : len(names)] * widths
         return centre * np.exp(log_factors)
 
     def residuals(steps: np.ndarray) -> np.ndarray:
-        offsets = steps[..., len(names) :] @ is_of_publisher.T * BETWEEN_PUBLISHERS
-        errors = log_errors(values_at(steps)[..., None, :]) + offsets
+        offsets, events = (part @ is_of_publisher.T for part in np.split(steps[..., len(names) :], 2, -1))
+        values = values_at(steps)[..., None, :] * np.exp(events[..., None] * event_widths)
+        errors = log_errors(values) + offsets * BETWEEN_PUBLISHERS
         return np.concatenate([errors / NOISE, steps], -1)
 
     def slopes_at(steps: np.ndarray) -> np.ndarray:
@@ -107,12 +110,13 @@ def fit(timings: Sequence[Timing], start: Constants) -> Fit:
 
     with np.errstate(divide="ignore"):
         least, most = np.log(start.limits / centre)[:, is_fitted] / widths
+    unlimited = np.full(2 * publishers, np.inf)
     # The soft_l1 loss limits the effect of one outlier.
     solution = least_squares(
         residuals,
-        np.zeros(len(names) + publishers),
+        np.zeros(len(names) + 2 * publishers),
         jac=slopes_at,
-        bounds=(np.append(least, [-np.inf] * publishers), np.append(most, [np.inf] * publishers)),
+        bounds=(np.append(least, -unlimited), np.append(most, unlimited)),
         # The default method stalls when it starts on a bound, as a rescaled constant may.
         method="dogbox",
         loss="soft_l1",

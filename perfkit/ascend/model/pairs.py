@@ -36,8 +36,9 @@ def compare_predictions(
 ) -> pd.DataFrame:
     """Return a row for each prediction, with its speed-up over its baseline, an interval and a verdict.
 
-    Both sides are priced with the same draws of the constants, whose ranges are partly assumed. An `unclear`
-    row names the `deciding_constant`, and the `break_even` value at which both sides take the same time.
+    Both sides are priced with the same draws of the constants, whose ranges are partly assumed. Each side
+    also has the model's own error, which cancels only as far as kernel and shape are alike. An `unclear` row
+    names the `deciding_constant`, and the `break_even` value at which both sides take the same time.
 
     Args:
         predictions: What `pk.predict` returned, or a list of that.
@@ -131,5 +132,5 @@ def _sentence(decider: Decider) -> str:
     if not name:
         return ""
     if math.isnan(break_even):
-        return f"Measure {name} first: it matters most, but no one constant changes which side is faster."
+        return f"Time both sides: {name} matters most, but no one constant changes which side is faster."
     return f"Measure {name} first: it is {text(value)} here, and the two break even at {text(break_even)}."

@@ -14,9 +14,10 @@ import pandas as pd
 from perfkit import chips
 from perfkit.ascend.model.base import Plan
 from perfkit.ascend.model.calibration import Calibration
-from perfkit.ascend.model.costs import FIXED, PIPES, TIMERS, roofline_us, terms_of
+from perfkit.ascend.model.costs import FIXED, PIPES, TIMERS, roofline_us
+from perfkit.ascend.model.own_error import OwnErrors, own_errors
 from perfkit.ascend.model.plan import DEFAULT_SOC, checked_model, plan, vendor_variant
-from perfkit.ascend.model.pricing import EVENT, NAMES, Constants, Work, host_us, timed_us, work_of
+from perfkit.ascend.model.pricing import EVENT, NAMES, Constants, Work, host_us, timed_us
 from perfkit.ascend.model.support import Support, support_of
 from perfkit.chips import Chip
 from perfkit.core.case import Case
@@ -28,6 +29,7 @@ from perfkit.errors import ContractError, Unavailable, as_list, require_among
 from perfkit.stats.draws import middle_of
 
 GivenCalibration = Calibration | str | os.PathLike[str] | None
+Parts = dict[tuple[str, str], float]
 
 _PLAN_COLUMNS = ("block_dim", "idle_cores", "workspace_bytes")
 _TIME_COLUMNS = tuple(f"{name}_us" for name in (FIXED, *PIPES, "host"))
@@ -41,8 +43,8 @@ class Prediction:
     `pipes` has each pipe's busy time in µs, `bound` names the longest, and `parts` says what fills them and
     `fixed_us`. `host_us` is the time of the launch from Python, which only the `event` timer can see.
     `caveat` says what no timing covers, and `source` names the timings that the constants were fitted to.
-    `draws_us` has the time under each draw of the constants. `stages` has the prediction of each kernel, for
-    a case that runs several operators in turn.
+    `draws_us` has the time under each draw of the constants and of the model's own error. `stages` has the
+    prediction of each kernel, for a case that runs several operators in turn.
     """
 
     plan: Plan
@@ -52,7 +54,7 @@ class Prediction:
     hi_us: float
     fixed_us: float
     pipes: dict[str, float]
-    parts: dict[tuple[str, str], float]
+    parts: Parts
     calibrated: bool
     caveat: str
     source: str
@@ -129,9 +131,14 @@ def _best_prediction(plan: Plan, timer: str, calibration: Calibration) -> Predic
 
 def prediction_of(plan: Plan, timer: str, calibration: Calibration) -> Prediction:
     """Return the prediction for the plan of one kernel under exactly this calibration."""
-    kernel = work_of(plan), calibration.constants_for(plan)
+    kernel = calibration.work_for(plan), calibration.constants_for(plan)
     support = support_of(plan, calibration)
-    return _prediction(plan, timer, [kernel], support, calibration.source)
+    parts = _summed(
+        ((term.pipe, term.name), term.us * float(kernel[1].values[NAMES.index(term.constant)]))
+        for term in calibration.terms_for(plan)
+    )
+    errors = own_errors(plan, _drawn_us([kernel], timer), support.factor, calibration.shape_factor)
+    return _prediction(plan, timer, [kernel], parts, errors, support, calibration.source)
 
 
 def _chained(plan: Plan, timer: str, stages: Sequence[Prediction]) -> Prediction:
@@ -143,30 +150,45 @@ def _chained(plan: Plan, timer: str, stages: Sequence[Prediction]) -> Prediction
     )
     kernels = [kernel for stage in stages for kernel in stage.kernels]
     source = " and ".join(dict.fromkeys(stage.source for stage in stages))
-    return replace(_prediction(plan, timer, kernels, support, source), stages=tuple(stages))
+    parts = _summed(part for stage in stages for part in stage.parts.items())
+    errors = OwnErrors(of_kernel=sum(stage.draws_us for stage in stages) / _drawn_us(kernels, "kernel"))
+    return replace(_prediction(plan, timer, kernels, parts, errors, support, source), stages=tuple(stages))
+
+
+def _drawn_us(kernels: Sequence[tuple[Work, Constants]], timer: str) -> np.ndarray:
+    """Return the time under each draw of the constants."""
+    return np.asarray(timed_us([(work, constants.draws) for work, constants in kernels], timer))
 
 
 def _prediction(
-    plan: Plan, timer: str, kernels: Sequence[tuple[Work, Constants]], support: Support, source: str
+    plan: Plan,
+    timer: str,
+    kernels: Sequence[tuple[Work, Constants]],
+    kernel_parts: Parts,
+    errors: OwnErrors,
+    support: Support,
+    source: str,
 ) -> Prediction:
     # A call that launches nothing has no time under any timer.
     priced_timer = timer if plan.block_dim else "kernel"
     likeliest = [(work, constants.values) for work, constants in kernels]
     time_us = float(timed_us(likeliest, priced_timer))
-    draws_us = timed_us([(work, constants.draws) for work, constants in kernels], priced_timer)
-    parts = _parts(plan, priced_timer, likeliest)
+    draws_us = _drawn_us(kernels, priced_timer) * errors.of_shape
+    parts = kernel_parts | _timer_parts(priced_timer, likeliest)
     pipes = {
         pipe: math.fsum(us for (part_pipe, _), us in parts.items() if part_pipe == pipe)
         for pipe in (FIXED, *PIPES)
     }
+    # The kernel's own error is not needed here, since it only widens the draws to `support.factor`.
     lo_us, hi_us = middle_of(draws_us)
     # A repeated call may find part of its inputs in L2.
     floor_us = sum(roofline_us(stage, cached_bytes=plan.chip.l2_bytes) for stage in plan.stages or [plan])
+    floor_us = min(time_us, floor_us)
     return Prediction(
         plan=plan,
         timer=timer,
         time_us=time_us,
-        lo_us=max(min(lo_us, time_us / support.factor), min(time_us, floor_us)),
+        lo_us=max(min(lo_us, time_us / support.factor), floor_us),
         hi_us=max(hi_us, time_us * support.factor),
         fixed_us=pipes.pop(FIXED),
         pipes=pipes,
@@ -175,23 +197,25 @@ def _prediction(
         caveat=support.caveat,
         source=source,
         host_us=math.fsum(host_us(*kernel) for kernel in likeliest),
-        draws_us=draws_us,
+        draws_us=np.maximum(draws_us * errors.of_kernel, floor_us),
         kernels=tuple(kernels),
     )
 
 
-def _parts(
-    plan: Plan, timer: str, kernels: Sequence[tuple[Work, np.ndarray]]
-) -> dict[tuple[str, str], float]:
-    parts: dict[tuple[str, str], float] = defaultdict(float)
-    for stage, (_, values) in zip(plan.stages or [plan], kernels, strict=True):
-        for term in terms_of(stage):
-            parts[term.pipe, term.name] += term.us * float(values[NAMES.index(term.constant)])
+def _summed(times_us: Iterable[tuple[tuple[str, str], float]]) -> Parts:
+    parts: Parts = defaultdict(float)
+    for name, time_us in times_us:
+        parts[name] += time_us
+    return dict(parts)
+
+
+def _timer_parts(timer: str, kernels: Sequence[tuple[Work, np.ndarray]]) -> Parts:
+    parts = {}
     if timer != "kernel":
         parts[FIXED, "events"] = float(kernels[0][1][EVENT])
     if timer == "event":
         parts[FIXED, "waiting for the host"] = float(timed_us(kernels, "event") - timed_us(kernels, "graph"))
-    return dict(parts)
+    return parts
 
 
 def predictions(

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.costs import FIXED, PIPES, PRIORS, priors_of, roofline_us, terms_of
+from perfkit.ascend.model.costs import FIXED, PIPES, PRIORS, Term, priors_of, roofline_us
 
 Covariance = dict[str, dict[str, float]]
 
@@ -30,9 +30,9 @@ class Work(NamedTuple):
     tensors: Any
 
 
-def work_of(plan: Plan) -> Work:
+def work_of(plan: Plan, terms: Sequence[Term]) -> Work:
     unit_times_us = np.zeros((1 + len(PIPES), len(NAMES)))
-    for term in terms_of(plan):
+    for term in terms:
         unit_times_us[(FIXED, *PIPES).index(term.pipe), NAMES.index(term.constant)] += term.us
     steps = max(1, plan.steps) if plan.pipes_overlap else 1
     return Work(unit_times_us, steps, roofline_us(plan) if plan.block_dim else 0, plan.tensors)
@@ -100,12 +100,12 @@ class Constants:
         """`DRAWS` likely sets of constants. They are the same in every process."""
         variances, axes = np.linalg.eigh(self.log_covariance)
         root = axes * np.sqrt(variances.clip(0)) @ axes.T
-        return np.clip(self.values * np.exp(_normal_draws(self.family) @ root), *self.limits)
+        steps = np.column_stack([normal_draws(f"{self.family} {name}") for name in NAMES])
+        return np.clip(self.values * np.exp(steps @ root), *self.limits)
 
 
 @cache
-def _normal_draws(family: str) -> np.ndarray:
-    """Return evenly spaced quantiles of a normal distribution, shuffled for each constant by its name."""
+def normal_draws(name: str) -> np.ndarray:
+    """Return evenly spaced quantiles of a normal distribution, in an order that depends only on the name."""
     quantiles = ndtri((np.arange(DRAWS) + 0.5) / DRAWS)
-    seeds = (zlib.crc32(f"{family} {name}".encode()) for name in NAMES)
-    return np.column_stack([np.random.RandomState(seed).permutation(quantiles) for seed in seeds])
+    return np.random.RandomState(zlib.crc32(name.encode())).permutation(quantiles)

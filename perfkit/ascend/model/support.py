@@ -22,17 +22,27 @@ class Support(NamedTuple):
 
 def support_of(plan: Plan, calibration: Calibration) -> Support:
     evidence = calibration.evidence_for(plan)
+    uncalibrated_factor = max(calibration.uncalibrated_factor, _kernels_factor(plan, calibration))
     if evidence is None or evidence.rows < MIN_ROWS:
-        count = f"only {evidence.rows}" if evidence else "no"
-        caveat = f"Uncalibrated: {count} timing of {plan.kernel} on {plan.chip.family} was fitted."
-        return Support(calibration.uncalibrated_factor, False, caveat)
+        rows = evidence.rows if evidence else 0
+        count = {0: "is no timing", 1: "is only 1 timing"}.get(rows, f"are only {rows} timings")
+        caveat = f"Uncalibrated: there {count} of {plan.kernel} on {plan.chip.family}."
+        return Support(uncalibrated_factor, False, caveat)
     far, near = _differences(plan, evidence)
     reasons = "; ".join((far or near)[:SHOWN_REASONS])
     if far:
-        return Support(
-            max(calibration.uncalibrated_factor, evidence.factor), False, f"Uncalibrated: {reasons}."
-        )
+        return Support(uncalibrated_factor, False, f"Uncalibrated: {reasons}.")
     return Support(evidence.factor, True, f"Extrapolated: {reasons}." if near else "")
+
+
+def _kernels_factor(plan: Plan, calibration: Calibration) -> float:
+    """Return the kernel's own left-out error: on the chip's family, or else on another family."""
+    factors = {
+        family: kernels[plan.kernel].factor
+        for family, kernels in calibration.evidence.items()
+        if plan.kernel in kernels
+    }
+    return factors.get(plan.chip.family, max(factors.values(), default=1))
 
 
 def _differences(plan: Plan, evidence: Evidence) -> tuple[list[str], list[str]]:

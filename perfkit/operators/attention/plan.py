@@ -13,6 +13,7 @@ from perfkit.ascend.model.base import (
     Shares,
     core_table,
     fitted_buffers,
+    full_steps,
     greedy_bounds,
     overridden,
     round_up,
@@ -74,7 +75,9 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
         # Each split leaves a float32 output, a maximum and a sum for every head.
         workspace_bytes += padded_tokens(arguments) * tiling.kv_splits * case.heads * (LATENT_DIM + 2) * 4
     fields = {"template": "V" if gathers else "C", "cores_per_token": cores_per_token}
-    cores = _split_over_cores(case, tiling, cores_per_token, chip)
+    keys = selected_keys(case)
+    cores = _split_over_cores(case, keys, tiling, cores_per_token, chip)
+    most_keys = ceil_div(int(keys.max(initial=0)), tiling.kv_splits)
     return Plan(
         case=case,
         variant=variant,
@@ -91,7 +94,7 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
         cores=cores,
         work_column="keys",
         buffers=buffers,
-        steps=int(cores["steps"].max()),
+        steps=full_steps(cores["keys"], tiling.key_tile, most_keys),
         notes=() if case.given else short_context_notes(case, case.topk * case.block_size),
     )
 
@@ -136,10 +139,9 @@ def _core_workspace_bytes(case: SparseAttention, tiling: AttentionTiling, argume
 
 
 def _split_over_cores(
-    case: SparseAttention, tiling: AttentionTiling, cores_per_token: int, chip: Chip
+    case: SparseAttention, keys: Counts, tiling: AttentionTiling, cores_per_token: int, chip: Chip
 ) -> pd.DataFrame:
     """Return each core's work. Upstream splits by tokens, and ignores how many keys a token selects."""
-    keys = selected_keys(case)
     core_groups = tiling.cores // cores_per_token
     units = len(keys) * tiling.kv_splits
     bounds = greedy_bounds(units, core_groups, ceil_div(units, core_groups))

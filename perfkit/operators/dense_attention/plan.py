@@ -12,6 +12,7 @@ from perfkit.ascend.model.base import (
     Shares,
     core_table,
     even_bounds,
+    full_steps,
     overridden,
     round_up,
 )
@@ -52,7 +53,8 @@ def plan_dense(case: DenseAttention, variant: Variant, chip: Chip, arguments: Ar
         case=case,
         variant=variant,
         chip=chip,
-        steps=int(cores["steps"].max()),
+        is_assumed=True,
+        steps=full_steps(cores["keys"], key_tile, case.longest_kv_len),
         block_dim=tiling.cores,
         tiling_key=None,
         # A partial result is a float32 output, a maximum and a sum.

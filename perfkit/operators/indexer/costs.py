@@ -24,8 +24,8 @@ from perfkit.operators.indexer.contract import HEAD_DIM
 from perfkit.operators.indexer.plan import ENTRY_BYTES, plan_indexer
 
 MERGE_BYTES_PER_CYCLE = 16
-# On A2/A3, the workspace has room for lists of this length whatever top-k is. The kernel is assumed to fill
-# them, since published times hardly differ between a top-k of 512 and of 2048.
+# On A2/A3, the workspace has room for lists of this length whatever top-k is. The cores are assumed to pass
+# whole lists to each other, since merging takes as long in published times with a top-k of 512 as of 2048.
 SHORTEST_LIST = 2048
 
 
@@ -40,7 +40,7 @@ def _terms(plan: Plan, case: Indexer) -> list[Term]:
     # Sorting and merging on A2/A3, and histogram passes on 950 (hicann/cann-recipes-infer fbc225d).
     if plan.chip.family is Family.A2_A3:
         list_length = max(case.topk, SHORTEST_LIST)
-        cycles_per_key = 0.68 + (math.log2(list_length) - 5) / 4
+        cycles_per_key = 0.68 + max(0, math.log2(case.topk) - 5) / 4
         cycles_per_row = 1.66 * list_length
     else:
         list_length = case.topk

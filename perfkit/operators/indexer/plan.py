@@ -16,6 +16,7 @@ from perfkit.ascend.model.base import (
     core_table,
     even_bounds,
     fitted_buffers,
+    full_steps,
     overridden,
     round_up,
 )
@@ -79,7 +80,7 @@ def plan_indexer(case: Indexer, variant: Variant, chip: Chip, arguments: Argumen
         cores=cores,
         work_column="pairs",
         buffers=buffers,
-        steps=int(cores["tiles"].max()),
+        steps=full_steps(cores["keys"], tiling.key_tile, case.longest_kv_len),
         notes=short_context_notes(case, case.topk) + ((_SPLIT_NOTE,) if is_split_unknown else ()),
     )
 
