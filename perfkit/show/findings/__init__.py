@@ -1,0 +1,24 @@
+"""Sentences computed from a results table, so that a notebook's conclusions follow its measurements."""
+
+from perfkit.show.findings.crossovers import crossover
+from perfkit.show.findings.decoding import decode_step
+from perfkit.show.findings.predictions import limit, model_error
+from perfkit.show.findings.profiles import diagnosis
+from perfkit.show.findings.prose import Finding, together
+from perfkit.show.findings.results import status, verdicts
+from perfkit.show.findings.sweeps import extremes, growth, steps
+
+__all__ = [
+    "Finding",
+    "crossover",
+    "decode_step",
+    "diagnosis",
+    "extremes",
+    "growth",
+    "limit",
+    "model_error",
+    "status",
+    "steps",
+    "together",
+    "verdicts",
+]
