@@ -7,23 +7,11 @@ import numpy as np
 import pandas as pd
 
 from perfkit.profiles.columns import COMMUNICATION
+from perfkit.profiles.diagnosis_table import COLUMNS, CONVERSIONS_LIMIT, Diagnosis
 from perfkit.profiles.limits import limit_of
 from perfkit.profiles.op_tables import slowest_cores
 from perfkit.profiles.summary import launches, summarise
 
-COLUMNS = [
-    "capture",
-    "device",
-    "op",
-    "input_shapes",
-    "calls",
-    "total_us",
-    "share",
-    "limit",
-    "evidence",
-    "advice",
-    "origin",
-]
 # Conversions are reported from this share of their kernel's time, and gaps from this share of the capture.
 CONVERSION_SHARE = 0.05
 GAP_SHARE = 0.2
@@ -49,7 +37,7 @@ def diagnose(kernels: pd.DataFrame, cores: pd.DataFrame, instructions: pd.DataFr
     table = pd.DataFrame(findings, columns=COLUMNS).astype(
         {"calls": "Int64", "total_us": float, "share": float}
     )
-    return table.sort_values("total_us", ascending=False, kind="stable", ignore_index=True)
+    return Diagnosis(table.sort_values("total_us", ascending=False, kind="stable", ignore_index=True))
 
 
 def kernel_rows(kernels: pd.DataFrame, cores: pd.DataFrame) -> pd.DataFrame:
@@ -105,7 +93,7 @@ def _conversions(work: pd.DataFrame) -> Iterator[Finding]:
                 "calls": len(conversions),
                 "total_us": spent_us,
                 "share": spent_us / totals_us[tuple(device_key)].sum(),
-                "limit": "casts and transposes",
+                "limit": CONVERSIONS_LIMIT,
                 "evidence": f"{kinds} next to it take {spent_us:,.1f} µs, against its own {main_us:,.1f} µs",
                 "advice": "Keep its tensors in the dtype and layout that it takes, or convert them once.",
             }

@@ -2,10 +2,11 @@
 
 from perfkit.show.findings.crossovers import crossover
 from perfkit.show.findings.decoding import decode_step
-from perfkit.show.findings.predictions import limit, model_error
-from perfkit.show.findings.profiles import diagnosis
+from perfkit.show.findings.predictions import limit, model_error, tiling_answer
+from perfkit.show.findings.profiles import diagnosis, profile_answer
 from perfkit.show.findings.prose import Finding, together
 from perfkit.show.findings.results import status, verdicts
+from perfkit.show.findings.sparsity import sparse_answer
 from perfkit.show.findings.sweeps import extremes, growth, steps
 
 __all__ = [
@@ -17,8 +18,11 @@ __all__ = [
     "growth",
     "limit",
     "model_error",
+    "profile_answer",
+    "sparse_answer",
     "status",
     "steps",
+    "tiling_answer",
     "together",
     "verdicts",
 ]

@@ -52,7 +52,7 @@ def _crossover(series: pd.DataFrame, subject: str, x: str) -> str:
     first, last = text(series[x].iloc[0]), text(series[x].iloc[-1])
 
     def start(speedups: pd.Series) -> str:
-        size = _faster_from(sizes, speedups.to_numpy(float))
+        size = faster_from(sizes, speedups.to_numpy(float))
         return {-math.inf: f"{first} or less", math.inf: f"beyond {last}"}.get(size) or text(size)
 
     def span(highest: pd.Series, lowest: pd.Series) -> str:
@@ -80,7 +80,7 @@ def _crossover(series: pd.DataFrame, subject: str, x: str) -> str:
     return " ".join(sentences)
 
 
-def _faster_from(sizes: np.ndarray, speedups: np.ndarray) -> float:
+def faster_from(sizes: np.ndarray, speedups: np.ndarray) -> float:
     """Return the size after which the speed-up stays above 1, to 2 digits. It is infinite if out of range."""
     (not_faster,) = np.nonzero(speedups <= 1)
     if not len(not_faster):

@@ -6,7 +6,7 @@ from perfkit.display import without_maths
 
 NOTHING = "Nothing was timed."
 WORDING = {"faster": "faster", "slower": "slower", "same": "the same", "unclear": "unclear"}
-_STYLE = "border-left: 3px solid #0072B2; padding-left: 1em"
+_STYLE = "border-left: 3px solid #0072B2; padding-left: 1em; overflow-wrap: anywhere"
 
 
 class Finding(str):
