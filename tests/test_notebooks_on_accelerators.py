@@ -20,14 +20,12 @@ from tests.doubles.board.notebooks import NOTEBOOKS, code_cells, run_notebook
 POLAR, ATTENTION = "01_polar_simd_vs_simt", "02_sparse_attention"
 SMALL_POLAR = {"2**24": "2**12", "2**20": "2**12", "22 - 2 * rank": "16 - 2 * rank", "(2048, ": "(32, "}
 SMALL_ATTENTION = {
-    "range(11, 17)": "(9, 12)",
-    "[1, 2, 4, 8],": "[1, 2],",
-    "kv_len=8192": "kv_len=512",
-    "kv_len=16384": "kv_len=512",
-    "[256, 512, 1024, 2048]": "[128, 256]",
-    "[8, 16, 32, 64], [4, 8, 16, 32, 64, 128]": "[8, 64], [4, 128]",
+    "[2048, 4096, 8192, 16384, 32768], [1, 4]": "[512, 4096], [1]",
+    "[256, 1024, 2048]": "[256]",
+    "[8, 32, 128]": "[8]",
+    "kv_len=4096": "kv_len=512",
     "sorted({1, 8, requests})": "requests, kv_len=[2048, 65536]",
-    "q_len=4, kv_len=[8192, 32768]": "heads=8, kv_len=[4096, 8192]",
+    "q_len=4, kv_len=8192": "heads=8, kv_len=4096",
 }
 
 
@@ -111,7 +109,9 @@ def test_sparse_attention(board, run):
     assert kernels["tiled(kv_splits=1)"] == ("attention_tiles",)
     assert kernels["tiled(kv_splits=4)"] == ("attention_tiles", "attention_merge")
     assert set(everything.query("name == 'dense'")["kernels"]) == {("FusedInferAttentionScore",)}
-    assert "Against dense, pipeline is faster in 2 of 2" in shown
+    assert "Measured here on npu:0 (Ascend950PR_9589): sparse attention is" in shown
+    assert "faster than dense at context 512 to 4,096." in shown
+    assert "VNNI" not in shown
     assert "For GLM-5 at TP8, batch 32 and context 16,384, attention over all 78 layers" in shown
 
 

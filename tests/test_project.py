@@ -11,6 +11,7 @@ import papermill
 import pytest
 
 import perfkit as pk
+from tests.doubles.board.notebooks import code_cells
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python" in page.read_text()]
@@ -89,6 +90,15 @@ def test_the_profile_notebook_runs_on_real_captures(shared, folder, tmp_path):
     executed = papermill.execute_notebook(
         ROOT / "notebooks/03_read_a_profile.ipynb", tmp_path / "out.ipynb", parameters, progress_bar=False
     )
-    answer = executed.cells[-1].outputs[0].data["text/html"]
-    assert "Evidence" in answer
-    assert "synthetic" not in answer
+    (answer,) = (cell for cell in executed.cells if "answer" in cell.metadata.tags)
+    assert "Against the baseline" in str(answer.outputs)
+    shown = str([cell.get("outputs") for cell in executed.cells])
+    assert "Evidence" in shown
+    assert "synthetic" not in shown
+
+
+def test_the_profile_notebook_does_not_ignore_a_baseline_without_a_path():
+    names = {}
+    with pytest.raises(pk.ContractError, match="expected a capture to compare with baseline"):
+        for cell in code_cells("03_read_a_profile", {"baseline": "earlier"}, {}):
+            exec(cell, names)

@@ -4,6 +4,7 @@ import html
 from typing import Any
 
 import pandas as pd
+from pandas.api.types import is_float_dtype, is_string_dtype
 
 from perfkit.display import text, without_maths
 from perfkit.privacy import fully_masked
@@ -26,10 +27,11 @@ class Diagnosis(pd.DataFrame):
         return Diagnosis
 
     def _repr_html_(self) -> str | None:
-        if list(self.columns) != COLUMNS or not self["limit"].map(type).eq(str).all():
+        has_all_columns = list(self.columns) == COLUMNS and len(self) > 0
+        if not (has_all_columns and is_float_dtype(self["share"]) and is_string_dtype(self["advice"])):
             # This table was derived from a diagnosis, so show it as it is.
             with pd.option_context("display.max_colwidth", None):
-                return pd.DataFrame(self)._repr_html_()  # type: ignore[operator]
+                return pd.DataFrame(self)._repr_html_()
         shown = self.head(_SHOWN_ROWS).to_dict("records")
         rows = "".join(_html_row(row, subject_of(row, self)) for row in shown)
         note = f"<p>The first {len(shown)} of {len(self):,} rows.</p>" if len(shown) < len(self) else ""

@@ -201,7 +201,8 @@ def test_a_profiles_answer_is_about_one_capture():
         {"capture": "other", "type": "Elsewhere", "duration_us": 350},
     )
     said = sentences(findings.profile_answer(profile(*rows), profile(CUBE | {"duration_us": 9000})))
-    assert said[0].startswith("In the capture run on npu:0, compute kernels take 400 µs, the most of any")
+    assert said[0].startswith("In run on npu:0, the busiest of")
+    assert said[0].endswith("compute kernels take 400 µs.")
     assert "300 µs (75% of that) and is limited by the cube pipe; near the compute roof" in said[1]
     assert said[2].startswith("Small (1×2, 3, …) takes 100 µs")
     assert "communication in hcom takes 5,000 µs" in said[3]
@@ -212,10 +213,10 @@ def test_a_profiles_answer_is_about_one_capture():
 def test_a_profiles_answer_says_what_it_lacks(tmp_path):
     on_cpu = profile({"device": "cpu"})
     said = findings.profile_answer(on_cpu, on_cpu)
-    for words in ("not an NPU", "no pipe counters", "no kernel is known to have changed"):
+    for words in ("not from an NPU", "no pipe counters", "no kernel is known to have changed"):
         assert words in said
     assert "no kernel times" in findings.profile_answer(pk.Profile())
-    assert "made up" in findings.profile_answer(pk.read_profile(pk.write_example(tmp_path)))
+    assert "made-up" in findings.profile_answer(pk.read_profile(pk.write_example(tmp_path)))
 
 
 def test_a_diagnosis_is_shown_whole_in_two_columns():
@@ -223,8 +224,8 @@ def test_a_diagnosis_is_shown_whole_in_two_columns():
     shown = table.head(2)._repr_html_()
     assert shown.count("<td") == 4
     assert "&lt;b&gt; (1×2, 3, …)" in shown
-    for page in (shown, table[["op", "advice"]]._repr_html_(), table.count().to_frame().T._repr_html_()):
-        assert "<table" in page
+    for derived in (table[:0], table.isna(), table.astype(str)):
+        assert "<th>input_shapes</th>" in derived._repr_html_()
     assert table["advice"][1] in shown
     assert table["advice"][1] in table[["op", "advice"]]._repr_html_()
 

@@ -145,4 +145,4 @@ def _best_tiling(tilings: pd.DataFrame, vendor: str) -> str:
     gain = f"{best['variant']} has a predicted speed-up of {speedup}"
     if faster.empty:
         return f"No other tiling is clearly faster, though {gain}."
-    return f"Another tiling would help: {gain}, but nobody has timed it."
+    return f"Another tiling would help: {gain}, which no timing confirms."

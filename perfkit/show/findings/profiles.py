@@ -75,12 +75,13 @@ def profile_answer(profile: Profile, baseline: Profile | None = None) -> Finding
 
 
 def _scope(rows: pd.DataFrame, place: str, compute_us: float, has_others: bool) -> str:
-    source = "In the synthetic example" if (rows["origin"] == "synthetic").any() else "In the capture"
-    warning = ", whose numbers are made up" if (rows["origin"] == "synthetic").any() else ""
+    rank = ", the busiest of this profile's captures and devices" if has_others else ""
+    total = f"{place}{rank}, compute kernels take {text(compute_us)} µs."
+    if (rows["origin"] == "synthetic").any():
+        return f"This is a synthetic example with made-up numbers: in {total}"
     if not rows["device"].iloc[0].startswith("npu"):
-        warning = ", which is not an NPU"
-    rank = ", the most of any capture and device in this profile" if has_others else ""
-    return f"{source} {place}{warning}, compute kernels take {text(compute_us)} µs{rank}."
+        return f"These times are not from an NPU: in {total}"
+    return f"In {total}"
 
 
 def _kernel_sentence(row: dict[Any, Any], subject: str) -> str:
