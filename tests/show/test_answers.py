@@ -86,8 +86,8 @@ def sparse_answer(decode=None, step=None, dense=None, int8=None):
         ([0.5, 0.75, 1.25], 0.25, "from context 3,000 (range 2,000 to never)"),
         ([1.5, 2, 3], 0, "at every context"),
         ([1.05, 1.55, 3], 0, "from context 1,000 (range 1,000 to 1,100)"),
-        ([0.2, 0.3, 0.4], 0, "at no context up to 4,000"),
-        ([0.2, 0.45, 0.95], 0, "probably at no context up to 4,000 (at best from 3,800)"),
+        ([0.2, 0.3, 0.4], 0, "at none of the contexts"),
+        ([0.2, 0.45, 0.95], 0, "probably at none of the contexts (at best from 3,800)"),
         ([0.5, 2, 0.5], 0, "at some contexts but not at the longest"),
     ],
 )
@@ -98,16 +98,13 @@ def test_the_predicted_crossover(speedups, dense_error, expected):
 
 def test_a_batch_that_reverses_the_answer_is_named():
     tables = [decode_table([2, 2, 2]), decode_table([2, 2, 2], name="N"), decode_table([0.1] * 3, batch=1)]
-    assert (
-        "at every context for M and N; at batch 1 it wins at no context"
-        in sparse_answer(pd.concat(tables))[0]
-    )
+    assert "at every context for M and N; at batch 1 it wins at none" in sparse_answer(pd.concat(tables))[0]
 
 
 @pytest.mark.parametrize(
     ("step", "expected"),
     [
-        ({}, "1.25× faster for M, and a rank's cache shrinks from 4 GB to 2 GB"),
+        ({}, "1.25× faster for M; a rank's cache shrinks from 4 GB to 2 GB"),
         ({"verdict": "slower", "speedup": 0.5}, "2.00× slower"),
         ({"verdict": "unclear"}, "not clearly faster or slower"),
         ({"memory_share": 1.2}, "from 4 GB (too large for the chip) to 2 GB"),
@@ -144,8 +141,8 @@ def test_what_was_measured(measured, expected):
     ("has_vnni", "measured", "expected"),
     [
         (True, {}, ", because this CPU multiplies int8 directly, with AVX-512 VNNI."),
-        (False, {"speedups": [0.5] * 3}, ", because torch has no AVX-512 VNNI"),
-        (False, {}, "4,000; torch has no AVX-512 VNNI"),
+        (False, {"speedups": [0.5] * 3}, ", because this CPU has no AVX-512 VNNI"),
+        (False, {}, "4,000; this CPU has no AVX-512 VNNI"),
         (True, {"speedups": [2, 0.5, 2]}, "2,000; this CPU multiplies"),
         (True, {"device": "cuda"}, "at context 1,000 to 4,000."),
         (True, {"status": "skipped"}, "status skipped)."),

@@ -43,7 +43,7 @@ def sparse_answer(
         machine += ", which is no evidence about an NPU"
     measured = [
         f"Measured here on {machine}: sparse attention {_outcome(against_dense, 'dense')}.",
-        f"The int8 indexer {_outcome(against_16_bits, 'the 16-bit one')}{_int8_cause(against_16_bits)}.",
+        f"Here the int8 indexer {_outcome(against_16_bits, 'the 16-bit one')}{_int8_cause(against_16_bits)}.",
     ]
     return together(" ".join(predicted), " ".join(measured))
 
@@ -60,7 +60,7 @@ def _for_each_model(rows: pd.DataFrame, describe: Callable[[pd.DataFrame], str])
     described = {name: describe(model) for name, model in rows.groupby("name", sort=False)}
     if len(described) > 1 and len(shared := set(described.values())) == 1:
         return f"{shared.pop()} for {' and '.join(map(str, described))}"
-    return " and ".join(f"{words} for {name}" for name, words in described.items())
+    return ", and ".join(f"{words} for {name}" for name, words in described.items())
 
 
 def _crossovers(decode: pd.DataFrame, batch: int) -> str:
@@ -91,7 +91,7 @@ def _winning_contexts(rows: pd.DataFrame) -> str:
     if likely == math.inf and (rows["speedup"] > 1).any():
         return "at some contexts but not at the longest"
     if likely == math.inf:
-        never = f"at no context up to {text(contexts[-1])}"
+        never = "at none of the contexts"
         return never if earliest == math.inf else f"probably {never} (at best from {first})"
     if latest == -math.inf:
         return "at every context"
@@ -129,7 +129,7 @@ def _eight_bits(step: pd.DataFrame) -> str:
 
     return (
         f"With {listed(step['quant'])} caches, that sparse step is predicted to be "
-        f"{_for_each_model(step, speed)}, and a rank's cache shrinks {_for_each_model(step, cache)}."
+        f"{_for_each_model(step, speed)}; a rank's cache shrinks {_for_each_model(step, cache)}."
     )
 
 
@@ -187,6 +187,9 @@ def _int8_cause(comparison: pd.DataFrame) -> str:
     if has_int8_product():
         expected, fact = "faster", "this CPU multiplies int8 directly, with AVX-512 VNNI"
     else:
-        expected, fact = "slower", "torch has no AVX-512 VNNI on this CPU, so int8 is multiplied as float32"
+        expected, fact = (
+            "slower",
+            "this CPU has no AVX-512 VNNI for torch to use, so it multiplies in float32",
+        )
     is_the_cause = set(rows["verdict"]) & {"faster", "slower"} == {expected}
     return f", because {fact}" if is_the_cause else f"; {fact}"
