@@ -63,7 +63,7 @@ def notebook(board: Board) -> None:
     packages = {"simd_package": board.package("simd", 0.5), "simt_package": board.package("simt")}
     with redirect_stdout(StringIO()):
         tables, _ = board.run(run_notebook, "01_polar_simd_vs_simt", {"device": "npu", **packages})
-    statuses = [*tables["everything"]["status"], *tables["built"]["status"]]
+    statuses = [*tables["everything"]["status"], *tables["measured"]["status"]]
     print(f"  notebook 01, quick, with both builds: {board.exports} exports (target: at most 60)")
     print(f"  {statuses.count('ok')} of {len(statuses)} rows were timed")
 

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from perfkit.operators.pipeline.case import Pipeline
     from perfkit.operators.pipeline.quantisation_loss import quantisation_loss
     from perfkit.operators.polar.case import Polar
+    from perfkit.operators.polar.interleave import replay_interleave
     from perfkit.profiles.example import write_example
     from perfkit.profiles.profile import Profile
     from perfkit.profiles.read import read_profile
@@ -96,6 +97,7 @@ _NAMES = {
     "operators.pipeline.case": ("Pipeline",),
     "operators.pipeline.quantisation_loss": ("quantisation_loss",),
     "operators.polar.case": ("Polar",),
+    "operators.polar.interleave": ("replay_interleave",),
     "profiles.example": ("write_example",),
     "profiles.profile": ("Profile",),
     "profiles.read": ("read_profile",),

@@ -4,6 +4,7 @@ The host must compute and check every result, so the tests put in smaller sizes 
 code is the notebook's. `python -m benchmarks.exports notebook` runs notebook 01 at its own sizes.
 """
 
+import re
 from itertools import product
 
 import matplotlib.pyplot as plt
@@ -18,7 +19,7 @@ from perfkit.kernels.triton.target import Target, aiming_at
 from tests.doubles.board.notebooks import NOTEBOOKS, code_cells, run_notebook
 
 POLAR, ATTENTION = "01_polar_simd_vs_simt", "02_sparse_attention"
-SMALL_POLAR = {"2**24": "2**12", "2**20": "2**12", "22 - 2 * rank": "16 - 2 * rank", "(2048, ": "(32, "}
+SMALL_POLAR = {"22 - 2 * rank": "16 - 2 * rank", "max_rounds=15": "max_rounds=10"}
 SMALL_ATTENTION = {
     "[2048, 4096, 8192, 16384, 32768], [1, 4]": "[512, 4096], [1]",
     "[256, 1024, 2048]": "[256]",
@@ -62,40 +63,40 @@ def assert_timed_on_the_board(rows):
 
 def test_start_here(board, run):
     board.set(kernel_us={"polar": 40, "polar_simd": 10, "polar_simt": 80})
-    edits = {"(1024, 1024)": "(64, 1024)", "(1, 16, 256, 4096)": "(1, 16, 64)"}
-    tables, shown = run("00_start_here", edits)
-    assert_timed_on_the_board(tables["sizes"])
-    assert pk.compare(tables["results"])["verdict"].tolist() == ["same", "slower", "faster"]
+    tables, shown = run("00_start_here", {"(1, 16, 256, 1024)": "(1, 16, 64)"})
+    assert_timed_on_the_board(tables["results"])
+    assert tables["comparison"]["verdict"].tolist() == ["same", "slower", "faster"] * 3
     assert tables["results"]["time_us"][0] == pytest.approx(40, rel=0.05)
-    assert "Against vendor, simt is slower in 3 of 3" in shown
+    assert "vendor wins against simt from 1K to 64K elements" in shown
+    assert "simd wins against vendor from 1K to 64K elements" in shown
     assert "Profile(captures=1" in shown
 
 
 def test_polar_on_a_950_with_both_builds(board, run):
     packages = {"simd_package": board.package("simd", 0.5), "simt_package": board.package("simt")}
     tables, shown = run(POLAR, SMALL_POLAR, **packages)
-    for name in ("everything", "built", "floor"):
+    for name in ("everything", "measured", "floor"):
         assert_timed_on_the_board(tables[name])
-    simd = tables["built"].query("variant == 'upstream simd'")
+    simd = tables["measured"].query("variant == 'upstream simd'")
     assert set(simd["custom_op_path"]) == {packages["simd_package"]}
     assert simd["verdict"].tolist() == ["faster"] * 18
     assert simd["speedup"].median() == pytest.approx(2, rel=0.05)
-    assert "upstream simd is faster in 18 of 18" in shown
+    assert "(Ascend950PR_9589): upstream simd wins against upstream simt from 256 to 4K elements" in shown
     # On the stand-in, a kernel that moves this little takes 2 µs. Events would add the launch.
-    assert tables["floor"]["floor_us"].tolist() == pytest.approx([2] * 18, rel=0.2)
+    assert tables["floor"]["floor_us"].tolist() == pytest.approx([2] * 8, rel=0.2)
     assert board.exports <= 60
 
 
 def test_polar_on_an_a2_has_no_simt(board, run):
     board.set(chip="Ascend910B4")
-    tables, shown = run(POLAR, SMALL_POLAR | {"max_rounds=25": "max_rounds=7"})
+    tables, shown = run(POLAR, SMALL_POLAR | {"max_rounds=15": "max_rounds=7"})
     everything = tables["everything"]
     is_simt = everything["variant"].str.startswith("simt")
     assert set(everything["status"][is_simt]) == {"skipped"}
     assert everything["reason"][is_simt].str.contains("no SIMT unit").all()
     assert_timed_on_the_board(everything[~is_simt])
-    assert tables["floor"].groupby("variant")["floor_ratio"].count().to_dict() == {"simd": 9, "simt": 0}
-    assert "no SIMT unit" in shown
+    assert tables["floor"]["floor_ratio"].count() == 8
+    assert re.search(r"910B4\): nothing can be ranked, because simt was skipped .*no SIMT unit", shown)
 
 
 def test_sparse_attention(board, run):
@@ -116,26 +117,26 @@ def test_sparse_attention(board, run):
 
 
 def test_tune_a_kernel(board, run):
-    edits = {"tokens=1024": "tokens=64, heads=8", "[16, 128, 512, 4096]": "[16, 32], heads=8"}
+    edits = {"tokens=512": "tokens=64, heads=8", "[16, 128, 256, 1024]": "[16, 32], heads=8"}
     # The search ends when it has tried every tiling, however slow the machine is.
     edits |= {'"quick": (8,': '"quick": (600,'}
-    tables, shown = run(
-        "05_tune_a_kernel", edits | {"[4, 16, 64, 256, 1024]": "[16, 64]", "[2, 8, 32]": "[4, 8]"}
-    )
-    assert tables["first"]["status"].tolist() == ["ok", "ok", "wrong"]
+    tables, shown = run("05_tune_a_kernel", edits | {"[4, 16, 64, 256]": "[16, 64]", "[2, 8, 32]": "[4, 8]"})
+    assert tables["mistaken"]["status"].tolist() == ["wrong"]
     assert_timed_on_the_board(tables["elsewhere"])
     # One block has the fewest launches.
-    tuned = tables["elsewhere"].query("variant == 'tuned'")
+    tuned = tables["elsewhere"].query("variant != 'reference'")
     assert {(tiling["rows"], tiling["group"]) for tiling in tuned["tiling"]} == {(64, 8)}
     assert "7 tilings were tried, in a space of 8" in shown
+    assert "(Ascend950PR_9589): use blocked(" in shown
 
 
 def test_design_review(board, run):
     board.set(kernel_us={"polar_simd": 20, "polar_simt": 80})
-    tables, shown = run("06_design_review", {"2**24, 12": "2**24, 2"})
+    tables, shown = run("06_design_review", {"2**24, 4": "2**24, 2"})
     assert_timed_on_the_board(tables["measured"])
     assert tables["measured"].query("variant == 'simd'")["verdict"].tolist() == ["faster"] * 2
-    assert "Measured: polar, measured on npu:0 (Ascend950PR_9589)" in shown
+    assert "measured on npu:0 (Ascend950PR_9589)" in shown
+    assert "Not settled for upstream's builds" in shown
 
 
 @pytest.mark.parametrize("name", [POLAR, ATTENTION])
@@ -160,7 +161,7 @@ def test_a_gpu_accepts_every_tiling(name, monkeypatch):
         return real(pk.Pipeline(kv_len=8192, heads=8), *rest)
 
     doubles = {"sweep": dry_sweep, "quantisation_loss": small_loss}
-    doubles["copy_floor"] = lambda results, effort: results.assign(floor_ratio=results["time_us"] / 4)
+    doubles["copy_floor"] = lambda results, effort=None: results.assign(floor_ratio=results["time_us"] / 4)
     for attribute, double in doubles.items():
         monkeypatch.setitem(vars(pk), attribute, double)
     monkeypatch.chdir(NOTEBOOKS)

@@ -1,5 +1,6 @@
 """A design review's recommendation, whichever way its evidence points."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import perfkit as pk
 from perfkit import review
 
 SOC = "Ascend950PR_9589"
+STORE = Path(__file__).parents[1] / "stored/results_v1.jsonl"
 VARIANTS = review.rivals("simt", "simd")
 SMALL_ROW, LARGE_ROW = (pk.Polar((size, size), (size,), name="row") for size in (64, 4096))
 SMALL_EQUAL, LARGE_EQUAL = (pk.Polar((size, size), (size, size), name="equal") for size in (64, 4096))
@@ -18,12 +20,19 @@ CASES = [SMALL_ROW, LARGE_ROW, SMALL_EQUAL, LARGE_EQUAL]
 
 @pytest.fixture(scope="module")
 def on_cpu():
-    return pk.compare(pk.load(Path(__file__).parents[1] / "stored/results_v1.jsonl"))
+    return pk.compare(pk.load(STORE))
 
 
-def recommended(measured, cases=CASES, variants=VARIANTS, what_if=None):
-    changed = review.predicted(cases, variants, SOC, what_if)
-    return review.recommendation(measured, review.predicted(cases, variants, SOC), SOC, changed)
+def recommended(measured, cases=CASES, variants=VARIANTS):
+    text = review.recommendation(measured, review.predicted(cases, variants, SOC), SOC)
+    assert len(re.findall(r"\.(?:\s|$)", text)) <= 5
+    assert not re.search(r"\bnan\b", text)
+    return text
+
+
+def gain_of(what_if, variants=VARIANTS):
+    changed = review.predicted(CASES, variants, SOC, what_if)
+    return review.gain_of_change(review.predicted(CASES, variants, SOC), changed)
 
 
 def on_board(*verdicts):
@@ -37,20 +46,28 @@ def on_board(*verdicts):
 
 @pytest.mark.parametrize("variants", [VARIANTS, VARIANTS[::-1]])
 def test_a_mixed_prediction_names_each_builds_shapes_whichever_is_the_baseline(on_cpu, variants):
-    text = recommended(on_cpu, variants=variants, what_if={"simd": {"prefer_multi_core": True}})
-    first, *lines = text.splitlines()
-    assert first.startswith(f"Recommendation, as predicted for {SOC}, uncalibrated: choose between")
-    assert first.endswith("From 16M elements, every case is won by the simd build or leans to it.")
-    shapes = {line.partition(", in ")[0]: line.rpartition("): ")[2] for line in lines}
+    text = recommended(on_cpu, variants=variants)
+    assert text.startswith(
+        f"Recommendation, as predicted for {SOC}, uncalibrated: use the simd build from 16M"
+    )
+    assert "simt build wins some cases at 4K elements, by up to" in text
+    assert "partly assumed and leave some cases at 4K elements unclear" in text
+    assert "Keep the simt build, which the chip ships, until the simd build passes the result check" in text
+    assert "by its source it may fail" in text
+    assert text.endswith('this: "row" at 16M elements, "equal" at 4K elements and "row" at 4K elements.')
+    assert "decides" not in text
+
+    predicted = review.predicted(CASES, variants, SOC)
+    assert review.basis(on_cpu, predicted, SOC) is predicted
+    lines = review.by_shape(predicted).splitlines()
+    shapes = {line.partition(" (")[0]: line.rpartition("): ")[2] for line in lines}
     assert shapes["Use the simd build"] == "every case at 16M elements."
     assert shapes["Use the simt build"] == '"row" at 4K elements.'
     assert shapes["No verdict, and close"] == '"equal" at 4K elements.'
-    assert "the simt build would win 0 cases (now 1)" in text
-    assert "3 of 4 cases have a verdict" in text
-    assert "partly assumed" in text
-    assert "may fail the result check" in text
-    assert "Until then, use the simt build" in text
-    assert "decides" not in text
+    assert "may fail the result check" in review.deciding_runs(predicted, SOC)
+    assert "the simt build would win 0 cases (now 1)" in gain_of(
+        {"simd": {"prefer_multi_core": True}}, variants
+    )
 
 
 def test_slow_vector_sines_reverse_it(on_cpu, monkeypatch):
@@ -59,13 +76,14 @@ def test_slow_vector_sines_reverse_it(on_cpu, monkeypatch):
     slow = replace(shipped, constants=constants)
     monkeypatch.setattr(pk.Calibration, "published", lambda: slow)
     text = recommended(on_cpu, [SMALL_ROW, LARGE_ROW])
-    assert text.splitlines()[0].endswith(": use the simt build.")
-    assert "Use the simd" not in text
-    assert "would win" not in text
+    assert ": use the simt build, which wins from 4K to 16M elements by" in text
+    assert "use the simd" not in text.lower()
+    assert "would win" not in gain_of(None)
 
 
-def test_the_break_even_of_a_clear_verdict_is_a_tie(on_cpu, monkeypatch):
-    words = recommended(on_cpu, [LARGE_ROW]).rpartition("break even if ")[2].split()
+def test_the_break_even_of_a_clear_verdict_is_a_tie(monkeypatch):
+    runs = review.deciding_runs(review.predicted([LARGE_ROW], VARIANTS, SOC), SOC)
+    words = runs.rpartition("break even if ")[2].split()
     shipped = pk.Calibration.published()
     constants = {"950": shipped.constants["950"] | {words[0]: float(words[2].rstrip(","))}}
     tied = replace(shipped, constants=constants)
@@ -83,10 +101,14 @@ def test_without_a_verdict_nothing_is_recommended(on_cpu):
 @pytest.mark.parametrize(
     ("verdicts", "choice"),
     [
-        (["slower"] * 4, "use the simt build."),
-        (["faster", "unclear", "same", "faster"], "use the simd build, though 1 of 4 cases have no verdict."),
+        (["slower"] * 4, "use the simt build, which wins from 4K to 16M elements by 2.0×."),
+        (
+            ["faster", "unclear", "same", "faster"],
+            "simd build, which wins from 4K to 16M elements by 2.0×, though some",
+        ),
         (["same"] * 4, "use either"),
-        (["faster", "slower"] * 2, "by shape. From 16M elements, every case is won by the simt build"),
+        (["faster", "slower"] * 2, "use the simt build from 16M elements, where it leads by 2.0×."),
+        (["faster", "slower", "slower", "faster"], "choose between the simd build and the simt build by"),
     ],
 )
 def test_verdicts_from_the_chip_replace_the_prediction(verdicts, choice):
@@ -118,14 +140,25 @@ def test_the_deciding_cases_are_the_largest_of_each_verdict():
 
 def test_cases_without_names_are_counted_and_need_no_map(on_cpu):
     cases = [replace(case, name="") for case in CASES]
-    assert "1 of the 2 cases at 4K elements" in recommended(on_cpu, cases)
+    assert "overturn this: Polar(abs=(4096, 4096)" in recommended(on_cpu, cases)
+    assert "1 of the 2 cases at 4K elements" in review.by_shape(review.predicted(cases, VARIANTS, SOC))
     for workload, is_map in ((CASES, True), (cases, False)):
         review.draw(review.predicted(workload, VARIANTS, SOC))
         assert bool(plt.gcf().axes[0].images) == is_map
         plt.close("all")
 
 
-def test_a_bad_what_if_is_explained(on_cpu):
-    assert "no tiling field" in recommended(on_cpu, what_if={"simt": {"prefer_multi_core": True}})
+def test_a_bad_what_if_is_explained():
+    assert "no tiling field" in gain_of({"simt": {"prefer_multi_core": True}})
     with pytest.raises(pk.ContractError, match="what_if"):
-        recommended(on_cpu, what_if={"prefer_multi_core": True})
+        gain_of({"prefer_multi_core": True})
+
+
+def test_a_review_of_a_change_names_its_worst_and_best_row():
+    changes, *_ = review.stored_runs(STORE, STORE)
+    assert recommended(changes).startswith("No row was shown to regress.")
+    changes.loc[0, ["speedup", "verdict", "regression"]] = 0.5, "slower", True
+    changes.loc[1, ["speedup", "verdict"]] = 3, "faster"
+    assert re.match(
+        r"The change is a regression: .* 2.0× as slow. At best, .* 3.0× as fast", recommended(changes)
+    )

@@ -41,8 +41,12 @@ def wrong_share(tile: int, in_place: bool = True) -> float:
     return float((pairs != expected).any(axis=1).mean())
 
 
-def replay(tiles: Iterable[int]) -> pd.DataFrame:
-    """Return the percentage of wrong outputs for each tile size, in place and with a separate buffer."""
+def replay_interleave(tiles: Iterable[int]) -> pd.DataFrame:
+    """Return the percentage of outputs that upstream's SIMD polar gets wrong, by a replay of its source.
+
+    Args:
+        tiles: Tile sizes in elements, each a multiple of 8. Each gets a row.
+    """
     rows = {tile: [100 * wrong_share(tile, in_place) for in_place in (True, False)] for tile in tiles}
     columns = ["% wrong, in place", "% wrong, with a separate buffer"]
     return pd.DataFrame.from_dict(rows, "index", columns=columns).rename_axis("tile").round(1)

@@ -8,6 +8,7 @@ from perfkit.show.findings.prose import Finding, together
 from perfkit.show.findings.results import status, verdicts
 from perfkit.show.findings.sparsity import sparse_answer
 from perfkit.show.findings.sweeps import extremes, growth, steps
+from perfkit.show.findings.winners import tuned, wins
 
 __all__ = [
     "Finding",
@@ -24,5 +25,7 @@ __all__ = [
     "steps",
     "tiling_answer",
     "together",
+    "tuned",
     "verdicts",
+    "wins",
 ]

@@ -12,20 +12,27 @@ from perfkit.ascend.model.plan import plan
 from perfkit.ascend.model.predict import Prediction
 from perfkit.core.variant import BUILDS, Variant
 from perfkit.display import text
+from perfkit.show.findings.winners import factors, span
 from perfkit.show.report.parts import count
-from perfkit.stats.draws import ASSUMED_RANGES, COVERAGE
 
 # A comparison with no verdict leans to one side if the likeliest speed-up is beyond this factor.
 LEANING = 1.3
 MOST_NAMES = 6
+# The words with which a plan's note warns of wrong results.
+_CHECK_WARNING = "may fail the result check"
 
 
 def contests(comparison: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows that were compared with a baseline, with the two columns that place them on a map.
+    """Return the rows that were compared with a baseline, with the columns of `with_sizes`."""
+    is_compared = comparison["speedup"].notna() & (comparison["variant"] != comparison["baseline"])
+    return with_sizes(comparison[is_compared])
+
+
+def with_sizes(rows: pd.DataFrame) -> pd.DataFrame:
+    """Add the two columns that place a row on a map.
 
     `pattern` is the case's name. `size` is its elements, or else its bytes, to the nearest power of two.
     """
-    rows = comparison[comparison["speedup"].notna() & (comparison["variant"] != comparison["baseline"])]
     known = rows.reindex(columns=["name", "elements", "bytes"])
     unit = "elements" if known["elements"].notna().all() else "bytes"
     sizes = 2 ** np.log2(known[unit].astype(float).clip(lower=1)).round()
@@ -38,47 +45,67 @@ def name_of(label: str) -> str:
     return names.get(label, label)
 
 
-def choice(rows: pd.DataFrame) -> str:
-    """Say in brief what the verdicts recommend."""
-    winners = [name for name, won in _wins(rows).items() if len(won)]
+def choice(rows: pd.DataFrame, source: str) -> list[str]:
+    """Say what the verdicts recommend. A second sentence covers the smaller cases, if they differ."""
+    start = f"Recommendation, as {source}:"
+    winners = {name: won for name, won in _wins(rows).items() if len(won)}
+    has_unclear = (rows["verdict"] == "unclear").any()
     if len(winners) == 2:
-        return f"choose between {winners[0]} and {winners[1]} by shape{_largest_cases(rows)}"
-    unclear = (rows["verdict"] == "unclear").sum()
+        name, largest = _largest_cases(rows)
+        if largest.empty:
+            return [f"{start} choose between {' and '.join(winners)} by shape: {_savings(rows)}."]
+        sizes = span([largest["size"].min()], rows["unit"].iloc[0], is_open=True)
+        return [
+            f"{start} use {name} {sizes}, where it leads by {factors(_leads(largest))}.",
+            f"Below that, choose by shape: {_savings(rows[rows['size'] < largest['size'].min()])}.",
+        ]
     if winners:
-        rest = f", though {unclear} of {len(rows)} cases have no verdict" if unclear else ""
-        return f"use {winners[0]}{rest}"
-    if unclear:
-        return "there is none yet, since no case has a winner"
-    return "use either, since the two are the same in every case"
+        ((name, won),) = winners.items()
+        rest = ", though some cases have no verdict" if has_unclear else ""
+        return [f"{start} use {name}, which wins{_sizes(won)} by {factors(_leads(won))}{rest}."]
+    if has_unclear:
+        return [f"{start} there is none yet, since no case has a winner."]
+    return [f"{start} use either, since the two are the same in every case."]
 
 
-def conditions(predictions: Sequence[Prediction]) -> list[str]:
-    """Say what a build must pass before it is used, and what the plans note about each build."""
+def condition(predictions: Sequence[Prediction]) -> str:
+    """Say what a build must pass before it replaces the one that the chip ships."""
     first = predictions[0].plan
     shipped = plan(first.case, soc=first.chip).build
-    lines = [
-        "A build must first pass the result check on a board. "
-        f"Until then, use the {shipped} build, which the chip ships."
-    ]
-    notes: dict[str | None, dict[str, None]] = {}
-    for prediction in predictions:
-        notes.setdefault(prediction.plan.build, {}).update(dict.fromkeys(prediction.plan.notes))
-    return lines + [
-        f"Notes on the {build} build: {' '.join(texts)}" for build, texts in notes.items() if texts
-    ]
-
-
-def how_sure(rows: pd.DataFrame, conclusion: str) -> str:
-    """Say how many predicted comparisons have a verdict, and what a verdict rests on."""
-    clear = (rows["verdict"] != "unclear").sum()
+    other = next(side.plan for side in predictions if side.plan.build != shipped)
+    risk = ", which by its source it may fail" if any(_CHECK_WARNING in note for note in other.notes) else ""
     return (
-        f"How sure: {clear} of {len(rows)} cases have a verdict, which means that it holds throughout the "
-        f"{COVERAGE:.0%} interval of the speed-up. {ASSUMED_RANGES} {conclusion}"
+        f"Keep the {shipped} build, which the chip ships, until the {other.build} build passes the result "
+        f"check on a board{risk}."
     )
 
 
+def notes(predictions: Sequence[Prediction]) -> list[str]:
+    """Say what the plans note about each build."""
+    by_build: dict[str | None, dict[str, None]] = {}
+    for prediction in predictions:
+        by_build.setdefault(prediction.plan.build, {}).update(dict.fromkeys(prediction.plan.notes))
+    return [f"Notes on the {build} build: {' '.join(texts)}" for build, texts in by_build.items() if texts]
+
+
+def how_sure(rows: pd.DataFrame, conclusion: str) -> str:
+    """Add to the conclusion where the predicted comparisons have no verdict."""
+    unclear = rows[rows["verdict"] == "unclear"]
+    doubt = f" and leave some cases{_sizes(unclear)} unclear" if len(unclear) else ""
+    return f"{conclusion.removesuffix('.')}, and the model's constants are partly assumed{doubt}."
+
+
+def runs_to_make(rows: pd.DataFrame) -> str:
+    """Name the cases whose timings could overturn the predicted verdicts."""
+    names = [
+        f'"{row["pattern"]}" {span([row["size"]], row["unit"])}' if row["pattern"] else row["case"]
+        for row in deciding_rows(rows).to_dict("records")
+    ]
+    return f"Timing both builds in {count(len(names), 'case')} could overturn this: {_joined(names)}."
+
+
 def by_shape(rows: pd.DataFrame) -> list[str]:
-    """Say where each variant wins, where a case only leans to it, and what keeping only one would cost."""
+    """Say where each variant wins, and where a case only leans to it."""
     challenger, baseline = _wins(rows)
     unclear = rows[rows["verdict"] == "unclear"]
     leans = {challenger: unclear["speedup"] > LEANING, baseline: unclear["speedup"] < 1 / LEANING}
@@ -86,18 +113,11 @@ def by_shape(rows: pd.DataFrame) -> list[str]:
     groups |= {f"No verdict, but leaning to {name}": unclear[chosen] for name, chosen in leans.items()}
     groups["No verdict, and close"] = unclear[~(leans[challenger] | leans[baseline])]
     groups["The same"] = rows[rows["verdict"] == "same"]
-    lines = [
-        f"{heading}, in {len(group)} of {len(rows)} cases ({_factors(group)}): {_where(group, rows)}."
+    return [
+        f"{heading} ({factors(_leads(group))} apart): {_where(group, rows)}."
         for heading, group in groups.items()
         if len(group)
     ]
-    gains_us = rows["time_us"] * (rows["speedup"] - 1)
-    if gains_us.min() < 0 < gains_us.max():
-        lines.append(
-            f"If only one is kept: {challenger} loses at most {text(-gains_us.min())} µs in a case, and "
-            f"{baseline} at most {text(gains_us.max())} µs."
-        )
-    return lines
 
 
 def with_change(rows: pd.DataFrame, changed: pd.DataFrame, change: str) -> str:
@@ -140,20 +160,35 @@ def _wins(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
     return {name_of(rows[side].iloc[0]): rows[rows["verdict"] == won] for side, won in sides.items()}
 
 
-def _largest_cases(rows: pd.DataFrame) -> str:
-    """Say from which size all cases favour one side, if the largest do."""
+def _largest_cases(rows: pd.DataFrame) -> tuple[str, pd.DataFrame]:
+    """Return one side, and the largest cases if they are all won by it or lean to it."""
     is_unclear = rows["verdict"] == "unclear"
     for (name, won), leads in zip(_wins(rows).items(), (rows["speedup"], 1 / rows["speedup"]), strict=True):
         others = rows[~(rows.index.isin(won.index) | (is_unclear & (leads > LEANING)))]
         if len(largest := rows[rows["size"] > others["size"].max()]):
-            start = f"{_power_of_two(largest['size'].min())} {rows['unit'].iloc[0]}"
-            return f". From {start}, every case is won by {name} or leans to it"
-    return ""
+            return name, largest
+    return "", rows.iloc[:0]
 
 
-def _factors(rows: pd.DataFrame) -> str:
-    leads = np.maximum(rows["speedup"], 1 / rows["speedup"])
-    return f"{' to '.join(dict.fromkeys(f'{lead:.1f}×' for lead in (leads.min(), leads.max())))} apart"
+def _savings(rows: pd.DataFrame) -> str:
+    return ", and ".join(
+        f"{name} wins some cases{_sizes(won)}, by up to {text(_gains_us(won).abs().max())} µs"
+        for name, won in _wins(rows).items()
+        if len(won)
+    )
+
+
+def _leads(rows: pd.DataFrame) -> pd.Series:
+    return rows["speedup"].where(rows["speedup"] >= 1, 1 / rows["speedup"])
+
+
+def _gains_us(rows: pd.DataFrame) -> pd.Series:
+    return rows["time_us"] * (rows["speedup"] - 1)
+
+
+def _sizes(rows: pd.DataFrame) -> str:
+    """Return the rows' range of sizes after a space, or no text if a size is not known."""
+    return f" {span(sorted(rows['size']), rows['unit'].iloc[0])}" if rows["size"].all() else ""
 
 
 def _where(chosen: pd.DataFrame, rows: pd.DataFrame) -> str:
@@ -164,16 +199,9 @@ def _where(chosen: pd.DataFrame, rows: pd.DataFrame) -> str:
     parts = []
     for words, neighbours in groupby(patterns, patterns.__getitem__):
         sizes: list[Any] = list(neighbours)
-        span = " to ".join(dict.fromkeys(map(_power_of_two, (sizes[0], sizes[-1]))))
         if words:
-            parts.append(f"{words} at {span} {rows['unit'].iloc[0]}" if sizes[0] else words)
+            parts.append(f"{words} {span(sizes, rows['unit'].iloc[0])}" if sizes[0] else words)
     return "; ".join(reversed(parts))
-
-
-def _power_of_two(size: float) -> str:
-    if size >= 2**20:
-        return f"{size / 2**20:,.0f}M"
-    return f"{size / 2**10:.0f}K" if size >= 2**10 else f"{size:.0f}"
 
 
 def _patterns(chosen: pd.DataFrame, rows: pd.DataFrame) -> str:
@@ -189,5 +217,9 @@ def _patterns(chosen: pd.DataFrame, rows: pd.DataFrame) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    *first, last = (f'"{name}"' for name in names)
+    return _joined([f'"{name}"' for name in names])
+
+
+def _joined(words: Sequence[str]) -> str:
+    *first, last = words
     return f"{', '.join(first)} and {last}" if first else last

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from perfkit.ascend.model.predict import predict, predictions
+from perfkit.ascend.model.predict import Prediction, predict, predictions
 from perfkit.ascend.tools.compile_check import CAVEAT, NO_SIZE_VERDICT, compile_check
 from perfkit.chips import chip
 from perfkit.core.case import Case
@@ -16,7 +16,8 @@ from perfkit.core.registry import is_users, kernels_of
 from perfkit.core.results import Status
 from perfkit.core.variant import BUILDS, Variant, VariantLike, as_variant, function_path
 from perfkit.errors import ContractError, Refused, ToolchainError, format_choices
-from perfkit.show.findings import Finding, together
+from perfkit.show.findings import Finding, together, wins
+from perfkit.show.findings.winners import factor
 from perfkit.show.plot import speedup_map
 from perfkit.show.report import advice, recorded, reproduce
 from perfkit.show.report.parts import Code, count
@@ -99,18 +100,25 @@ def finding(table: pd.DataFrame) -> Finding:
 def draw(table: pd.DataFrame) -> None:
     """Draw a report's last figure for each operator. It shows speed-ups if there are any.
 
-    Predictions of two builds become a map of patterns and sizes, if each case has a cell of its own.
+    A comparison of two variants becomes a map of patterns and sizes, if each case has a cell of its own.
 
     Args:
         table: A results table, or that of `pk.compare` or `pk.compare_runs`.
     """
-    rows = _predicted_contests(table)
-    if len(rows) and not rows.duplicated(["pattern", "size"]).any():
-        speedup_map(rows, rows["variant"].iloc[0], x="size", y="pattern")
+    rows = advice.contests(table) if "baseline" in table else _predicted_contests(table)
+    if _fits_a_map(rows):
+        unit = rows["unit"].iloc[0]
+        speedup_map(rows.assign(**{unit: rows["size"]}), rows["variant"].iloc[0], x=unit, y="pattern")
         return
     for part in parts_of([table], None, Mask()):
         if part.figures:
             part.figures[-1].draw()
+
+
+def _fits_a_map(rows: pd.DataFrame) -> bool:
+    if rows.empty or rows["variant"].nunique() > 1 or rows["size"].nunique() == 1:
+        return False
+    return bool(rows["pattern"].ne("").all() and not rows.duplicated(["pattern", "size"]).any())
 
 
 def compiled(cases: Sequence[Case], variants: Sequence[Variant], soc: str) -> Finding:
@@ -209,32 +217,48 @@ def deciding_cases(predicted: pd.DataFrame) -> list[Case]:
     Args:
         predicted: What `predicted` returns.
     """
-    return _deciding_cases(_predicted_contests(predicted))
-
-
-def _deciding_cases(rows: pd.DataFrame) -> list[Case]:
+    rows = _predicted_contests(predicted)
     chosen = advice.deciding_rows(rows).to_dict("records") if len(rows) else []
     return [case_data_of(row, "review").build("review") for row in chosen]
 
 
-def recommendation(
-    measured: pd.DataFrame, predicted: pd.DataFrame, soc: str, changed: pd.DataFrame | None = None
-) -> Finding:
-    """Say which variant to use for which cases, how sure that is, and which runs would overturn it.
+def basis(measured: pd.DataFrame, predicted: pd.DataFrame, soc: str) -> pd.DataFrame:
+    """Return the table that the recommendation follows.
 
-    It follows the measurements if they decide the question on this chip, and otherwise the predictions.
+    That is `predicted` if it compares two builds and the measurements do not decide. Else it is `measured`.
 
     Args:
         measured: The table of `pk.compare`, or the one from `stored_runs`.
         predicted: What `predicted` returns.
         soc: The chip's name.
-        changed: What `predicted` returns with `what_if`, to say what that change would gain.
     """
     chip_name = chip(soc).name
-    if "regression" in measured:
-        return Finding("No recommendation: this review is of a change, and not of two variants.")
+    if "regression" in measured or len(_wrong_on(measured, chip_name)):
+        return measured
+    is_open = _conclusion(measured, predicted, chip_name).startswith(NOT_SETTLED)
+    return predicted if is_open and len(_predicted_contests(predicted)) else measured
+
+
+def _wrong_on(measured: pd.DataFrame, chip_name: str) -> pd.DataFrame:
     on_chip = measured[(measured["origin"] == "measured") & (measured["chip"] == chip_name)]
-    if len(wrong := on_chip[on_chip["status"] == Status.WRONG]):
+    return on_chip[on_chip["status"] == Status.WRONG]
+
+
+def recommendation(measured: pd.DataFrame, predicted: pd.DataFrame, soc: str) -> Finding:
+    """Say which of two variants to use for which cases, how sure that is, and which runs would overturn it.
+
+    It has at most five sentences, and follows the table that `basis` returns.
+
+    Args:
+        measured: The table of `pk.compare`, or the one from `stored_runs`.
+        predicted: What `predicted` returns.
+        soc: The chip's name.
+    """
+    chip_name = chip(soc).name
+    conclusion = _conclusion(measured, predicted, chip_name)
+    if "regression" in measured:
+        return together(_change(measured), conclusion)
+    if len(wrong := _wrong_on(measured, chip_name)):
         return together(
             *(
                 f"Recommendation: do not use {advice.name_of(str(label))} until it is repaired. "
@@ -242,42 +266,96 @@ def recommendation(
                 for label, rows in wrong.groupby("variant")
             )
         )
-    conclusion = _conclusion(measured, predicted, chip_name)
-    if not conclusion.startswith(NOT_SETTLED):
-        lines = []
-        for _, rows in advice.contests(measured).groupby("variant", sort=False):
-            lines += [f"Recommendation, as measured: {advice.choice(rows)}.", *advice.by_shape(rows)]
-        return together(*lines, f"How sure: {conclusion} Only the cases that were timed are covered.")
-    rows = _predicted_contests(predicted)
-    if rows.empty:
-        return Finding(f"No recommendation, since no prediction compares the two variants. {conclusion}")
-    builds = _variants_in(predicted)
-    pairs = [[predict(case, build, soc) for build in builds] for case in _deciding_cases(rows)]
+    if basis(measured, predicted, soc) is predicted:
+        rows = _predicted_contests(predicted)
+        return together(
+            " ".join(advice.choice(rows, origin_of(rows))),
+            advice.condition(_deciding_pairs(predicted, soc)[0]),
+            f"{advice.how_sure(rows, conclusion)} {advice.runs_to_make(rows)}",
+        )
+    if conclusion.startswith(NOT_SETTLED):
+        sized = advice.with_sizes(measured)
+        unit = sized["unit"].iloc[0]
+        here = wins(sized.assign(**{unit: sized["size"]}), unit)
+        return together(
+            f"No recommendation, since no prediction compares the two variants. {conclusion}", here
+        )
+    choices = [
+        " ".join(advice.choice(rows, f"measured on {chip_name}"))
+        for _, rows in advice.contests(measured).groupby("variant", sort=False)
+    ]
+    return together(*choices, f"{conclusion} Only the cases that were timed are covered.")
+
+
+def _change(changes: pd.DataFrame) -> str:
+    """Say whether the later run is worse or better, and where most."""
+    sentences = ["No row was shown to regress."]
+    if len(regressed := changes[changes["regression"]].sort_values("speedup", na_position="first")):
+        row = regressed.iloc[0]
+        loss = f"is {factor(1 / row['speedup'])} as slow" if row["speedup"] > 0 else "no longer has a time"
+        sentences = [f"The change is a regression: at worst, {row['variant']} on {row['case']} {loss}."]
+    if len(faster := changes[changes["verdict"] == "faster"]):
+        row = faster.loc[faster["speedup"].idxmax()]
+        sentences.append(f"At best, {row['variant']} on {row['case']} is {factor(row['speedup'])} as fast.")
+    return " ".join(sentences)
+
+
+def by_shape(table: pd.DataFrame) -> Finding:
+    """List the cases that each variant wins, and those that have no verdict.
+
+    Args:
+        table: What `basis` returns.
+    """
+    if "regression" in table:
+        return Finding("This review is of a change, and not of two variants.")
+    contests = advice.contests(table if "verdict" in table else compare(table))
+    if contests.empty:
+        return Finding("No case has a time for both variants.")
+    groups = contests.groupby("variant", sort=False)
     return together(
-        f"Recommendation, as {origin_of(rows)}: {advice.choice(rows)}.",
-        *advice.conditions([side for pair in pairs for side in pair]),
-        *advice.by_shape(rows),
-        *([] if changed is None else _with_change(rows, changed, builds)),
-        advice.how_sure(rows, conclusion),
-        f"What could overturn it: a check and a timing of both builds in {count(len(pairs), 'case')}.",
-        *(advice.overturned_by(*pair) for pair in pairs),
+        f"As {origin_of(contests)}:", *(line for _, rows in groups for line in advice.by_shape(rows))
     )
 
 
-def _with_change(rows: pd.DataFrame, changed: pd.DataFrame, builds: Sequence[Variant]) -> list[str]:
+def deciding_runs(predicted: pd.DataFrame, soc: str) -> Finding:
+    """Say for each of `deciding_cases` what is predicted, and which constant's value would reverse it.
+
+    Args:
+        predicted: What `predicted` returns.
+        soc: The chip's name.
+    """
+    if not (pairs := _deciding_pairs(predicted, soc)):
+        return Finding("No prediction compares the two variants.")
+    notes = advice.notes([side for pair in pairs for side in pair])
+    return together(*(advice.overturned_by(*pair) for pair in pairs), *notes)
+
+
+def _deciding_pairs(predicted: pd.DataFrame, soc: str) -> list[list[Prediction]]:
+    builds = _variants_in(predicted)
+    return [[predict(case, build, soc) for build in builds] for case in deciding_cases(predicted)]
+
+
+def gain_of_change(predicted: pd.DataFrame, changed: pd.DataFrame) -> Finding:
+    """Say what a change to a build would gain.
+
+    Args:
+        predicted: What `predicted` returns.
+        changed: What `predicted` returns with `what_if`.
+    """
+    rows, builds = _predicted_contests(predicted), _variants_in(predicted)
     changes = [
         f"{name}={value} in the {variant.build} build"
         for variant in _variants_in(changed)
         for name, value in variant.tiling.items()
         if variant not in builds
     ]
-    if not changes:
-        return []
+    if rows.empty or not changes:
+        return Finding("No what-if applies to these variants.")
     changed_rows = _predicted_contests(changed)
     if changed_rows.empty:
         refusal = changed.loc[changed["status"] != Status.OK, "reason"].iloc[0]
-        return [f"The what-if has no prediction: {refusal}."]
-    return [advice.with_change(rows, changed_rows, " and ".join(changes))]
+        return Finding(f"The what-if has no prediction: {refusal}.")
+    return Finding(advice.with_change(rows, changed_rows, " and ".join(changes)))
 
 
 def _variants_in(rows: pd.DataFrame) -> list[Variant]:
