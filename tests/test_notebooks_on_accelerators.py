@@ -65,7 +65,7 @@ def test_start_here(board, run):
     board.set(kernel_us={"polar": 40, "polar_simd": 10, "polar_simt": 80})
     tables, shown = run("00_start_here", {"(1, 16, 256, 1024)": "(1, 16, 64)"})
     assert_timed_on_the_board(tables["results"])
-    assert tables["comparison"]["verdict"].tolist() == ["same", "slower", "faster"] * 3
+    assert tables["comparison"]["verdict"].tolist() == ["same", "faster", "slower"] * 3
     assert tables["results"]["time_us"][0] == pytest.approx(40, rel=0.05)
     assert "vendor wins against simt from 1K to 64K elements" in shown
     assert "simd wins against vendor from 1K to 64K elements" in shown

@@ -89,6 +89,12 @@ def comparison(speedups, of_rank_4=None, name="new"):
             "new wins some cases, by 2.0×. "
             "But the machine was too busy to judge some cases from 256 to 1M elements.",
         ),
+        (
+            [2, "busy", "busy", "busy"],
+            None,
+            "most cases have no verdict, because the machine was too busy to judge some cases from 4K to 1M "
+            "elements. Among the rest, new wins against old at 256 elements, by 2.0×.",
+        ),
         (["busy"] * 4, None, "nothing can be ranked, because the machine was too busy to judge any case."),
         (["skipped"] * 4, None, "nothing can be ranked, because new was skipped (it has no such unit)."),
         (

@@ -87,9 +87,11 @@ def win_sentences(
     for (name, baseline), rows in judged.groupby(["contender", "baseline"], sort=False):
         pair = table[table["contender"].isin([name, baseline])]
         sentences += _contest(rows, pair, x, trend)
-    if obstacles:
-        sentences.append(f"But {obstacles}.")
-    return sentences
+    if not obstacles:
+        return sentences
+    if 2 * len(judged) < len(challengers):
+        return [f"most cases have no verdict, because {obstacles}.", "Among the rest,", *sentences]
+    return [*sentences, f"But {obstacles}."]
 
 
 def _table(comparison: pd.DataFrame, x: str, trend: str | None) -> pd.DataFrame:
