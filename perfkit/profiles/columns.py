@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 
+from perfkit.profiles.roles import COMMUNICATION, ROLES, roles_of
+
 Change = Callable[..., str | None]
 
 TEXT = "string[pyarrow]"
-COMMUNICATION = "COMMUNICATION"
 PLACEHOLDER = "PLACE_HOLDER_SQE"
+SUPER_KERNEL = "SuperKernel"
 MISSING = ("", "N/A", "NA", "n/a", "na", "N/a", "Na", "#N/A", "NaN", "nan")
 
 KERNEL_TYPES = {
@@ -78,14 +80,17 @@ def holds_numbers(name: str) -> bool:
 
 
 def kernel_table(table: pd.DataFrame) -> pd.DataFrame:
-    """Return a table with the columns and types of `KERNEL_TYPES` first, and then the other columns."""
+    """Return a table with the columns and types of `KERNEL_TYPES` first, the roles, and then the others."""
     fixed = {
         name: table[name].astype(kind) if name in table else _filled(None, kind, table.index)
         for name, kind in KERNEL_TYPES.items()
     }
-    return pd.concat(
-        [pd.DataFrame(fixed, copy=False), table.drop(columns=list(fixed), errors="ignore")], axis=1
-    )
+    others = table.drop(columns=[*fixed, "role", "is_repeat"], errors="ignore")
+    table = pd.concat([pd.DataFrame(fixed, copy=False), others], axis=1)
+    role_indices, is_repeat = roles_of(table, operators(table))
+    table.insert(len(fixed), "role", pd.array(ROLES, TEXT).take(role_indices))
+    table.insert(len(fixed) + 1, "is_repeat", is_repeat)
+    return table
 
 
 def labelled(table: pd.DataFrame, **labels: str) -> pd.DataFrame:
@@ -115,10 +120,20 @@ def npu_names(table: pd.DataFrame) -> pd.Series:
 
 
 def operators(kernels: pd.DataFrame) -> pd.Series:
-    """Return each row's operator: its type, or else its name without a collective's serial number."""
-    return kernels["type"].fillna(
-        mapped(kernels["name"], lambda name: re.sub(r"^(hcom_\D+_)_\d.*", r"\1", name))
-    )
+    """Return each row's operator. It is the type, unless that is missing or only says "super kernel"."""
+    needs_name = kernels["type"].isna() | kernels["type"].isin([SUPER_KERNEL])
+    if not needs_name.any():
+        return kernels["type"]
+    from_names = mapped(kernels["name"].where(needs_name), _operator_of_name)
+    return from_names.fillna(kernels["type"])
+
+
+def _operator_of_name(name: str) -> str:
+    # A super kernel is named after the first and the last kernel in it, each followed by a hash.
+    if ends := re.match(r"sk_.*?_start_{0}.*_end_{0}".format(r"(?:static_kernel_)?([^_]+)"), name):
+        return f"{SUPER_KERNEL}({ends[1]} to {ends[2]})"
+    # A collective's name ends in a serial number.
+    return re.sub(r"^(hcom_\D+_)_\d.*", r"\1", name)
 
 
 def mapped(values: pd.Series, change: Change) -> pd.Series:

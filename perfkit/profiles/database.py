@@ -9,7 +9,14 @@ import pandas as pd
 
 from perfkit.headers import plain_name
 from perfkit.profiles import unreadable
-from perfkit.profiles.columns import COMMUNICATION, MISSING, TEXT_COLUMNS, canonical, from_ascend
+from perfkit.profiles.columns import (
+    COMMUNICATION,
+    MISSING,
+    TEXT_COLUMNS,
+    canonical,
+    from_ascend,
+    kernel_table,
+)
 
 _NO_ID = 2**32 - 1
 _TASKS = """SELECT startNs, endNs, deviceId, streamId, taskId, info.*
@@ -49,7 +56,16 @@ def _read(db: sqlite3.Connection, path: Path) -> tuple[pd.DataFrame, pd.DataFram
         collectives = _tasks(db, _COLLECTIVES, strings).assign(core=COMMUNICATION)
         if "device" in kernels and kernels["device"].nunique() == 1:
             collectives["device"] = kernels["device"].iloc[0]
-    return from_ascend(kernels), from_ascend(collectives)
+    kernels, collectives = from_ascend(kernels), from_ascend(collectives)
+    if len(kernels) and len(collectives):
+        # A collective's own task is among the kernels, so roles are found from both tables together.
+        tasks = kernel_table(pd.concat([kernels, collectives], ignore_index=True))
+        for name in ("role", "is_repeat"):
+            kernels[name], collectives[name] = (
+                tasks[name].array[: len(kernels)],
+                tasks[name].array[len(kernels) :],
+            )
+    return kernels, collectives
 
 
 def _tasks(db: sqlite3.Connection, query: str, strings: dict[int, str]) -> pd.DataFrame:

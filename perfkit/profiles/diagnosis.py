@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perfkit.profiles.columns import COMMUNICATION
 from perfkit.profiles.diagnosis_table import COLUMNS, CONVERSIONS_LIMIT, Diagnosis
 from perfkit.profiles.limits import limit_of
 from perfkit.profiles.op_tables import slowest_cores
@@ -72,7 +71,7 @@ def _limits(kernels: pd.DataFrame, cores: pd.DataFrame) -> Iterator[Finding]:
 
 def _conversions(work: pd.DataFrame) -> Iterator[Finding]:
     """Yield the time of casts and transposes. Each counts for the longer of the kernels next to it."""
-    work = work[~work["core"].isin([COMMUNICATION])].dropna(subset="start_ns").sort_values("start_ns")
+    work = work[work["role"] == "compute"].dropna(subset="start_ns").sort_values("start_ns")
     names = pd.Series(work["op"].dropna().unique(), dtype="string")
     is_conversion = work["op"].isin(names[names.isin(_CONVERSIONS) | names.str.fullmatch(_CONVERSION_NAME)])
     main = work[["op", "duration_us"]].mask(is_conversion, axis=0)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from perfkit.profiles.columns import COMMUNICATION, PIPES
+from perfkit.profiles.columns import PIPES
 
 # The lowest ratio at which one of msprof-analyze's rules calls a pipe the bound.
 BUSY = 0.7
@@ -36,6 +36,7 @@ ADVICE = {
     "core imbalance": "Split the work more evenly or more finely, such as over keys for a small batch.",
     "AI CPU fallback": "It did not run on an AI core: use a dtype or an operator that has an AI Core kernel.",
     "communication": "It includes waiting for other ranks: compare them, and overlap it with compute.",
+    "scheduling": "It runs on the AI CPU by design.",
 }
 _HOW_TO_COUNT = (
     "Capture with counters='pipe'; in torch_npu, profiler_level=Level1 and aic_metrics=PipeUtilization; "
@@ -59,9 +60,9 @@ class _Balance(NamedTuple):
 def limit_of(kernel: Mapping[str, Any], cores: pd.DataFrame | None = None) -> Limit:
     """Return a kernel's limit, from its row of a summary and its per-core rows, if there are any."""
     known = {name: value for name, value in kernel.items() if not pd.isna(value)}
-    core = known.get("core")
-    if core in ("AI_CPU", COMMUNICATION):
-        return _with_advice("AI CPU fallback" if core == "AI_CPU" else "communication", f"core {core}")
+    core, role = known.get("core"), known.get("role", "compute")
+    if role != "compute" or core == "AI_CPU":
+        return _with_advice("AI CPU fallback" if role == "compute" else role, f"core {core}")
     ratios = working_ratios(known)
     if not ratios:
         return _unknown(known)

@@ -7,7 +7,7 @@ import pandas as pd
 
 from perfkit.display import as_html
 from perfkit.errors import ContractError
-from perfkit.profiles.columns import COMMUNICATION, kernel_table
+from perfkit.profiles.columns import kernel_table
 from perfkit.profiles.diagnosis import diagnose
 from perfkit.profiles.summary import compare_summaries, summarise
 
@@ -51,7 +51,7 @@ class Profile:
     @property
     def collectives(self) -> pd.DataFrame:
         """The communication tasks."""
-        return self.tasks.loc[lambda tasks: tasks["core"].isin([COMMUNICATION])]
+        return self.tasks.loc[lambda tasks: (tasks["role"] == "communication") & ~tasks["is_repeat"]]
 
     def summary(self) -> pd.DataFrame:
         """Return calls, times and counters by capture, operator and shape, with the most time first."""

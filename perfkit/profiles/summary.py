@@ -7,21 +7,21 @@ import numpy as np
 import pandas as pd
 
 from perfkit.errors import ContractError, require_real
-from perfkit.profiles.columns import COMMUNICATION, PLACEHOLDER, TEXT, counter_names, operators
+from perfkit.profiles.columns import PLACEHOLDER, TEXT, counter_names, operators
 
 SHAPE_KEYS = ["op", "input_shapes", "input_dtypes"]
-KEYS = ["capture", "device", *SHAPE_KEYS, "core", "origin"]
+KEYS = ["capture", "device", *SHAPE_KEYS, "core", "role", "origin"]
 
 
 def launches(kernels: pd.DataFrame) -> pd.DataFrame:
-    """Return the rows that are not placeholders, with a column `op` to group them by."""
-    return kernels.assign(op=operators(kernels))[~kernels["core"].isin([PLACEHOLDER])]
+    """Return the rows that are not placeholders or repeats, with a column `op` to group them by."""
+    return kernels.assign(op=operators(kernels))[~kernels["core"].isin([PLACEHOLDER]) & ~kernels["is_repeat"]]
 
 
 def summarise(kernels: pd.DataFrame) -> pd.DataFrame:
     """Return one row for each operator and shape. Counters are medians over the calls.
 
-    `share` is of the compute time on that device. A collective has no share, since it overlaps compute.
+    `share` is of the compute time on that device. Other roles have no share, since they overlap compute.
     """
     groups = launches(kernels).groupby(KEYS, dropna=False, sort=False)
     durations = groups["duration_us"]
@@ -29,7 +29,7 @@ def summarise(kernels: pd.DataFrame) -> pd.DataFrame:
     table.insert(1, "total_us", durations.sum(min_count=1))
     medians = ["block_dim", *counter_names(kernels), *kernels.filter(like="clock_mhz")]
     table = pd.concat([table, groups[medians].median()], axis=1).copy().reset_index()
-    compute_us = table["total_us"].mask(table["core"].isin([COMMUNICATION]))
+    compute_us = table["total_us"].mask(table["role"] != "compute")
     table.insert(
         len(KEYS) + 2,
         "share",
