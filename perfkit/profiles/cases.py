@@ -1,6 +1,7 @@
 """Turning a capture's launches of built-in operators into cases."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import pandas as pd
 from perfkit.core.built_in import built_ins
 from perfkit.core.case import Case
 from perfkit.errors import ContractError, Refused
-from perfkit.profiles.columns import mapped
+from perfkit.profiles.columns import SUPER_KERNEL, mapped, operators
 
 OP = "Profile.cases"
 LAUNCH_COLUMNS = ["type", "input_shapes", "input_dtypes", "output_shapes"]
@@ -18,6 +19,14 @@ LAUNCH_COLUMNS = ["type", "input_shapes", "input_dtypes", "output_shapes"]
 
 GivenLengths = int | tuple[int, ...] | Mapping[int, int | tuple[int, ...]] | None
 """Lengths for every launch, or for each launch by its number of query tokens."""
+
+
+# Words that other builds add to an operator's type. They may also change the order of its words.
+_BUILD_WORDS = {"vllm", "ascend", "custom", "npu", "sgl"}
+
+
+class OtherOperatorError(Refused):
+    """A launch has the type of a built-in operator, but the inputs of another operator."""
 
 
 class CapturedLaunch(NamedTuple):
@@ -34,22 +43,32 @@ class CapturedLaunch(NamedTuple):
         reason = f"expected {self.type}'s {inputs} among the recorded shapes"
         return ContractError(OP, "profile", self.input_shapes, reason)
 
+    def other_operator(self, reason: str) -> OtherOperatorError:
+        """Return the error for a launch that only shares this operator's name."""
+        return OtherOperatorError(OP, f"a launch named {self.type} is another operator: {reason}")
+
 
 def cases_of(kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths) -> list[Case]:
     """Return one case for each distinct launch of a built-in operator."""
     if kernels["type"].isna().all():
         advice = "use Level1 in torch_npu, or --task-time=l1 in msprof"
         raise Refused(OP, f"the capture has no operator types and shapes: {advice}")
-    # The whole type must match, because one operator's type can be part of another's.
-    types = {name.lower(): name for name in _readers()}
-    rows = kernels.assign(type=mapped(kernels["type"], lambda name: types.get(name.lower())))
+    rows = kernels.assign(type=mapped(kernels["type"], _built_in_type))
+    others = kernels[rows["type"].isna() & (kernels["role"] == "compute")]
+    for op in operators(others).dropna().unique():
+        if reason := _why_left_out(op):
+            warnings.warn(f"{op} is left out: {reason}", stacklevel=3)
     cases = []
     assumed_count = 0
     for _, row in rows.dropna(subset="type").drop_duplicates(LAUNCH_COLUMNS).iterrows():
         if pd.isna(row["input_shapes"]) or pd.isna(row["input_dtypes"]):
             warnings.warn(f"{row['type']} is left out: the capture has no shapes for it", stacklevel=3)
             continue
-        case, assumed = case_of_row(row, kv_len, q_len)
+        try:
+            case, assumed = case_of_row(row, kv_len, q_len)
+        except OtherOperatorError as error:
+            warnings.warn(f"{error}. It is left out", stacklevel=3)
+            continue
         cases.append(case)
         assumed_count += 1 if assumed else 0
     if assumed_count:
@@ -72,6 +91,30 @@ def case_of_row(row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths) -> tu
     case, assumed = readers[kernel_type](launch)
     name = f"{kernel_type} (assumed {' and '.join(assumed)})" if assumed else kernel_type
     return dataclasses.replace(case, name=name), assumed
+
+
+def _built_in_type(kernel_type: str) -> str | None:
+    """Return the built-in operator's type that this one stands for. One type can be part of another."""
+    words = [word for word in _words(kernel_type) if word not in _BUILD_WORDS]
+    for name in _readers():
+        if sorted(words) == sorted(_words(name)) or "".join(words) == name.lower():
+            return name
+    return None
+
+
+def _why_left_out(op: str) -> str:
+    """Return why an operator that may be or hold a built-in one gives no case, or "" for any other."""
+    if op.startswith(SUPER_KERNEL):
+        return "a super kernel does not record the shapes of the kernels in it. Capture without super kernels"
+    words = set(_words(op))
+    similar = [name for name in _readers() if set(_words(name)) <= words]
+    if not similar or words & {"grad", "backward"}:
+        return ""
+    return f"it is named like {max(similar, key=len)}, but its type is missing or is not known to be the same"
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
 
 
 def _readers() -> dict[str, Callable[[CapturedLaunch], tuple[Case, list[str]]]]:

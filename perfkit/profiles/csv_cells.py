@@ -1,6 +1,7 @@
 """Parsing a table's cells: in one fast pass if it is as the profiler wrote it, and otherwise with repairs."""
 
 import csv
+import re
 import warnings
 from typing import Any
 
@@ -69,7 +70,10 @@ def _parse_with_repairs(source: Any, table: Table, names: list[str]) -> pa.Table
             raise unreadable(table.path, f"the file is damaged: {error}") from error
         cells = pa.table({name: pa.array([], pa.string()) for name in names})
     text = table.text().rstrip() if bad_rows else ""
-    repaired = [_reliable_cells(row, text.endswith(row.text.rstrip()), table, names) for row in bad_rows]
+    starts = cells["start_us"].drop_null()[:1].to_pylist() if "start_us" in names else []
+    repaired = [
+        _reliable_cells(row, text.endswith(row.text.rstrip()), table, names, starts) for row in bad_rows
+    ]
     cells = pa.concat_tables([cells, pa.Table.from_pylist(repaired, cells.schema)])
     cells = pa.table({name: _stripped(cells[name]) for name in names})
     return _with_numbers(_without_repeated_headers(cells, table), table)
@@ -82,8 +86,10 @@ def _without_repeated_headers(cells: pa.Table, table: Table) -> pa.Table:
     return cells.filter(pc.invert(pc.is_in(column, pa.array(spellings, pa.string()))))
 
 
-def _reliable_cells(row: Any, is_last: bool, table: Table, names: list[str]) -> dict[str, str]:
-    """Return the first cells of a row of the wrong length. Later cells may be in the wrong column."""
+def _reliable_cells(
+    row: Any, is_last: bool, table: Table, names: list[str], other_starts: list[str]
+) -> dict[str, str]:
+    """Return a short row's cells up to its start time. Any later cell may be in the wrong column."""
     cells = next(csv.reader([row.text], delimiter=table.header.separator))
     width = max(number for number, name in enumerate(table.header.names, 1) if name)
     if len(cells) >= width and not any(cell.strip() for cell in cells[width:]):
@@ -93,15 +99,15 @@ def _reliable_cells(row: Any, is_last: bool, table: Table, names: list[str]) -> 
         raise unreadable(
             table.path, f"the file is truncated: its last row {problem}. Copy or export it again"
         )
-    needed = names.index("duration_us") + 1 if "start_us" in names else width
-    if not needed <= len(cells) < width:
+    if "start_us" not in names or len(cells) > width:
         raise unreadable(table.path, f"row {row.number} {problem}")
-    warnings.warn(
-        f"{table.path.name}: row {row.number} {problem}. Its duration may be another cell's, "
-        "and later cells are left missing",
-        stacklevel=1,
-    )
-    return dict(zip(names[:needed], cells, strict=False))
+    kept = dict(zip(names[: names.index("start_us") + 1], cells, strict=False))
+    # A start time has far more digits than its neighbours, so it shows that no cell before it was lost.
+    digits = [len(re.split(r"\D", start.strip())[0]) for start in (kept.get("start_us", ""), *other_starts)]
+    is_in_place = len(digits) == 2 and digits[0] == digits[1]
+    outcome = "The cells after its start time are left missing" if is_in_place else "It is left out"
+    warnings.warn(f"{table.path.name}: row {row.number} {problem}. {outcome}", stacklevel=1)
+    return kept if is_in_place else {}
 
 
 def _with_numbers(cells: pa.Table, table: Table) -> pa.Table:

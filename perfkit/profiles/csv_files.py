@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from perfkit.core.table_files import ENCODINGS_NOTE, Table, find_tables, only_table
+from perfkit.errors import Refused
 from perfkit.profiles import unreadable
 from perfkit.profiles.columns import MISSING, REWRITTEN, TEXT, canonical, remapped, tidied
 from perfkit.profiles.csv_cells import MEMORY_POOL, parse
@@ -18,8 +19,19 @@ _KINDS = (
     ("kernels", {"name", "start_us", "duration_us"}),
     ("launch", {"name", "type", "duration_us", "rated_clock_mhz"}),
     ("cores", {"block_id", "sub_block_id"}),
-    ("instructions", {"instr", "pipe", "call_count", "cycles"}),
-    ("source_lines", {"code", "call_count", "cycles"}),
+    ("instructions", {"instr", "pipe", "cycles"}),
+    ("source_lines", {"code", "cycles"}),
+)
+# An older msprof op writes only these, and perhaps the mix blocks, the device and the process.
+_OLD_LAUNCH = {"name", "type", "duration_us", "block_dim"}
+# The profilers' tables that list no launches with their operators, each with its columns and what it holds.
+_OTHER_TABLES = (
+    ("op_statistic", {"type", "count", "total_time_us"}, "totals for each operator type"),
+    ("api_statistic", {"api_name", "count"}, "totals of the host's calls"),
+    ("step_trace_time", {"computing", "free"}, "totals for each step"),
+    ("task_time", {"kernel_name", "task_time_us"}, "tasks without their operators, shapes or counters"),
+    ("operator_details", {"name", "host_self_duration_us"}, "the framework's operators"),
+    ("aicore_intermediate", {"full_op_name", "execution_time"}, "MindSpore's average times"),
 )
 _MAX_TITLE_LINES = 100
 _MICROSECONDS = pa.decimal128(25, 9)
@@ -67,10 +79,34 @@ def _kind(header_names: list[str]) -> str:
     for kind, needed in _KINDS:
         if needed <= names:
             return kind
+    if _OLD_LAUNCH <= names <= _OLD_LAUNCH | {"mix_block_dim", "device", "pid", "clock_mhz", ""}:
+        return "launch"
     has_counters = any(name.startswith("aic_") for name in names)
     return (
         "cores" if has_counters and names.isdisjoint({"name", "block_id", "sub_block_id", "start_us"}) else ""
     )
+
+
+def refuse_other_table(path: Path) -> None:
+    """Raise an error that names the table, if the file is one of a profiler's tables that cannot be used."""
+    for name, columns, contents in _OTHER_TABLES:
+        if _has_columns(path, columns):
+            raise unreadable(
+                path,
+                f"this is the profiler's {name} table, which has only {contents}. Pass kernel_details.csv or "
+                "op_summary*.csv, which the profiler writes beside it, or the capture's whole folder",
+            )
+
+
+def _has_columns(path: Path, columns: set[str]) -> bool:
+    try:
+        return bool(
+            find_tables(
+                path, "read_profile", lambda names: columns <= set(map(canonical, names)), _MAX_TITLE_LINES
+            )
+        )
+    except Refused:
+        return False
 
 
 def _find_tables(path: Path) -> list[Table]:
@@ -79,6 +115,7 @@ def _find_tables(path: Path) -> list[Table]:
         # A byte order mark and an empty line take up to 6 bytes.
         if path.stat().st_size <= 6:
             raise unreadable(path, "the file is empty, so its export or copy was cut short")
+        refuse_other_table(path)
         raise unreadable(
             path,
             "there is no header with a kernel's name, start time and duration, or of an msprof op table. "

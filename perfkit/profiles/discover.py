@@ -13,7 +13,7 @@ from perfkit.core.table_files import OTHER_WORKBOOK_SUFFIXES
 from perfkit.errors import Refused
 from perfkit.files import ARCHIVE_SUFFIXES
 from perfkit.profiles import unreadable
-from perfkit.profiles.csv_files import kind_of
+from perfkit.profiles.csv_files import kind_of, refuse_other_table
 
 _OP_TABLES = (
     "opbasicinfo|pipeutilization|arithmeticutilization|l2cache|memory|memoryl0|memoryub|resourceconflictratio"
@@ -24,11 +24,11 @@ _TABLE_SUFFIX = r"\.(csv|tsv|txt|xlsx)"
 _FORMS = {
     "kernel_details": rf".*kernel_details.*{_TABLE_SUFFIX}",
     "op_summary": rf".*op_summary.*{_TABLE_SUFFIX}",
-    "torch_db": r"ascend_pytorch_profiler.*\.db",
+    "torch_db": r"ascend_(pytorch|mindspore)_profiler.*\.db",
     "msprof_db": r"msprof([_ ].*)?\.db",
     "launch": rf"({_OP_TABLES})(_\d+)?( \(\d+\))?{_TABLE_SUFFIX}",
-    "instructions": rf".*_instr_exe(_\d+)?{_TABLE_SUFFIX}",
-    "source_lines": rf".*_code_exe(_\d+)?{_TABLE_SUFFIX}",
+    "instructions": rf"(.*_)?instr_exe(_\d+)?{_TABLE_SUFFIX}",
+    "source_lines": rf"(.*_)?code_exe(_\d+)?{_TABLE_SUFFIX}",
 }
 _RUN_KINDS = {
     "kernel_details": "kernels",
@@ -135,7 +135,8 @@ def _form(file: Path) -> str:
         return form if file.suffix.lower() in (".csv", ".db") or _kind_if_readable(file) else ""
     # Outside the profilers' folders, a kernel table may have any name.
     if re.fullmatch(_TABLE_SUFFIX, file.suffix.lower()) and _root(file, "renamed") == file.parent:
-        return "renamed" if _kind_if_readable(file) == "kernels" else ""
+        kind = _kind_if_readable(file)
+        return "renamed" if kind == "kernels" else kind if kind in ("instructions", "source_lines") else ""
     return ""
 
 
@@ -245,8 +246,11 @@ def _refuse_folder(path: Path) -> NoReturn:
     for file in filter(Path.is_file, _walk(path)):
         if _form_by_name(file) or file.suffix.lower() in (*ARCHIVE_SUFFIXES, *OTHER_WORKBOOK_SUFFIXES):
             kind_of(file)  # This raises with the reason that the file cannot be read.
+    for file in filter(Path.is_file, _walk(path)):
+        if re.fullmatch(_TABLE_SUFFIX, file.suffix.lower()):
+            refuse_other_table(file)
     raise unreadable(
         path,
         "no profile found. This folder, or one below it, must have op_summary*.csv, kernel_details.csv, "
-        "msprof_*.db, ascend_pytorch_profiler*.db, or the tables of msprof op or its simulator",
+        "msprof_*.db, ascend_*_profiler*.db, or the tables of msprof op or its simulator",
     )

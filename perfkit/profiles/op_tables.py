@@ -53,9 +53,11 @@ def slowest_cores(cores: pd.DataFrame) -> dict[str, float]:
 
 def read_simulated(files: Sequence[Path], kind: str) -> pd.DataFrame:
     tables = [
-        read_csv(path, kind).assign(core=re.sub(r"_(instr|code)_exe.*", "", path.stem)) for path in files
+        read_csv(path, kind).assign(core=re.sub(r"_?(instr|code)_exe.*", "", path.stem) or path.parent.name)
+        for path in files
     ]
-    table = pd.concat(tables, ignore_index=True).astype({"call_count": "Int64", "cycles": "Int64"})
+    table = pd.concat(tables, ignore_index=True)
+    table = table.astype(dict.fromkeys(table.filter(["call_count", "cycles"]), "Int64"))
     return table[["core", *table.columns.drop("core")]].assign(origin="simulated")
 
 

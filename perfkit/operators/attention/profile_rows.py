@@ -7,4 +7,6 @@ from perfkit.profiles.cases import CapturedLaunch
 
 
 def read_launch(launch: CapturedLaunch) -> tuple[Case, list[str]]:
+    if launch.input_dtypes[3:4] not in ([], [""], ["int32"]):
+        raise launch.other_operator("its fourth input is not the indices")
     return read_batch(SparseAttention, launch, indices=launch.input_shapes[3:4], dtype_input=0)
