@@ -7,15 +7,19 @@ import numpy as np
 import pandas as pd
 
 from perfkit.profiles.diagnosis_table import COLUMNS, CONVERSIONS_LIMIT, Diagnosis
+from perfkit.profiles.columns import counter_names
+from perfkit.profiles.counters import impossible_counters
 from perfkit.profiles.limits import limit_of
 from perfkit.profiles.op_tables import slowest_cores
-from perfkit.profiles.summary import launches, summarise
+from perfkit.profiles.summary import KEYS, launches, summarise
 
 # Conversions are reported from this share of their kernel's time, and gaps from this share of the capture.
 CONVERSION_SHARE = 0.05
 GAP_SHARE = 0.2
 # A longer gap is not a launch cost: the program was doing something else.
 PAUSE_US = 1e6
+# The `model_id` of a kernel that is in no graph.
+EAGER_MODEL_ID = 2**32 - 1
 
 _CONVERSIONS = ("Cast", "Transpose", "TransposeD", "TransData", "aten::to", "aten::contiguous")
 # With no types, a name ends in its type, as in aclnnInplaceCopy_CastAiCore_Cast and trans_Cast_10.
@@ -26,9 +30,13 @@ _DEVICE_KEYS = ["capture", "device", "origin"]
 Finding = dict[str, Any]
 
 
-def diagnose(kernels: pd.DataFrame, cores: pd.DataFrame, instructions: pd.DataFrame) -> pd.DataFrame:
+def diagnose(
+    kernels: pd.DataFrame, cores: pd.DataFrame, instructions: pd.DataFrame, source_lines: pd.DataFrame
+) -> pd.DataFrame:
     work = launches(kernels)
     findings = [*_limits(kernels, cores), *_conversions(work), *_gaps(work), *_simulated(instructions)]
+    if not findings and "code" in source_lines:
+        findings = [_costliest_lines(source_lines)]
     if not findings:
         evidence = f"the capture holds {len(kernels)} placeholder task(s) and no kernel"
         advice = "Check that the profiled code ran on the device, and inside the captured range."
@@ -40,8 +48,15 @@ def diagnose(kernels: pd.DataFrame, cores: pd.DataFrame, instructions: pd.DataFr
 
 
 def kernel_rows(kernels: pd.DataFrame, cores: pd.DataFrame) -> pd.DataFrame:
-    """Return the summary, plus a row for each kernel that has only per-core tables."""
-    summary = summarise(kernels)
+    """Return the summary without impossible counters, plus each kernel that has only per-core tables."""
+    is_impossible = impossible_counters(kernels)
+    if is_impossible.any():
+        kernels = kernels.assign(
+            **{name: kernels[name].mask(is_impossible) for name in counter_names(kernels)}
+        )
+    groups = launches(kernels.assign(impossible_calls=is_impossible)).groupby(KEYS, dropna=False, sort=False)
+    details = groups.agg({"impossible_calls": "sum", "output_shapes": "first", "output_dtypes": "first"})
+    summary = summarise(kernels).merge(details.reset_index(), "left", on=KEYS)
     listed = set(summary[_KERNEL_KEYS].itertuples(index=False, name=None))
     extra = [
         dict(zip(_KERNEL_KEYS, kernel, strict=True))
@@ -65,8 +80,46 @@ def _slowest_launches(cores: pd.DataFrame) -> dict[tuple[str, ...], pd.DataFrame
 
 def _limits(kernels: pd.DataFrame, cores: pd.DataFrame) -> Iterator[Finding]:
     cores_of = _slowest_launches(cores)
+    alone_shares = _shares_alone(kernels)
     for row in kernel_rows(kernels, cores).to_dict("records"):
-        yield row | limit_of(row, cores_of.get(tuple(row[key] for key in _KERNEL_KEYS)))._asdict()
+        finding = row | limit_of(row, cores_of.get(tuple(row[key] for key in _KERNEL_KEYS)))._asdict()
+        if finding["limit"] == "scheduling":
+            finding["total_us"] = row["total_us"] * alone_shares.get(
+                (row["capture"], row["device"], row["op"]), 1
+            )
+            finding["evidence"] += (
+                f"; of its {row['total_us']:,.1f} µs, only the time with no kernel running counts"
+            )
+        yield finding
+
+
+def _shares_alone(kernels: pd.DataFrame) -> dict[tuple[str, ...], float]:
+    """Return the share of each scheduling operator's time in which nothing computes."""
+    if not (kernels["role"] == "scheduling").any():
+        return {}
+    tasks = launches(kernels)[[*_KERNEL_KEYS, "role", "start_ns", "duration_us"]].dropna()
+    shares = {}
+    for device_key, rows in tasks.sort_values("start_ns").groupby(["capture", "device"]):
+        compute = rows[rows["role"] == "compute"]
+        compute_us = _busy_us(compute)
+        for op, scheduling in rows[(rows["role"] == "scheduling") & (rows["duration_us"] > 0)].groupby("op"):
+            both = pd.concat([compute, scheduling]).sort_values("start_ns", kind="stable")
+            shares[(*device_key, op)] = max(0, _busy_us(both) - compute_us) / scheduling["duration_us"].sum()
+    return shares
+
+
+def _gaps_and_span_us(rows: pd.DataFrame) -> tuple[np.ndarray, float]:
+    """Return the idle time before each task but the first, and the whole span, of tasks in order of start."""
+    starts_us = (rows["start_ns"] - rows["start_ns"].iloc[0]).to_numpy(float) / 1e3
+    busy_until_us = np.maximum.accumulate(starts_us + rows["duration_us"].to_numpy())
+    return (starts_us[1:] - busy_until_us[:-1]).clip(min=0), busy_until_us[-1]
+
+
+def _busy_us(rows: pd.DataFrame) -> float:
+    if rows.empty:
+        return 0
+    gaps_us, span_us = _gaps_and_span_us(rows)
+    return float(span_us - gaps_us.sum())
 
 
 def _conversions(work: pd.DataFrame) -> Iterator[Finding]:
@@ -87,27 +140,28 @@ def _conversions(work: pd.DataFrame) -> Iterator[Finding]:
         main_us = totals_us[(*device_key, op)]
         if spent_us >= CONVERSION_SHARE * main_us:
             kinds = ", ".join(conversions["op"].value_counts().index[:3])
+            evidence = f"{kinds} next to it take {spent_us:,.1f} µs, against its own {main_us:,.1f} µs"
+            if len(by_shape_us := conversions.groupby("input_shapes")["duration_us"].sum()):
+                evidence += f"; the costliest converts the shape {by_shape_us.idxmax()}"
             yield dict(zip(_DEVICE_KEYS, device_key, strict=True)) | {
                 "op": op,
                 "calls": len(conversions),
                 "total_us": spent_us,
                 "share": spent_us / totals_us[tuple(device_key)].sum(),
                 "limit": CONVERSIONS_LIMIT,
-                "evidence": f"{kinds} next to it take {spent_us:,.1f} µs, against its own {main_us:,.1f} µs",
+                "evidence": evidence,
                 "advice": "Keep its tensors in the dtype and layout that it takes, or convert them once.",
             }
 
 
 def _gaps(work: pd.DataFrame) -> Iterator[Finding]:
     """Yield the time in which no stream of a device runs anything."""
-    tasks = work[[*_DEVICE_KEYS, "name", "start_ns", "duration_us"]].dropna(
+    tasks = work.filter([*_DEVICE_KEYS, "name", "start_ns", "duration_us", "model_id"]).dropna(
         subset=["start_ns", "duration_us"]
     )
     for device_key, rows in tasks.sort_values("start_ns").groupby(_DEVICE_KEYS):
-        starts_us = (rows["start_ns"] - rows["start_ns"].iloc[0]).to_numpy(float) / 1e3
-        busy_until_us = np.maximum.accumulate(starts_us + rows["duration_us"].to_numpy())
-        gaps_us = (starts_us[1:] - busy_until_us[:-1]).clip(min=0)
-        span_us = busy_until_us[-1] - gaps_us[gaps_us > PAUSE_US].sum()
+        gaps_us, span_us = _gaps_and_span_us(rows)
+        span_us -= gaps_us[gaps_us > PAUSE_US].sum()
         gaps_us[gaps_us > PAUSE_US] = 0
         if gaps_us.sum() > GAP_SHARE * span_us:
             evidence = (
@@ -119,8 +173,29 @@ def _gaps(work: pd.DataFrame) -> Iterator[Finding]:
                 "total_us": gaps_us.sum(),
                 "limit": "launch gaps",
                 "evidence": evidence,
-                "advice": "The host is too slow: remove synchronisations, fuse operators, or use graph mode.",
+                "advice": _gap_advice(rows),
             }
+
+
+def _gap_advice(rows: pd.DataFrame) -> str:
+    if (
+        "model_id" in rows
+        and (pd.to_numeric(rows["model_id"], errors="coerce") < EAGER_MODEL_ID).mean() > 0.5
+    ):
+        return "Most kernels already run in a graph: look at what the host does between replays."
+    return "The device waits for the host: remove synchronisations, fuse operators, or use graph mode."
+
+
+def _costliest_lines(source_lines: pd.DataFrame) -> Finding:
+    cycles = source_lines.groupby("code")["cycles"].sum().nlargest(3)
+    lines = ", ".join(f"{code} {count:,}" for code, count in cycles.items())
+    return {
+        "capture": next(iter(source_lines["capture"]), None),
+        "limit": "unknown",
+        "evidence": f"simulated cycles by source line: {lines or 'none, as in a kernel built without -g'}",
+        "advice": "Pass the simulator's whole folder: its *_instr_exe.csv files show the pipes.",
+        "origin": "simulated",
+    }
 
 
 def _simulated(instructions: pd.DataFrame) -> Iterator[Finding]:

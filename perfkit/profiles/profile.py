@@ -59,7 +59,7 @@ class Profile:
 
     def diagnose(self) -> pd.DataFrame:
         """Return what limits each kernel and what else wastes time, with the evidence and advice."""
-        return diagnose(self.tasks, self.cores, self.instructions)
+        return diagnose(self.tasks, self.cores, self.instructions, self.source_lines)
 
     def compare(self, baseline: "Profile", min_effect: float = 0.05) -> pd.DataFrame:
         """Mark each operator and shape as `changed`, `same`, `new` or `gone`, with the largest change first.

@@ -134,12 +134,13 @@ def test_comparison_is_ranked_by_time_moved():
 def test_cases_match_types_exactly_and_run(kind, shapes, dtypes, output, case):
     row = {"type": kind, "input_shapes": shapes, "input_dtypes": dtypes, "output_shapes": output}
     captured = profile(row, row, row | {"type": "LightningIndexerGrad"}, row | {"type": f"My{kind}"})
-    (found,) = captured.cases(kv_len=300)
+    with pytest.warns(UserWarning, match=f"My{kind} is left out"):
+        (found,) = captured.cases(kv_len=300)
     assert found.fields() == case.fields() | {"name": kind}
     assert found.check(found.inputs(), getattr(pk.ops, found.op)(**found.inputs())) < 0.01
     if kind != "Polar":
         with pytest.raises(pk.ContractError, match="kv_len"):
-            captured.cases(kv_len=9999)
+            profile(row).cases(kv_len=9999)
 
 
 def test_passes_merge_by_launch_and_not_by_row():

@@ -194,7 +194,7 @@ def test_an_op_tree_of_several_kernels_with_950_columns(tmp_path):
         ["OPPROF_1", "Polar", 2],
         ["OPPROF_1", "Cast", 1],
     ]
-    assert profile.diagnose()["limit"].tolist() == ["latency", "vector"]
+    assert profile.diagnose()["limit"].tolist() == ["latency", "core imbalance"]
 
 
 def test_folders_with_nothing_to_read_each_say_why(tmp_path):
@@ -288,3 +288,31 @@ def test_junk_dtypes_of_triton_launches_do_not_split_a_summary(tmp_path):
     (tmp_path / "op_summary_1.csv").write_text(as_text([[*HEADER, "Input Data Types"], *rows]))
     summary = pk.read_profile(tmp_path).summary()
     assert summary[["input_dtypes", "calls"]].to_numpy().tolist() == [[";;int32", 2], [";;int64", 1]]
+
+
+def test_a_short_row_never_keeps_a_duration(tmp_path):
+    lost_duration, lost_type = ([*ROWS[0][:cell], *ROWS[0][cell + 1 :]] for cell in (5, 2))
+    with pytest.warns(UserWarning, match="row [23] has 7 cells"):
+        kernels = read(tmp_path, [lost_duration, lost_type, ROWS[1]])
+    assert kernels["duration_us"].fillna(-1).tolist() == [1234.5, -1]
+
+
+def test_an_old_launch_has_no_clock_columns(tmp_path):
+    files = {
+        "OpBasicInfo.csv": "Op Name,Op Type,Task Duration(us),Block Dim,Mix Block Dim,\nk,vector,9,1,N/A,\n",
+        "PipeUtilization.csv": "block_id,sub_block_id,aiv_time(us),aiv_vec_ratio,\n0,vector0,6,0.2,\n",
+    }
+    profile = pk.read_profile(write(tmp_path, files))
+    assert (profile.kernels["duration_us"].tolist(), len(profile.cores)) == ([9], 1)
+
+
+def test_a_table_of_totals_is_named(tmp_path):
+    write(tmp_path, {"a.csv": "OP Type,Core Type,Count,Total Time(us)\nAdd,AI_CORE,2,9\n"})
+    for path in (tmp_path, tmp_path / "a.csv"):
+        with pytest.raises(pk.ContractError, match=r"op_statistic table.*Pass kernel_details"):
+            pk.read_profile(path)
+
+
+def test_a_simulators_source_lines_alone_are_no_empty_capture(tmp_path):
+    write(tmp_path, {"code_exe.csv": "code,call_count,cycles\nadd.cpp:3,1,20\nadd.cpp:7,1,900\n"})
+    assert pk.read_profile(tmp_path).diagnose()["evidence"][0].endswith("add.cpp:7 900, add.cpp:3 20")

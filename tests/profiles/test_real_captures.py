@@ -66,6 +66,10 @@ def test_every_expected_figure(corpus, through, subtests):
                     expected.pop("kind"),
                     file,
                 )
+                if folder == "torch-2023-memoryl0":
+                    # Row 17 lost its duration, and these sums took its wait for one.
+                    for figure in ("total_duration_us", "top_op_type_total_us", "top_op_name_total_us"):
+                        expected[figure] -= 1.8414
                 for figure, value in expected.items():
                     assert found[figure] == (
                         pytest.approx(value, abs=1e-6) if isinstance(value, float) else value
@@ -85,7 +89,9 @@ def test_every_capture_can_be_drawn_and_compared_with_itself(corpus):
         profile = pk.read_profile(folder)
         for draw in (pk.plot.pipes, pk.plot.core_balance, pk.plot.timeline):
             assert "SYNTHETIC" not in draw(profile, ax=Figure().subplots()).get_title("left")
-        assert set(profile.compare(profile)["status"]) <= {"same"}
+        changes = profile.compare(profile).query("status != 'same'")
+        # One row of one capture has lost its duration.
+        assert changes["status"].tolist() == (["unknown"] if folder.name == "torch-2023-memoryl0" else [])
 
 
 def test_a_database_and_its_csv_agree(corpus):
@@ -146,7 +152,9 @@ def test_a_mix_kernels_ratios_are_over_each_cores_own_time(corpus):
 def test_a_row_that_lost_a_cell_is_reported_and_not_shifted(corpus):
     with pytest.warns(UserWarning, match="row 17"):
         kernels = pk.read_profile(corpus / "torch-2023-memoryl0").kernels
-    assert kernels[kernels["duration_us"] == 1.8414][["block_dim", "input_shapes"]].isna().all(axis=None)
+    (row,) = kernels[kernels["start_ns"] == 1695115378795017500].itertuples()
+    assert row.type == "FlashAttentionScore"
+    assert pd.isna([row.duration_us, row.block_dim, row.input_shapes]).all()
 
 
 @pytest.mark.parametrize(
@@ -158,6 +166,9 @@ def test_a_row_that_lost_a_cell_is_reported_and_not_shifted(corpus):
         ("dsa-910c-rows", "SparseFlashAttention", "memory in"),
         ("torch-910b-cann83-llm", "ZerosLike", "memory out"),
         ("torch-910b-cann83-llm", "MatMulV3", "cube"),
+        ("torch-910b-cann83-llm", "TensorMove", "memory in"),
+        ("torch-2023-arithmetic", "ApplyAdamW", "memory in"),
+        ("app-910b-l0-pypto", "PYPTO_mul_kernel_2d", "scheduling"),
         ("torch-910b3-cann91-mlp", "Gelu", "latency"),
         ("torch-910b3-cann91-mlp", None, "launch gaps"),
         ("torch-910a-level1-cnn", "StatelessDropOutGenMask", "AI CPU fallback"),
@@ -197,6 +208,11 @@ def test_a_production_capture_becomes_cases(corpus):
     ]
     with pytest.warns(UserWarning, match="fills 800 of"):
         profile.cases(kv_len=4096, q_len=200)
+
+
+def test_mindspores_database_is_found(corpus, tmp_path):
+    (tmp_path / "ascend_mindspore_profiler_0.db").symlink_to(next(corpus.glob("torch-910a-db/**/*.db")))
+    assert len(pk.read_profile(tmp_path).kernels) == 345
 
 
 def test_a_databases_collectives_are_compared_and_it_is_not_counted_beside_its_csv(corpus, tmp_path):
