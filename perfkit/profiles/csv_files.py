@@ -22,7 +22,7 @@ _KINDS = (
     ("instructions", {"instr", "pipe", "cycles"}),
     ("source_lines", {"code", "cycles"}),
 )
-# An older msprof op writes only these, and perhaps the mix blocks, the device and the process.
+# An older msprof op writes no clocks. A kernel table that has lost its start times has these columns too.
 _OLD_LAUNCH = {"name", "type", "duration_us", "block_dim"}
 # The profilers' tables that list no launches with their operators, each with its columns and what it holds.
 _OTHER_TABLES = (
@@ -71,7 +71,14 @@ def read_csv(path: Path, kind: str) -> pd.DataFrame:
             raise unreadable(
                 path, "a row has no start time, type or core. Remove any total or note in the table"
             )
+    if len(rows) and _is_total(rows.iloc[-1]):
+        raise unreadable(path, "the last row is a total, which would be counted again. Remove it")
     return rows
+
+
+def _is_total(row: pd.Series) -> bool:
+    texts = [cell.lower() for cell in row if isinstance(cell, str)]
+    return len(texts) == 1 and texts[0] in ("total", "合计", "总计")
 
 
 def _kind(header_names: list[str]) -> str:
@@ -79,7 +86,7 @@ def _kind(header_names: list[str]) -> str:
     for kind, needed in _KINDS:
         if needed <= names:
             return kind
-    if _OLD_LAUNCH <= names <= _OLD_LAUNCH | {"mix_block_dim", "device", "pid", "clock_mhz", ""}:
+    if names >= _OLD_LAUNCH and names.isdisjoint({"core", "input_shapes", "wait_us"}):
         return "launch"
     has_counters = any(name.startswith("aic_") for name in names)
     return (

@@ -56,7 +56,7 @@ def read_simulated(files: Sequence[Path], kind: str) -> pd.DataFrame:
         read_csv(path, kind).assign(core=re.sub(r"_?(instr|code)_exe.*", "", path.stem) or path.parent.name)
         for path in files
     ]
-    table = pd.concat(tables, ignore_index=True)
+    table = pd.concat(tables, ignore_index=True).replace(math.inf, math.nan)
     table = table.astype(dict.fromkeys(table.filter(["call_count", "cycles"]), "Int64"))
     return table[["core", *table.columns.drop("core")]].assign(origin="simulated")
 

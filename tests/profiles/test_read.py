@@ -106,6 +106,7 @@ def test_start_times_are_exact(tmp_path_factory, starts_ns):
         (CLEAN.replace("1780295077845342.431", "1780295077845342431"), "no plain number"),
         (CLEAN[:90], "truncated within its header"),
         (CLEAN + ",Total,,,,1241.2,,\r\n", "total"),
+        (CLEAN + ",Total,,,3560590155690742.438,1241.2,,\r\n", "last row is a total"),
         ("", "empty"),
         (CLEAN.replace("1780295077845342.431", "1.7803E+15"), "spreadsheet has rounded"),
         (CLEAN.replace("1234.5", '"1,234.5"'), "thousands mark, in duration_us.*1,234.5"),
@@ -299,7 +300,7 @@ def test_a_short_row_never_keeps_a_duration(tmp_path):
 
 def test_an_old_launch_has_no_clock_columns(tmp_path):
     files = {
-        "OpBasicInfo.csv": "Op Name,Op Type,Task Duration(us),Block Dim,Mix Block Dim,\nk,vector,9,1,N/A,\n",
+        "OpBasicInfo.csv": "Op Name,Op Type,Task Duration(us),Block Dim,Note,\nk,vector,9,1,slow,\n",
         "PipeUtilization.csv": "block_id,sub_block_id,aiv_time(us),aiv_vec_ratio,\n0,vector0,6,0.2,\n",
     }
     profile = pk.read_profile(write(tmp_path, files))
