@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -53,34 +53,37 @@ def cases_of(kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths) -
     if kernels["type"].isna().all():
         advice = "use Level1 in torch_npu, or --task-time=l1 in msprof"
         raise Refused(OP, f"the capture has no operator types and shapes: {advice}")
+    found = list(built_in_launches(kernels, kv_len, q_len))
+    if assumed_count := sum(bool(assumed) for _, assumed, _ in found):
+        message = f"A profile has no sequence lengths, so {assumed_count} case(s) assume them"
+        warnings.warn(f"{message}. Pass kv_len= and q_len=", stacklevel=3)
+    return list(dict.fromkeys(case for case, _, _ in found))
+
+
+def built_in_launches(
+    kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths
+) -> Iterator[tuple[Case, list[str], pd.DataFrame]]:
+    """Yield each distinct launch's case, its assumed lengths and its rows. Warns of any that is left out."""
     rows = kernels.assign(type=mapped(kernels["type"], _built_in_type))
     others = kernels[rows["type"].isna() & (kernels["role"] == "compute")]
     for op in operators(others).dropna().unique():
         if reason := _why_left_out(op):
-            warnings.warn(f"{op} is left out: {reason}", stacklevel=3)
-    cases = []
-    assumed_count = 0
-    for _, row in rows.dropna(subset="type").drop_duplicates(LAUNCH_COLUMNS).iterrows():
+            warnings.warn(f"{op} is left out: {reason}", stacklevel=4)
+    for _, group in rows.dropna(subset="type").groupby(LAUNCH_COLUMNS, dropna=False, sort=False):
+        row = group.iloc[0]
         if pd.isna(row["input_shapes"]) or pd.isna(row["input_dtypes"]):
-            warnings.warn(f"{row['type']} is left out: the capture has no shapes for it", stacklevel=3)
+            warnings.warn(f"{row['type']} is left out: the capture has no shapes for it", stacklevel=4)
             continue
         try:
-            case, assumed = case_of_row(row, kv_len, q_len)
+            yield *_case_of_row(row, kv_len, q_len), group
         except OtherOperatorError as error:
-            warnings.warn(f"{error}. It is left out", stacklevel=3)
-            continue
-        cases.append(case)
-        assumed_count += 1 if assumed else 0
-    if assumed_count:
-        message = f"A profile has no sequence lengths, so {assumed_count} case(s) assume them"
-        warnings.warn(f"{message}. Pass kv_len= and q_len=", stacklevel=3)
-    return list(dict.fromkeys(cases))
+            warnings.warn(f"{error}. It is left out", stacklevel=4)
 
 
-def case_of_row(row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths) -> tuple[Case, list[str]]:
+def _case_of_row(row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths) -> tuple[Case, list[str]]:
     """Return the case of a built-in operator's launch, and the names of the lengths that were assumed."""
     readers = _readers()
-    kernel_type = next(name for name in readers if name.lower() == row["type"].lower())
+    kernel_type = row["type"]
     launch = CapturedLaunch(
         kernel_type,
         _shapes(row["input_shapes"]),

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perfkit.profiles.diagnosis_table import COLUMNS, CONVERSIONS_LIMIT, Diagnosis
 from perfkit.profiles.columns import counter_names
 from perfkit.profiles.counters import impossible_counters
+from perfkit.profiles.diagnosis_table import COLUMNS, CONVERSIONS_LIMIT, Diagnosis
 from perfkit.profiles.limits import limit_of
 from perfkit.profiles.op_tables import slowest_cores
 from perfkit.profiles.summary import KEYS, launches, summarise

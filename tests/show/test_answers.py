@@ -20,12 +20,9 @@ def sentences(answer):
     return re.split(r"(?<=\.)\s+", answer)
 
 
-def decode_table(speedups=(0.5, 0.75, 1.25), batch=32, name="M", dense_error=0.1):
+def decode_table(speedups=(0.5, 0.75, 1.25), batch=32, name="M", error=0.1):
     rows = pd.DataFrame({"kv_len": CONTEXTS, "speedup": speedups})
-    rows = rows.assign(speedup_lo=rows["speedup"] - 0.1, speedup_hi=rows["speedup"] + 0.1, time_us=1)
-    rows = rows.assign(
-        baseline_lo_us=rows["speedup"] - dense_error, baseline_hi_us=rows["speedup"] + dense_error
-    )
+    rows = rows.assign(speedup_lo=rows["speedup"] - error, speedup_hi=rows["speedup"] + error, time_us=1)
     rows = rows.assign(
         name=name, batch=batch, variant="sparse", tensor_parallel=4, origin="predicted", chip=A5
     )
@@ -80,7 +77,7 @@ def sparse_answer(decode=None, step=None, dense=None, int8=None):
 
 
 @pytest.mark.parametrize(
-    ("speedups", "dense_error", "expected"),
+    ("speedups", "error", "expected"),
     [
         ([0.5, 0.75, 1.25], 0, "from context 3,000 (range 2,600 to 3,400)"),
         ([0.5, 0.75, 1.25], 0.25, "from context 3,000 (range 2,000 to never)"),
@@ -91,8 +88,8 @@ def sparse_answer(decode=None, step=None, dense=None, int8=None):
         ([0.5, 2, 0.5], 0, "at some contexts but not at the longest"),
     ],
 )
-def test_the_predicted_crossover(speedups, dense_error, expected):
-    said = sparse_answer(decode_table(speedups, dense_error=dense_error))
+def test_the_predicted_crossover(speedups, error, expected):
+    said = sparse_answer(decode_table(speedups, error=error))
     assert said[0].endswith(f"at TP4 and batch 32, sparse attention beats dense {expected} for M.")
 
 

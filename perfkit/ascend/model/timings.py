@@ -20,7 +20,7 @@ from perfkit.core.case_data import case_data_of
 from perfkit.core.results import Status, provenance, require_columns
 from perfkit.core.variant import BUILDS, Variant
 from perfkit.errors import ContractError, Refused, as_list, is_real, require_among
-from perfkit.profiles.cases import LAUNCH_COLUMNS, GivenLengths, case_of_row
+from perfkit.profiles.cases import GivenLengths, built_in_launches
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.summary import launches
 
@@ -91,20 +91,18 @@ def timings_of_profile(
     if (kernels["origin"] != "profile").any():
         raise ContractError(OP, "measurements", profile, "expected a real capture, not a synthetic example")
     models = _fitted_models()
-    readable = [built_in.case_type for built_in in built_ins() if built_in.read_launch]
-    types = [operator.kernel_type for kind in models if kind in readable for operator in kind.operators]
-    is_modelled = kernels["type"].str.lower().isin([name.lower() for name in types])
-    kernels = kernels[is_modelled & (kernels["duration_us"] > 0)]
-    kernels = kernels.dropna(subset=["input_shapes", "input_dtypes"])
     timings = []
-    for _, rows in kernels.groupby(LAUNCH_COLUMNS, dropna=False):
-        case, assumed = case_of_row(rows.iloc[0], kv_len, q_len)
+    for case, assumed, rows in built_in_launches(kernels[kernels["duration_us"] > 0], kv_len, q_len):
+        if type(case) not in models:
+            continue
         if assumed:
             reason = f"expected the real lengths of {case.name}, since a profile has only the padded shapes"
             raise ContractError(OP, assumed[0], None, reason)
         variant = given_variant if models[type(case)].builds else Variant("vendor", **given_variant.tiling)
         timings.append(Timing(plan(case, variant, soc), "kernel", float(rows["duration_us"].median())))
     if not timings:
+        readable = [built_in.case_type for built_in in built_ins() if built_in.read_launch]
+        types = [operator.kernel_type for kind in models if kind in readable for operator in kind.operators]
         reason = f"expected launches with their shapes (Level1), of any of {', '.join(types)}"
         raise ContractError(OP, "measurements", profile, reason)
     return timings

@@ -78,8 +78,6 @@ def decode_attention(
     cache_bytes = layers * [_layer_cache_bytes(prediction.plan) for prediction in predictions]
     return table.assign(
         baseline=table["variant"].map(BASELINES),
-        baseline_lo_us=[baseline.lo_us for baseline in baselines],
-        baseline_hi_us=[baseline.hi_us for baseline in baselines],
         tensor_parallel=tensor_parallel,
         layers=layers,
         step_us=layers * table["time_us"],

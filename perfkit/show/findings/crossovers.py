@@ -72,11 +72,6 @@ def _crossover(series: pd.DataFrame, subject: str, x: str) -> str:
     paired = span(series["speedup_hi"], series["speedup_lo"])
     if is_inside or paired != start(speedups):
         sentences.append(f"The crossover's range is {paired}.")
-    # What the model gets wrong about one kernel alone does not cancel in a pair.
-    if {"baseline_lo_us", "baseline_hi_us"} <= set(series):
-        alone = span(*(series[f"baseline_{end}_us"] / series["time_us"] for end in ("hi", "lo")))
-        if alone != paired:
-            sentences.append(f"If {baseline} alone is off by its whole interval, the range is {alone}.")
     return " ".join(sentences)
 
 

@@ -79,14 +79,9 @@ def _crossovers(decode: pd.DataFrame, batch: int) -> str:
 
 def _winning_contexts(rows: pd.DataFrame) -> str:
     contexts = rows["kv_len"].to_numpy(float)
-
-    def start(*speedups: pd.Series) -> list[float]:
-        return [faster_from(contexts, speedup.to_numpy(float)) for speedup in speedups]
-
-    # What the model gets wrong about dense attention alone does not cancel in a pair.
-    (likely,) = start(rows["speedup"])
-    earliest = min(start(rows["speedup_hi"], rows["baseline_hi_us"] / rows["time_us"]))
-    latest = max(start(rows["speedup_lo"], rows["baseline_lo_us"] / rows["time_us"]))
+    likely, earliest, latest = (
+        faster_from(contexts, rows[name].to_numpy(float)) for name in ("speedup", "speedup_hi", "speedup_lo")
+    )
     first = text(max(earliest, contexts[0]))
     if likely == math.inf and (rows["speedup"] > 1).any():
         return "at some contexts but not at the longest"
