@@ -1,10 +1,14 @@
-"""Compares `pk.read_profile` with `pandas.read_csv` on the same generated op_summary, in alternating runs."""
+"""Compares `pk.read_profile` with `pandas.read_csv` on the same generated op_summary, in alternating runs.
+
+It then times each analysis of the largest file.
+"""
 
 import multiprocessing
 import resource
 import statistics
 import tempfile
 import time
+import timeit
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -12,9 +16,10 @@ import numpy as np
 import pandas as pd
 
 import perfkit as pk
-from perfkit.profiles.columns import PIPE_RATIOS
+from perfkit.profiles.columns import PIPE_RATIOS, TEXT
 
 RUNS = 9
+ANALYSIS_RUNS = 3
 DISTINCT_ROWS = 50_000
 
 
@@ -68,6 +73,29 @@ def read_in_new_process(path: Path, with_perfkit: bool) -> tuple[float, float]:
         return pool.submit(read_once, path, with_perfkit).result()
 
 
+def time_analyses(path: Path) -> None:
+    """Time each analysis, with 8 ranks of 125 steps, and a quarter of the kernels as matrix products."""
+    kernels = pk.read_profile(path).kernels
+    rows = np.arange(len(kernels))
+    kernels["type"] = kernels["type"].mask(rows % 4 == 1, "MatMulV2")
+    kernels["device"] = pd.array([f"npu:{rank}" for rank in range(8)], TEXT).take(rows * 8 // len(rows))
+    kernels["step"] = pd.array(rows // 1000 % 125, "Int64")
+    kernels["core"] = kernels["core"].mask(rows % 4 > 1, "AI_VECTOR_CORE")
+    profile = pk.Profile(kernels)
+    analyses = {
+        "steps()": profile.steps,
+        "select(step=3)": lambda: profile.select(step=3),
+        'summary(by="op")': lambda: profile.summary(by="op"),
+        "headroom(soc)": lambda: profile.headroom("Ascend910B2"),
+        "slow_launches()": profile.slow_launches,
+        "short_runs(max_us=900)": lambda: profile.short_runs(max_us=900),
+    }
+    print(f"analyses of {len(kernels):,} rows, median of {ANALYSIS_RUNS} runs")
+    for name, analysis in analyses.items():
+        times_s = timeit.repeat(analysis, number=1, repeat=ANALYSIS_RUNS)
+        print(f"  {name:<24}{statistics.median(times_s):6.2f} s")
+
+
 def main() -> None:
     print("read_profile beside pandas.read_csv; targets at 1,000,000 rows: at most 2x, under 2 GB")
     with tempfile.TemporaryDirectory() as folder:
@@ -82,6 +110,7 @@ def main() -> None:
                 f"  {rows:>9,} rows, {path.stat().st_size / 1e6:.0f} MB: "
                 f"{median_s:.2f} s, {ratio:.2f}x read_csv, peak {peak_gb:.2f} GB"
             )
+        time_analyses(path)
 
 
 if __name__ == "__main__":

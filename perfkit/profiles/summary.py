@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from perfkit.errors import ContractError, require_real
+from perfkit.errors import ContractError, require_among, require_real
 from perfkit.profiles.columns import PLACEHOLDER, TEXT, counter_names, operators
 
+PLACE_KEYS = ["capture", "device", "origin"]
+LAUNCH_COLUMNS = [*PLACE_KEYS, "name", "type", "core", "role", "is_repeat"]
 SHAPE_KEYS = ["op", "input_shapes", "input_dtypes"]
 KEYS = ["capture", "device", *SHAPE_KEYS, "core", "role", "origin"]
 
@@ -18,23 +20,34 @@ def launches(kernels: pd.DataFrame) -> pd.DataFrame:
     return kernels.assign(op=operators(kernels))[~kernels["core"].isin([PLACEHOLDER]) & ~kernels["is_repeat"]]
 
 
-def summarise(kernels: pd.DataFrame) -> pd.DataFrame:
-    """Return one row for each operator and shape. Counters are medians over the calls.
+def compute_launches(kernels: pd.DataFrame, columns: list[str]) -> pd.DataFrame:
+    """Return the `launches` that compute, with those of these columns that the table has."""
+    narrow = kernels.filter(dict.fromkeys([*LAUNCH_COLUMNS, *columns]))
+    return launches(narrow[narrow["role"].isin(["compute"])])
 
-    `share` is of the compute time on that device. Other roles have no share, since they overlap compute.
+
+def summarise(kernels: pd.DataFrame, by: str = "shape") -> pd.DataFrame:
+    """Return one row for each operator and shape, with its median counters, or one for each operator.
+
+    `share` is of `share_of_us`, the summed compute time on that device. Other roles have no share, since
+    they overlap compute.
     """
-    groups = launches(kernels).groupby(KEYS, dropna=False, sort=False)
+    require_among("Profile.summary", "by", by, ["shape", "op"])
+    keys = KEYS if by == "shape" else ["capture", "device", "op", "role", "origin"]
+    medians = ["block_dim", *counter_names(kernels), *kernels.filter(like="clock_mhz")]
+    if by == "op":
+        kernels, medians = kernels[[*LAUNCH_COLUMNS, "duration_us"]], []
+    groups = launches(kernels).groupby(keys, dropna=False, sort=False)
     durations = groups["duration_us"]
     table = durations.agg(calls="size", median_us="median", min_us="min", max_us="max")
     table.insert(1, "total_us", durations.sum(min_count=1))
-    medians = ["block_dim", *counter_names(kernels), *kernels.filter(like="clock_mhz")]
-    table = pd.concat([table, groups[medians].median()], axis=1).copy().reset_index()
+    if medians:
+        table = pd.concat([table, groups[medians].median()], axis=1).copy()
+    table = table.reset_index()
     compute_us = table["total_us"].mask(table["role"] != "compute")
-    table.insert(
-        len(KEYS) + 2,
-        "share",
-        compute_us / compute_us.groupby([table["capture"], table["device"]]).transform("sum"),
-    )
+    share_of_us = compute_us.groupby([table["capture"], table["device"]]).transform("sum")
+    table.insert(len(keys) + 2, "share", compute_us / share_of_us)
+    table.insert(len(keys) + 3, "share_of_us", share_of_us.where(compute_us.notna()))
     return table.sort_values("total_us", ascending=False, kind="stable", ignore_index=True)
 
 

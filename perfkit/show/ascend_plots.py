@@ -13,8 +13,10 @@ from perfkit import chips
 from perfkit.chips import Chip
 from perfkit.core.results import require_columns
 from perfkit.display import text
-from perfkit.errors import ContractError
+from perfkit.errors import ContractError, as_list, require_among
+from perfkit.profiles.profile import Profile
 from perfkit.show.labels import safe_text
+from perfkit.show.profile_plots import roofline_points
 from perfkit.show.series import SERIES, Columns, missing_flops, origin_of, points, require_prediction
 from perfkit.show.style import (
     BESIDE,
@@ -31,18 +33,24 @@ from perfkit.show.style import (
 if TYPE_CHECKING:
     from perfkit.ascend.model.predict import Prediction
 
+# The cube's peak as a multiple of its 16-bit peak, and the style of its line.
+_ROOFS = {8: (2.0, ":"), 16: (1.0, "-"), 32: (0.25, "--")}
+
 
 def roofline(
-    results: pd.DataFrame, soc: str | Chip | None = None, by: Columns = "op", ax: Axes | None = None
+    results: pd.DataFrame | Profile, soc: str | Chip | None = None, by: Columns = "op", ax: Axes | None = None
 ) -> Axes:
     """Draw each row's throughput against its FLOPs per byte, under a chip's roofs.
 
     Args:
-        results: A results table. Rows with no FLOP count are left out, and the heading says so.
+        results: A results table, a profile or a capture. Rows with no FLOP count are left out, and the
+            heading says so. A profile has a point for each operator and shape.
         soc: The chip whose roofs to draw. Unset, the chip of the rows.
         by: The column or columns that name a series.
         ax: The axes to draw on. Unset, a new figure is made.
     """
+    if not isinstance(results, pd.DataFrame) and hasattr(results, "headroom"):
+        return _profile_roofline(results, soc, by, ax)
     require_columns("plot.roofline", results, ("flops", "bytes", "chip"))
     rows = points("plot.roofline", results, "tflops", by=by, distinct=False, split_sources=True)
     rows = rows[(rows["flops"] > 0) & (rows["bytes"] > 0)]
@@ -54,18 +62,9 @@ def roofline(
         raise ContractError("plot.roofline", "soc", soc, reason)
     chip = chips.chip(chip_names[0] if soc is None else soc, "plot.roofline")
     ax = ax or new_axes(9, 4.4)
-    ridge = chip.cube_tflops / chip.hbm_gb_per_s * 1e3
     intensities = rows["flops"] / rows["bytes"]
-    left = min([ridge / 10, *intensities]) / 2
-    right = max([4 * ridge, *intensities]) * 2
-    roofs = [(1, "-", f"{text(chip.hbm_gb_per_s)} GB/s, {text(chip.cube_tflops)} TFLOPS at 16 bits")]
-    if "quant" in rows and rows["quant"].map(lambda quant: isinstance(quant, str)).any():
-        roofs.append((2, ":", f"{text(2 * chip.cube_tflops)} TFLOPS at 8 bits"))
-    drawn: list[object] = []
-    for times, line, label in roofs:
-        corners = np.array([left, times * ridge, right])
-        heights = np.minimum(corners / ridge, times) * chip.cube_tflops
-        drawn += ax.plot(corners, heights, line, color="black", linewidth=1, label=label)
+    has_8_bits = "quant" in rows and rows["quant"].map(lambda quant: isinstance(quant, str)).any()
+    drawn = _draw_roofs(ax, chip, intensities, [16, 8] if has_8_bits else [16])
     for label, series, look in looks(rows, by):
         errors = [abs(end - series["tflops"]) for end in reversed(interval(series, "tflops"))]
         style: dict[str, Any] = look.line | {"linestyle": "none", "elinewidth": 0.6}
@@ -75,6 +74,48 @@ def roofline(
     notes = list(filter(None, [origin_of(rows), missing_flops(results, "flops")])) or ["nothing was timed"]
     heading = "\n".join([f"Roofs of {chip.label}", *notes])
     return finish(ax, heading, "FLOPs per byte", "TFLOPS")
+
+
+def _profile_roofline(profile: Profile, soc: str | Chip | None, by: Columns, ax: Axes | None) -> Axes:
+    rows, chip, notes = roofline_points(profile, soc)
+    names = as_list(by)
+    for name in names:
+        require_among("plot.roofline", "by", name, ["op", "capture", "device", "input_shapes", "bound"])
+    ax = ax or new_axes(9, 4.4)
+    intensities = rows["flops"] / rows["bytes"]
+    dtypes = rows["input_dtypes"].dropna()
+    widths = [bits for bits, dtype in ((8, r"\w*8"), (32, "float32")) if dtypes.str.match(dtype).any()]
+    drawn = _draw_roofs(ax, chip, intensities, [16, *widths])
+    labels = pd.Series([", ".join(map(str, values)) for values in rows[names].to_numpy()], rows.index, object)
+    costliest = rows["known_us"].groupby(labels).sum().nlargest(len(PALETTE)).index
+    labels = labels.where(labels.isin(costliest), "other")
+    for label, colour, marker in zip([*costliest, "other"], [*PALETTE, "#BBBBBB"], itertools.cycle(MARKERS)):
+        if (series := rows[labels == label]).empty:
+            continue
+        areas = 15 + 200 * series["known_us"] / rows["known_us"].max()
+        tflops = series["flops"] / series["known_us"] / 1e6
+        style: dict[str, Any] = {"marker": marker, "alpha": 0.75, "label": safe_text(label)}
+        drawn.append(ax.scatter(intensities[series.index], tflops, areas, colour, **style))
+    _log_axes(ax)
+    legend(ax, drawn, **BESIDE)
+    heading = "\n".join([f"Roofs of {chip.label}", *notes])
+    return finish(ax, heading, "FLOPs per byte (a larger mark takes more time)", "TFLOPS")
+
+
+def _draw_roofs(ax: Axes, chip: Chip, intensities: pd.Series, widths_bits: list[int]) -> list[object]:
+    ridge = chip.cube_tflops / chip.hbm_gb_per_s * 1e3
+    left = min([ridge / 10, *intensities]) / 2
+    right = max([4 * ridge, *intensities]) * 2
+    drawn: list[object] = []
+    for bits in widths_bits:
+        times, line = _ROOFS[bits]
+        label = f"{text(times * chip.cube_tflops)} TFLOPS at {bits} bits"
+        if bits == 16:
+            label = f"{text(chip.hbm_gb_per_s)} GB/s, {label}"
+        corners = np.array([left, times * ridge, right])
+        heights = np.minimum(corners / ridge, times) * chip.cube_tflops
+        drawn += ax.plot(corners, heights, line, color="black", linewidth=1, label=label)
+    return drawn
 
 
 def predicted_pipes(prediction: "Prediction", ax: Axes | None = None) -> Axes:

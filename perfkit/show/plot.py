@@ -14,7 +14,7 @@ from perfkit.display import text
 from perfkit.errors import is_real
 from perfkit.show.ascend_plots import parity, predicted_pipes, roofline
 from perfkit.show.labels import factor_text
-from perfkit.show.profile_plots import core_balance, pipes, timeline
+from perfkit.show.profile_plots import core_balance, pipes, step_time, timeline
 from perfkit.show.series import (
     SERIES,
     Columns,
@@ -43,7 +43,7 @@ from perfkit.stats.host_time import host_time_note
 
 __all__ = [
     "bars", "core_balance", "field_importance", "panels", "parity", "pipes", "predicted_pipes", "roofline",
-    "scaling", "speedup_map", "tiling_map", "timeline",
+    "scaling", "speedup_map", "step_time", "tiling_map", "timeline",
 ]  # fmt: skip
 
 _MARKS = {"faster": "", "slower": "", "same": " =", "unclear": " ?"}

@@ -5,18 +5,23 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from perfkit import chips
+from perfkit.chips import Chip
 from perfkit.errors import ContractError, require_among, require_integer
 from perfkit.privacy import fully_masked
+from perfkit.profiles.chip_inference import chip_of_label
 from perfkit.profiles.columns import PIPE_RATIOS, TEXT
 from perfkit.profiles.diagnosis import kernel_rows
 from perfkit.profiles.limits import working_ratios
 from perfkit.profiles.profile import Profile
+from perfkit.profiles.steps import PARTS
 from perfkit.profiles.summary import launches
 from perfkit.show.labels import cut, safe_text
 from perfkit.show.style import BESIDE, PALETTE, finish, legend, name_rows, new_axes
 
 _ORIGINS = {"profile": "read from a profile of", "synthetic": "SYNTHETIC example, not measured on"}
 _OTHER = "#BBBBBB"
+_PART_NAMES = ["compute", "communication, not overlapped", "idle"]
 
 
 def pipes(profile: Profile, top: int = 10, ax: Axes | None = None) -> Axes:
@@ -138,6 +143,55 @@ def timeline(
     )
     heading = f"{fully_masked(capture)}\n{_heading(tasks)}"
     return finish(ax, heading, "time since the first kernel (µs)", "")
+
+
+def step_time(profile: Profile, top: int = 16, ax: Axes | None = None) -> Axes:
+    """Draw each step's compute, communication and idle time.
+
+    Args:
+        profile: A profile, or a finished capture.
+        top: How many steps to show. If there are more, the longest are shown.
+        ax: The axes to draw on. Unset, a new figure is made.
+    """
+    _require_profile("plot.step_time", profile)
+    steps = profile.steps()
+    shown = steps.nlargest(require_integer("plot.step_time", "top", top, 1), "total_us").sort_index()
+    if shown.empty:
+        return _empty_figure(ax or new_axes(9, 1), "no kernel in this profile has a start time")
+    ax = ax or new_axes(10, 1.8 + 0.35 * len(shown))
+    left_ms = np.zeros(len(shown))
+    for part, name, colour in zip(PARTS, _PART_NAMES, [*PALETTE[:2], _OTHER], strict=True):
+        widths_ms = shown[part].to_numpy() / 1e3
+        ax.barh(range(len(shown)), widths_ms, 0.7, left_ms, color=colour, label=name)
+        left_ms = left_ms + widths_ms
+    places = [name for name in ("capture", "device") if steps[name].nunique() > 1]
+    labels = []
+    for row in shown.to_dict("records"):
+        step = "whole capture" if pd.isna(row["step"]) else f"step {row['step']}"
+        label = ", ".join([*(fully_masked(row[name]) for name in places), step])
+        labels.append(f"{label} (waited for)" if row["waited_for"] else label)
+    name_rows(ax, labels)
+    legend(ax, ax.containers, **BESIDE)
+    note = f"\nthe {len(shown)} longest of {len(steps):,} steps" if len(shown) < len(steps) else ""
+    return finish(ax, _heading(shown) + note, "time (ms)", "")
+
+
+def roofline_points(profile: Profile, soc: str | Chip | None) -> tuple[pd.DataFrame, Chip, list[str]]:
+    """Return the rows of the headroom that a roofline can show, their chip, and the lines of a heading."""
+    if soc is not None:
+        soc = chips.chip(soc, "plot.roofline")
+    table = profile.headroom(soc, by="shape")
+    labels = list(table["chip"].dropna().unique())
+    if soc is None and len(labels) != 1:
+        reason = "expected the chip whose roofs to draw, since the counters do not show exactly one"
+        raise ContractError("plot.roofline", "soc", soc, reason)
+    rows = table[table["gain_us"].notna() & (table["flops"] > 0)]
+    if rows.empty:
+        notes = ["no kernel has known FLOPs"]
+    else:
+        share = rows["known_us"].sum() / table["total_us"].sum()
+        notes = [_heading(rows), f"kernels with known FLOPs: {share:.0%} of compute time"]
+    return rows, soc or chip_of_label(labels[0]), notes
 
 
 def _require_profile(op: str, profile: object) -> None:
