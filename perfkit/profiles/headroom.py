@@ -1,5 +1,6 @@
 """How near each kernel is to the chip's roofs, and the most that reaching them would gain."""
 
+import functools
 import importlib.util
 import math
 import pkgutil
@@ -14,6 +15,7 @@ from perfkit import chips
 from perfkit.chips import Chip, Family
 from perfkit.errors import ContractError, require_among
 from perfkit.profiles import chip_inference
+from perfkit.profiles.columns import TEXT
 from perfkit.profiles.steps import step_times, timed_tasks
 from perfkit.profiles.summary import PLACE_KEYS, compute_launches
 from perfkit.profiles.work import Work, work_by_counters, work_of
@@ -82,14 +84,10 @@ def _against_roofs(
     table = table.join(kernels.filter(_RATIOS).groupby(numbers).median().fillna(0))
     table = table.assign(calls=durations.size(), total_us=durations.sum(min_count=1))
     is_npu = table["device"].iloc[0].startswith("npu")
-    counted = []
-    for values in zip(*(table[name].tolist() for name in table), strict=True):
-        row = dict(zip(table.columns.tolist(), values, strict=True))
-        key = tuple(str(row[name]) for name in keys)
-        if key not in works and is_npu:
-            works[key] = work_of(row, kv_len) or _built_in_work(row, kv_len, q_len) or work_by_counters(row)
-        counted.append(works[key] if is_npu else Work(note="it did not run on an NPU"))
-    work = pd.DataFrame(counted)
+    if is_npu:
+        work = pd.DataFrame(_counted(table, keys, works, kv_len, q_len))
+    else:
+        work = pd.DataFrame([Work(note="it did not run on an NPU")] * len(table))
     median_us = durations.median()
 
     chip_evidence = ""
@@ -128,6 +126,25 @@ def _against_roofs(
         chip_evidence=chip_evidence,
         why_unknown=why_unknown,
     )
+
+
+def _counted(
+    table: pd.DataFrame,
+    keys: list[str],
+    works: dict[tuple[Any, ...], Work],
+    kv_len: "GivenLengths",
+    q_len: "GivenLengths",
+) -> list[Work]:
+    """Return each row's work, and add those that are new to `works`."""
+    names = [*keys, *table.filter(_RATIOS)]
+    counted = []
+    for values in table[names].to_numpy(object).tolist():
+        key = tuple(values[: len(keys)])
+        if key not in works:
+            row = dict(zip(names, values, strict=True))
+            works[key] = work_of(row, kv_len) or _built_in_work(row, kv_len, q_len) or work_by_counters(row)
+        counted.append(works[key])
+    return counted
 
 
 def _cube_speeds(chip: Chip) -> dict[str, float]:
@@ -169,20 +186,22 @@ def _built_in_work(row: dict[str, Any], kv_len: "GivenLengths", q_len: "GivenLen
         return None
     if importlib.util.find_spec("torch") is None:
         return Work(note="counting its work needs torch")
-    from perfkit.profiles.cases import case_of_row
+    from perfkit.profiles.cases import built_in_launches
 
+    cells = {name: row[name] for name in ("type", *_TENSORS)} | {"name": row["op"], "role": "compute"}
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            case, assumed = case_of_row(pd.Series(row), kv_len, q_len)
-    except StopIteration:
-        return None
+        with warnings.catch_warnings(record=True) as left_out:
+            warnings.simplefilter("always")
+            found = list(built_in_launches(pd.DataFrame([cells], dtype=TEXT), kv_len, q_len))
     except ContractError as error:
         if error.argument in ("kv_len", "q_len") and (kv_len is not None or q_len is not None):
             raise
         return Work(note=f"its shapes give no case: {error.reason}")
     except ValueError:
         return Work(note="its shapes are not numbers")
+    if not found:
+        return Work(note=str(left_out[0].message).partition(". ")[0]) if left_out else None
+    case, assumed, _ = found[0]
     dtype = (
         row["input_dtypes"].partition(";")[0]
         if row["core"] is pd.NA or "AI_VECTOR" not in row["core"]
@@ -192,6 +211,7 @@ def _built_in_work(row: dict[str, Any], kv_len: "GivenLengths", q_len: "GivenLen
     return Work(case.flops, case.stated_bytes, dtype, note)
 
 
+@functools.cache
 def may_be_built_in(kernel_type: str) -> bool:
     """Return whether a type has the name of an operator's folder in it. Asking the registry loads torch."""
     return any(folder in kernel_type.lower() for folder in _OPERATOR_FOLDERS)

@@ -4,6 +4,7 @@ Where the work depends on values that a profile lacks, the count is the most tha
 that follows from it is then too small rather than too large.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -76,8 +77,13 @@ def work_of(row: Mapping[Any, Any], kv_len: object = None) -> Work | None:
         return Work(note="the capture has no type or shapes for it")
     if row["core"] is not pd.NA and row["core"] == "AI_CPU":
         return Work(note="it runs on the AI CPU, which has other roofs")
-    rule = next((rule for pattern, rule in _RULES if pattern.fullmatch(row["type"])), None)
+    rule = _rule_of(row["type"])
     return _apply(rule, row, kv_len) if rule else None
+
+
+@functools.cache
+def _rule_of(kernel_type: str) -> Callable[[Launch], Work] | None:
+    return next((rule for pattern, rule in _RULES if pattern.fullmatch(kernel_type)), None)
 
 
 def work_by_counters(row: Mapping[Any, Any]) -> Work:
