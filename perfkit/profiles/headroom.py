@@ -96,7 +96,7 @@ def _against_roofs(
     why_unknown = work["note"].where(work["bytes"].isna(), "")
     cube_us = memory_us = pd.Series(math.nan, table.index)
     if chip is None:
-        why_unknown = why_unknown.replace("", "the counters do not show which chip this is: pass soc=")
+        why_unknown = why_unknown.replace("", "the counters do not show the chip (give soc)")
     else:
         is_hf32 = table.reindex(columns=["hf32_eligible"])["hf32_eligible"].isin(["YES"])
         speeds = work["cube_dtype"].map(_cube_speeds(chip)).astype(float)

@@ -111,7 +111,8 @@ def _apply(rule: Callable[[Launch], Work], row: Mapping[Any, Any], kv_len: objec
 
 def _tensors(row: Mapping[Any, Any], side: str) -> list[Tensor]:
     cells = [row[f"{side}_{detail}"] for detail in ("shapes", "dtypes", "formats")]
-    shapes, dtypes, formats = ([] if pd.isna(cell) else cell.split(";") for cell in cells)
+    items: list[list[str]] = [[] if pd.isna(cell) else cell.split(";") for cell in cells]
+    shapes, dtypes, formats = items
     if any("-" in shape for shape in shapes):
         raise ValueError("a dimension is dynamic")
     return [

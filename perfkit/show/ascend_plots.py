@@ -2,7 +2,7 @@
 
 import itertools
 import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -51,6 +51,7 @@ def roofline(
     """
     if not isinstance(results, pd.DataFrame) and hasattr(results, "headroom"):
         return _profile_roofline(results, soc, by, ax)
+    results = cast("pd.DataFrame", results)
     require_columns("plot.roofline", results, ("flops", "bytes", "chip"))
     rows = points("plot.roofline", results, "tflops", by=by, distinct=False, split_sources=True)
     rows = rows[(rows["flops"] > 0) & (rows["bytes"] > 0)]
