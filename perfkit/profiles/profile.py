@@ -50,7 +50,7 @@ class Profile:
     def tasks(self) -> pd.DataFrame:
         """The kernels, and the collectives that a database lists separately."""
         if self.database_collectives.empty:
-            return self.kernels
+            return self.kernels if self.kernels.index.is_unique else self.kernels.reset_index(drop=True)
         return pd.concat([self.kernels, self.database_collectives], ignore_index=True).copy()
 
     @property

@@ -221,7 +221,8 @@ def _attention(
     launch: Launch, q_len: int, kv_len: int, query_products: int = 1, value_products: int = 1
 ) -> Work:
     query, key, value = launch.inputs[:3]
-    is_causal = q_len <= kv_len and any(tensor.shape[-2:] == CAUSAL_MASK for tensor in launch.inputs[3:])
+    masks = [tensor.shape[-2:] for tensor in launch.inputs[3:] if tensor.dtype in ("bool", "int8", "uint8")]
+    is_causal = q_len <= kv_len and CAUSAL_MASK in masks
     keys_per_query = kv_len - (q_len - 1) / 2 if is_causal else kv_len
     flops = 2 * query.size * keys_per_query * (query_products + value_products * value.size / key.size)
     note = "its 2048×2048 mask is causal" if is_causal else "every query attends to every key"

@@ -310,3 +310,16 @@ def test_short_runs_are_repeated_and_on_one_stream():
     for separator in (["Long"], ["MatMulV2"], ["hcom_x"], []):
         assert runs(["Cast", "Mul", "Add", *separator] * 3) == expected
     assert runs(["Cast", "Mul", "Long"] * 2) == runs(["Cast", "Mul", "Long"] * 3, streams=3) == []
+
+
+def test_an_input_with_the_masks_shape_is_no_mask():
+    tensors = ";".join(["1,2048,2048"] * 4)
+    row = kernel("FlashAttentionScoreGrad", f"{tensors};1,16,2048,8", "1", dtypes="bfloat16;" * 4 + "float32")
+    assert profile(row).headroom(SOC)["flops"].tolist() == [10 * 2048**3]
+
+
+def test_tables_that_were_joined_by_hand():
+    kernels = ranks([300, 900]).kernels
+    joined = pk.Profile(pd.concat([kernels, kernels.assign(capture="other")]))
+    assert len(joined.select(step=1).steps()) == len(joined.headroom()) == 4
+    assert joined.slow_launches().empty
