@@ -59,11 +59,13 @@ def read(
     ] = None,
     kv_len: Annotated[int | None, Option(min=1, help="The real key length, which a profile lacks.")] = None,
     q_len: Annotated[int | None, Option(min=1, help="The real query length of each request.")] = None,
+    soc: Annotated[str | None, Option(help="The chip, if the profile's counters do not show it.")] = None,
 ) -> None:
-    """Summarise a profile, and say what limits its kernels."""
+    """Say where a profile's time goes, what is most worth doing, and what limits its kernels."""
     profile = pk.read_profile(path)
-    columns = ["capture", "op", "input_shapes", "calls", "total_us", "median_us", "share"]
-    show(profile, as_text(profile.summary().head(top), columns), pk.findings.diagnosis(profile, top))
+    show(pk.findings.worth_doing(profile, soc, kv_len, q_len))
+    columns = ["capture", "op", "input_shapes", "calls", "total_us", "median_us", "share", "share_of_us"]
+    show(f"\n{profile}", as_text(profile.summary().head(top), columns), pk.findings.diagnosis(profile, top))
     if baseline:
         changes = profile.compare(pk.read_profile(baseline)).head(top)
         columns = ["op", "input_shapes", "status", "baseline_total_us", "total_us", "change_us", "ratio"]

@@ -73,6 +73,7 @@ def test_an_engineers_whole_job(run, shared, tmp_path):
         "read", shared / "profiles/dsa-910c-rows", "--cases", "cases.csv", "--kv-len", 4096, "--q-len", 1
     )
     assert status == 0
+    assert out.startswith("The capture takes 49.3 ms")
     assert "LightningIndexer" in out
     assert {case.kv_len for case in pk.read_cases("cases.csv")} == {4096}
 

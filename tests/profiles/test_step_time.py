@@ -1,5 +1,6 @@
 """Steps, selections, headroom and patterns, on small tables and on real captures."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -323,3 +324,21 @@ def test_tables_that_were_joined_by_hand():
     joined = pk.Profile(pd.concat([kernels, kernels.assign(capture="other")]))
     assert len(joined.select(step=1).steps()) == len(joined.headroom()) == 4
     assert joined.slow_launches().empty
+
+
+def test_the_finding_gives_the_breakdown_and_three_things_to_do(llm):
+    breakdown, first, second, third, roofs = pk.findings.worth_doing(llm).splitlines()
+    assert re.findall(r"(\d+) ms", breakdown) == ["810", "231", "420", "159"]
+    assert re.search(r"communication.*hcom_batchSendRecv_.*420 ms", first)
+    assert "159 ms" in second
+    assert re.search(r"FlashAttentionScoreGrad.*causal.*6% of the total", third)
+    assert "880 GB/s is assumed" in roofs
+
+
+def test_the_finding_names_a_late_rank_and_claims_no_unknown_gain():
+    breakdown, *actions = pk.findings.worth_doing(ranks([300, 900, 310])).splitlines()
+    assert "rank_9_ascend_pt on npu:1, which other ranks wait for" in breakdown
+    assert actions[0] == "First, look at A, which takes 900 µs (90% of the total); its gain is unknown."
+    assert "reaches its collectives last, to save at most 595 µs" in actions[1]
+    paused = pk.findings.worth_doing(profile(task("A", 0, 10), task("A", 5e6, 10)))
+    assert paused.startswith("The capture takes 20 µs, not counting pauses")

@@ -258,8 +258,10 @@ def test_errors_with_other_codes_are_other_causes():
 
 def test_a_profile_has_one_total(shared):
     (part,) = parts(shared / "profiles/torch-910a-db")
-    note, kernels = part.tables[:2]
-    total = f"{kernels.rows['total_us'].sum():,.0f} µs"
-    assert total in note
-    assert f"22,666 of {total}" in part.finding[0]
+    steps, note, kernels = part.tables[:3]
+    assert f"takes {steps.rows['total_us'].sum() / 1e3:.1f} ms" in part.finding[0]
+    assert "share_of_us" in note
+    compute = kernels.rows.dropna(subset="share")
+    assert compute["share_of_us"].tolist() == pytest.approx([compute["total_us"].sum()] * len(compute))
     assert kernels.rows["share"].sum() == pytest.approx(1)
+    assert kernels.rows["total_us"].max() == pytest.approx(22_666, abs=1)

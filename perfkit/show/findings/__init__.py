@@ -3,6 +3,7 @@
 from perfkit.show.findings.crossovers import crossover
 from perfkit.show.findings.decoding import decode_step
 from perfkit.show.findings.predictions import limit, model_error, tiling_answer
+from perfkit.show.findings.priorities import worth_doing
 from perfkit.show.findings.profiles import diagnosis, profile_answer
 from perfkit.show.findings.prose import Finding, together
 from perfkit.show.findings.results import status, verdicts
@@ -28,4 +29,5 @@ __all__ = [
     "tuned",
     "verdicts",
     "wins",
+    "worth_doing",
 ]

@@ -70,7 +70,7 @@ def profile_answer(profile: Profile, baseline: Profile | None = None) -> Finding
         cost = _OUTSIDE[row["limit"]].format(subject=subject_of(row, table), op=row["op"])
         lines.append(f"Besides, {cost} {text(row['total_us'])} µs{_advice(row)}.")
     if baseline is not None:
-        lines.append(_largest_change(profile.compare(baseline), places.nunique() > 1))
+        lines.append(largest_change(profile.compare(baseline), places.nunique() > 1))
     return together(*lines)
 
 
@@ -97,7 +97,7 @@ def _advice(row: dict[Any, Any]) -> str:
     return f"; {first[0].lower()}{first[1:]}"
 
 
-def _largest_change(changes: pd.DataFrame, has_several_places: bool) -> str:
+def largest_change(changes: pd.DataFrame, has_several_places: bool) -> str:
     against = "Against the baseline" + (", over all captures and devices" if has_several_places else "")
     changed = changes[changes["status"].isin(["changed", "new", "gone"])].dropna(subset="change_us")
     if changed.empty:

@@ -6,12 +6,10 @@ from functools import partial
 
 import pandas as pd
 
-from perfkit.display import text
-from perfkit.profiles.columns import COMMUNICATION
 from perfkit.profiles.profile import Profile
-from perfkit.profiles.summary import summarise
+from perfkit.profiles.steps import PARTS
 from perfkit.show import findings, plot
-from perfkit.show.report.parts import Block, Code, Figure, Part, Table, count
+from perfkit.show.report.parts import Block, Code, Figure, Part, Table
 from perfkit.show.report.privacy import Mask
 
 MOST_TIMELINE_KERNELS = 20_000
@@ -21,28 +19,15 @@ def profile_part(given: Profile, source: object, mask: Mask) -> Part:
     profile = Profile(**{name: mask.table(table) for name, table in vars(given).items()})
     tables = [table.reindex(columns=["capture", "device", "origin"]) for table in vars(profile).values()]
     captures = pd.concat(tables).drop_duplicates()
-    # The headline and the shares have one total. `profile.summary()` leaves out a database's collectives.
-    summary = summarise(profile.tasks)
-    total_us = summary["total_us"].sum()
-    summary["share"] = summary["total_us"] / total_us
-    collectives = summary.loc[summary["core"].isin([COMMUNICATION]), "calls"].sum()
+    summary, steps = profile.summary(), profile.steps()
     devices = list(captures["device"].dropna().unique())
-    finding = list(findings.diagnosis(profile, top=4).splitlines())
-    if summary["total_us"].notna().any():
-        totals = summary.groupby("op")["total_us"].sum()
-        tasks = count(summary["calls"].sum() - collectives, "kernel")
-        if collectives:
-            tasks += f" and {count(collectives, 'collective')}"
-        finding.insert(
-            0,
-            f"{totals.idxmax()} takes the most time: {text(totals.max())} of {text(total_us)} µs, summed "
-            f"over {tasks} in {count(summary['capture'].nunique(), 'capture')}."
-            + (" Collectives can run at the same time as kernels." if collectives else ""),
-        )
+    finding = list(findings.worth_doing(profile).splitlines())
     other_devices = [device for device in devices if not device.startswith("npu")]
     if other_devices and len(summary):
         finding.append("These times are not from an NPU.")
     figures = []
+    if len(steps):
+        figures.append(Figure("Where each step's time goes.", partial(plot.step_time, profile)))
     kernels = profile.kernels
     if any(table.filter(like="_ratio").notna().any(axis=None) for table in (kernels, profile.cores)):
         figures.append(
@@ -56,12 +41,19 @@ def profile_part(given: Profile, source: object, mask: Mask) -> Part:
             f"The first {MOST_TIMELINE_KERNELS:,} kernels" if len(first.kernels) < len(kernels) else "Kernels"
         )
         figures.append(Figure(f"{subject} over time, in one capture.", partial(plot.timeline, first)))
-    shown = ["op", "input_shapes", "calls", "total_us", "median_us", "share"]
+    shown = ["op", "input_shapes", "calls", "total_us", "median_us", "share", "share_of_us"]
     if summary["capture"].nunique() > 1:
         shown.insert(0, "capture")
     listed: list[Block] = [Table("kernels", summary, summary[shown])] if len(summary) else []
-    if total_us:
-        listed.insert(0, f"Each share is of the total of {text(total_us)} µs.")
+    if len(summary):
+        listed.insert(0, "Each share is of share_of_us, the summed time of that device's compute kernels.")
+    if len(steps):
+        listed.insert(0, Table("steps", steps, steps[["capture", "device", "step", "total_us", *PARTS]], 10))
+    headroom = profile.headroom()
+    if headroom["gain_us"].notna().any():
+        gains = ["op", "total_us", "roof_share", "gain_us", "step_share", "assumed", "why_unknown"]
+        listed.append(Table("headroom", headroom, headroom[[*shown[: shown.index("op")], *gains]], 10))
+    listed += findings.diagnosis(profile, top=4).splitlines()
     diagnosis = profile.diagnose()
     listed.append(Table("diagnosis", diagnosis, diagnosis[["op", "total_us", "limit", "evidence"]], 10))
     kind = "SYNTHETIC profile, not measured" if "synthetic" in set(captures["origin"]) else "Profile"
@@ -84,4 +76,5 @@ def _profile_code(source: object, mask: Mask, live_devices: list[str]) -> Code:
             read = f"profile = pk.read_profile({shown!r})"
     elif live_devices:
         read = f"with pk.profile({live_devices[0]!r}) as profile:\n    pass  # Your code here."
-    return Code(f"import perfkit as pk\n\n{read}\nprint(profile.summary())\nprint(profile.diagnose())")
+    prints = [f"print(profile.{method}())" for method in ("steps", "summary", "headroom", "diagnose")]
+    return Code("\n".join(["import perfkit as pk", "", read, *prints]))
