@@ -342,3 +342,9 @@ def test_the_finding_names_a_late_rank_and_claims_no_unknown_gain():
     assert "reaches its collectives last, to save at most 595 µs" in actions[1]
     paused = pk.findings.worth_doing(profile(task("A", 0, 10), task("A", 5e6, 10)))
     assert paused.startswith("The capture takes 20 µs, not counting pauses")
+
+
+def test_a_scheduler_is_neither_a_costly_kernel_nor_a_thing_to_fix():
+    scheduled = profile(task("PlanMetadata", 0, 50, core="AI_CPU"), task("A", 50, 100))
+    assert "scheduling in PlanMetadata takes 50 µs" in pk.findings.profile_answer(scheduled)
+    assert "PlanMetadata" not in pk.findings.worth_doing(scheduled)

@@ -13,6 +13,7 @@ from perfkit.show.findings.prose import Finding, together
 _OUTSIDE = {
     "launch gaps": "gaps between launches take",
     "communication": "communication in {subject} takes",
+    "scheduling": "scheduling in {subject} takes",
     CONVERSIONS_LIMIT: "casts and transposes around {op} take",
 }
 _CAUSES = {
