@@ -130,7 +130,7 @@ def _whole_tensors(launch: Launch) -> Work:
 
 
 def _copy(launch: Launch) -> Work:
-    return Work(0, launch.bytes if launch.outputs else 2 * launch.inputs[0].bytes)
+    return Work(0, 2 * launch.inputs[0].bytes)
 
 
 def _part_of_input(launch: Launch) -> Work:
@@ -159,6 +159,9 @@ def _matrix_product(launch: Launch) -> Work:
     right_size = math.prod(right.matrix) * (8 if right.dtype == "int32" and left.dtype != "int32" else 1)
     if not (depth.is_integer() and (right_size == depth * columns or is_padded)):
         return _UNEXPECTED
+    if not output.dtype and left.dtype in ("float16", "bfloat16", "float32"):
+        moved_bytes = _bytes([*launch.inputs, output._replace(dtype=left.dtype)])
+        return Work(2 * output.size * depth, moved_bytes, left.dtype, "its output has its input's dtype")
     return Work(2 * output.size * depth, launch.bytes, left.dtype)
 
 
