@@ -200,7 +200,8 @@ def _built_in_work(row: dict[str, Any], kv_len: "GivenLengths", q_len: "GivenLen
     except ValueError:
         return Work(note="its shapes are not numbers")
     if not found:
-        return Work(note=str(left_out[0].message).partition(". ")[0]) if left_out else None
+        reasons = [str(warning.message).removeprefix("Profile.cases: ") for warning in left_out]
+        return Work(note=reasons[0].partition(". ")[0]) if reasons else None
     case, assumed, _ = found[0]
     dtype = (
         row["input_dtypes"].partition(";")[0]

@@ -349,3 +349,9 @@ def test_a_scheduler_is_neither_a_costly_kernel_nor_a_thing_to_fix():
     scheduled = profile(task("PlanMetadata", 0, 50, core="AI_CPU"), task("A", 50, 100))
     assert "scheduling in PlanMetadata takes 50 µs" in pk.findings.profile_answer(scheduled)
     assert "PlanMetadata" not in pk.findings.worth_doing(scheduled)
+
+
+def test_another_operator_with_a_built_in_name_has_no_gain(shared):
+    (found,) = pk.read_profile(shared / "faults/profiles/v4-indexer-as-v32").headroom(SOC).itertuples()
+    assert np.isnan(found.gain_us)
+    assert found.why_unknown.startswith("a launch named QuantLightningIndexer is another operator")
