@@ -146,7 +146,8 @@ def results_table(rows: Iterable[Mapping[str, Any]]) -> pd.DataFrame:
     }
     captured = {name: None for row in rows for name in row if name not in fixed and name not in fields}
     table = pd.DataFrame(rows, columns=[*LEADING_COLUMNS, *fields, *TRAILING_COLUMNS, *captured])
-    return table.astype(dict.fromkeys(_MEASURES, float))
+    # `other_process` may be None, so its type must not depend on the rows.
+    return table.astype(dict.fromkeys(_MEASURES, float) | {"other_process": object})
 
 
 def require_columns(op: str, results: pd.DataFrame, names: Sequence[str], needs_times: bool = True) -> None:

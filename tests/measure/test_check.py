@@ -27,7 +27,7 @@ def eager(x):
 
 
 @pk.operator(reference=eager)
-def Norm(rows: int = 3, dim: int = 50):
+def RowNorm(rows: int = 3, dim: int = 50):
     return {"x": torch.randn(rows, dim, dtype=torch.bfloat16)}
 
 
@@ -70,7 +70,7 @@ def for_an_npu(x):
 
 def interpreted(variants, **options):
     listed = [pk.Variant(function, label=label) for label, function in variants.items()]
-    return pk.check(Norm(), listed, "interpreter", **options).set_index("variant")
+    return pk.check(RowNorm(), listed, "interpreter", **options).set_index("variant")
 
 
 def test_a_users_kernels_in_the_interpreter():
@@ -174,13 +174,13 @@ def test_statuses_are_those_of_a_sweep():
     def raises(x):
         raise ValueError("no")
 
-    cases, variants = pk.grid(Norm, rows=[2, 1]), ["reference", rough, raises]
+    cases, variants = pk.grid(RowNorm, rows=[2, 1]), ["reference", rough, raises]
     checked = pk.check(cases, variants, "cpu", seed=3)
     swept = pk.sweep(cases, variants, "cpu", "warm", seed=3, effort=pk.Effort(max_rounds=1))
     columns = ["case", "variant", "status", "reason", "reason_code", "max_error", "tiling", "tolerance"]
     pd.testing.assert_frame_equal(checked[columns], swept[columns])
     assert checked["status"].tolist() == ["ok", "wrong", "failed"] * 2
-    assert pk.check(Norm(), rough, "cpu", tolerance=0.5, isolate=False)["status"].item() == "ok"
+    assert pk.check(RowNorm(), rough, "cpu", tolerance=0.5, isolate=False)["status"].item() == "ok"
 
 
 def test_on_an_npu_nothing_is_captured(board):
@@ -197,9 +197,9 @@ def test_a_kernel_is_built_first(tmp_path, monkeypatch):
         return eager(x) * float((built / "scale").read_text())
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    pk.register(Norm, "scaled", scaled, builder=builder)
+    pk.register(RowNorm, "scaled", scaled, builder=builder)
     results = pk.check(
-        Norm(), [pk.Variant("scaled", divisor=divisor) for divisor in (1, 2, 0)], "cpu", isolate=False
+        RowNorm(), [pk.Variant("scaled", divisor=divisor) for divisor in (1, 2, 0)], "cpu", isolate=False
     )
     assert results["reason_code"].tolist() == ["", "wrong_result", "build_failed"]
 
@@ -210,12 +210,12 @@ def test_no_call_is_too_slow_but_a_hang_fails():
         return {"x": torch.randn(2, 8)}
 
     assert pk.check(Huge(), device="cpu", isolate=False)["status"].item() == "ok"
-    results = pk.check(Norm(), lambda x: time.sleep(60), "cpu", timeout_s=0.2)
+    results = pk.check(RowNorm(), lambda x: time.sleep(60), "cpu", timeout_s=0.2)
     assert results["reason_code"].item() == "timed_out"
 
 
 def test_a_check_is_not_taken_for_timings(tmp_path):
-    results = pk.check(pk.grid(Norm, rows=[1, 2]), device="cpu", isolate=False)
+    results = pk.check(pk.grid(RowNorm, rows=[1, 2]), device="cpu", isolate=False)
     assert "A check gives no times" in str(pk.findings.status(results))
     for use in (
         pk.compare,

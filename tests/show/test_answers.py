@@ -103,7 +103,7 @@ def test_a_batch_that_reverses_the_answer_is_named():
     [
         ({}, "1.25× faster for M; a rank's cache shrinks from 4 GB to 2 GB"),
         ({"verdict": "slower", "speedup": 0.5}, "2.00× slower"),
-        ({"verdict": "unclear"}, "not clearly faster or slower"),
+        ({"verdict": "unclear"}, "1.25× as fast (no clear difference)"),
         ({"memory_share": 1.2}, "from 4 GB (too large for the chip) to 2 GB"),
     ],
 )
@@ -137,8 +137,8 @@ def test_what_was_measured(measured, expected):
 @pytest.mark.parametrize(
     ("has_vnni", "measured", "expected"),
     [
-        (True, {}, ", because this CPU multiplies int8 directly, with AVX-512 VNNI."),
-        (False, {"speedups": [0.5] * 3}, ", because this CPU has no AVX-512 VNNI"),
+        (True, {}, "; it is faster because this CPU multiplies int8 directly, with AVX-512 VNNI."),
+        (False, {"speedups": [0.5] * 3}, "; it is slower because this CPU has no AVX-512 VNNI"),
         (False, {}, "4,000; this CPU has no AVX-512 VNNI"),
         (True, {"speedups": [2, 0.5, 2]}, "2,000; this CPU multiplies"),
         (True, {"device": "cuda"}, "at context 1,000 to 4,000."),

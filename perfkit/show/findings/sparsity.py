@@ -112,7 +112,7 @@ def _eight_bits(step: pd.DataFrame) -> str:
             "faster": f"{row['speedup']:.2f}× faster",
             "slower": f"{1 / row['speedup']:.2f}× slower",
             "same": "no faster",
-        }.get(row["verdict"], "not clearly faster or slower")
+        }.get(row["verdict"], f"{row['speedup']:.2f}× as fast (no clear difference)")
 
     def cache(model: pd.DataFrame) -> str:
         before, after = (
@@ -187,4 +187,4 @@ def _int8_cause(comparison: pd.DataFrame) -> str:
             "this CPU has no AVX-512 VNNI for torch to use, so it multiplies in float32",
         )
     is_the_cause = set(rows["verdict"]) & {"faster", "slower"} == {expected}
-    return f", because {fact}" if is_the_cause else f"; {fact}"
+    return f"; it is {expected} because {fact}" if is_the_cause else f"; {fact}"

@@ -57,13 +57,21 @@ SCHEMAS = {
         f"Tensor? value_dequant_scale=None, {_LENGTHS}, {_ATTENTION}, int quant_scale_repo_mode=1, "
         "int tile_size=128, int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None) -> Tensor"
     ),
-    # Without the arguments for quantisation, position bias and sinks.
     "npu_fused_infer_attention_score_v2": (
         "(Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, Tensor? key_rope=None, "
-        "Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, "
-        "Tensor? block_table=None, int num_query_heads=1, int num_key_value_heads=0, float softmax_scale=1., "
-        'int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout="BSH", int sparse_mode=0, '
-        "int block_size=0, bool return_softmax_lse=False) -> (Tensor, Tensor)"
+        "Tensor? pse_shift=None, Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None, SymInt[]? "
+        "actual_seq_kvlen=None, Tensor? block_table=None, Tensor? dequant_scale_query=None, Tensor? "
+        "dequant_scale_key=None, Tensor? dequant_offset_key=None, Tensor? dequant_scale_value=None, Tensor?"
+        " dequant_offset_value=None, Tensor? dequant_scale_key_rope=None, Tensor? quant_scale_out=None, "
+        "Tensor? quant_offset_out=None, Tensor? quant_scale_p=None, Tensor? learnable_sink=None, int "
+        "num_query_heads=1, int num_key_value_heads=0, float softmax_scale=1.0, int pre_tokens=2147483647, "
+        'int next_tokens=2147483647, str input_layout="BSH", int sparse_mode=0, int block_size=0, int '
+        "query_quant_mode=0, int key_quant_mode=0, int value_quant_mode=0, int inner_precise=0, bool "
+        "return_softmax_lse=False, int? query_dtype=None, int? key_dtype=None, int? value_dtype=None, int? "
+        "query_rope_dtype=None, int? key_rope_dtype=None, int? key_shared_prefix_dtype=None, int? "
+        "value_shared_prefix_dtype=None, int? dequant_scale_query_dtype=None, int? "
+        "dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None, int? "
+        "dequant_scale_key_rope_dtype=None, int? out_dtype=None) -> (Tensor, Tensor)"
     ),
 }
 # Made up, so that two variants of one operator differ.
