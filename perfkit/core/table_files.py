@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,8 @@ def find_tables(
                     if header := find_header(itertools.islice(_csv_lines(sheet), max_lines), is_header):
                         tables.append(Table(op, path, header, sheet=sheet.title))
         else:
-            encoding = _encoding_of(path, op)
+            status = path.stat()
+            encoding = _encoding_of(path, op, (status.st_size, status.st_ctime_ns))
             with path.open(encoding=encoding) as file:
                 if header := find_header(itertools.islice(file, max_lines), is_header):
                     tables.append(Table(op, path, header, encoding))
@@ -130,7 +132,9 @@ def workbook_bytes(rows: Iterable[list[str]]) -> bytes:
     return content.getvalue()
 
 
-def _encoding_of(path: Path, op: str) -> str:
+@lru_cache(maxsize=8)
+def _encoding_of(path: Path, op: str, _version: tuple[int, int]) -> str:
+    """It is cached, because it reads the whole file, and a profile is opened once more to learn its kind."""
     # Each encoding must decode all of the bytes. Among those that do, only the start of the file is scored,
     # since rows of numbers score badly in the right encoding too. The default threshold rejects short files.
     matches = charset_normalizer.from_bytes(

@@ -239,7 +239,7 @@ pk.register(pk.Polar, "c", kernel, builder=builder)
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_build_is_made_again(tmp_path, monkeypatch, build_folder, signal_number):
+def test_an_interrupted_build_is_made_again(tmp_path, monkeypatch, request, build_folder, signal_number):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     Path("built_kernels.py").write_text(SCRIPT)
@@ -256,8 +256,12 @@ def test_an_interrupted_build_is_made_again(tmp_path, monkeypatch, build_folder,
     command += ["--budget-s", "0.1", "--build-timeout-s", "300", "--build-workers", "1"]
     root = str(Path(pk.__file__).parents[1])
     program = subprocess.Popen(
-        [sys.executable, "-m", "perfkit", *command], env=os.environ | {"PYTHONPATH": root}
+        [sys.executable, "-m", "perfkit", *command],
+        env=os.environ | {"PYTHONPATH": root},
+        # A shell starts a job in the background with this signal ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     )
+    request.addfinalizer(program.kill)
     wait_until(lambda: Path("pid").exists() or program.poll() is not None)
     program.send_signal(signal_number)
     program.wait(60)

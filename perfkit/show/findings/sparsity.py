@@ -45,7 +45,7 @@ def sparse_answer(
         f"Measured here on {machine}: sparse attention {_outcome(against_dense, 'dense')}.",
         f"Here the int8 indexer {_outcome(against_16_bits, 'the 16-bit one')}{_int8_cause(against_16_bits)}.",
     ]
-    return together(" ".join(predicted), " ".join(measured))
+    return together(*predicted, " ".join(measured))
 
 
 def has_int8_product() -> bool:
