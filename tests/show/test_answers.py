@@ -79,13 +79,13 @@ def sparse_answer(decode=None, step=None, dense=None, int8=None):
 @pytest.mark.parametrize(
     ("speedups", "error", "expected"),
     [
-        ([0.5, 0.75, 1.25], 0, "from context 3,000 (range 2,600 to 3,400)"),
+        ([0.5, 0.75, 1.25], 0.1, "from context 3,000 (range 2,600 to 3,400)"),
         ([0.5, 0.75, 1.25], 0.25, "from context 3,000 (range 2,000 to never)"),
-        ([1.5, 2, 3], 0, "at every context"),
-        ([1.05, 1.55, 3], 0, "from context 1,000 (range 1,000 to 1,100)"),
-        ([0.2, 0.3, 0.4], 0, "at none of the contexts"),
-        ([0.2, 0.45, 0.95], 0, "probably at none of the contexts (at best from 3,800)"),
-        ([0.5, 2, 0.5], 0, "at some contexts but not at the longest"),
+        ([1.5, 2, 3], 0.1, "at every context"),
+        ([1.05, 1.55, 3], 0.1, "from context 1,000 (range 1,000 to 1,100)"),
+        ([0.2, 0.3, 0.4], 0.1, "at none of the contexts"),
+        ([0.2, 0.45, 0.95], 0.1, "probably at none of the contexts (at best from 3,800)"),
+        ([0.5, 2, 0.5], 0.1, "at some contexts but not at the longest"),
     ],
 )
 def test_the_predicted_crossover(speedups, error, expected):
