@@ -116,7 +116,9 @@ def from_ascend(table: pd.DataFrame) -> pd.DataFrame:
 def npu_names(table: pd.DataFrame) -> pd.Series:
     """Return each row's device, such as `npu:3`, or `npu` if the capture has no index."""
     indices = table.get("device", pd.Series(float("nan"), table.index))
-    return mapped(indices, lambda index: f"npu:{int(index)}").fillna("npu")
+    names = mapped(indices, lambda index: f"npu:{int(index)}")
+    # An empty cell in one device's table must not make a second device.
+    return names.fillna(names.dropna().iloc[0] if indices.hasnans and names.nunique() == 1 else "npu")
 
 
 def operators(kernels: pd.DataFrame) -> pd.Series:

@@ -1,6 +1,5 @@
 """Which counters can be believed, and the bandwidth that a kernel reached."""
 
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import pandas as pd
 
 from perfkit.profiles.balance import CUBE_CORE_COUNTS
 from perfkit.profiles.columns import PIPE_RATIOS, PIPES
+from perfkit.profiles.work import recorded_bytes
 
 # Counters and durations come from different clocks, so a counter may be this much too large.
 TOLERANCE = 1.25
@@ -44,7 +44,7 @@ def bandwidth_gb_per_s(known: Mapping[str, Any]) -> tuple[float, float] | None:
     is_vector = known.get("core") in ("AI_VECTOR_CORE", "MIX_AIV")
     if not (is_vector or re.match(_MATRIX_PRODUCTS, op, re.IGNORECASE)) or not known.get("median_us"):
         return None
-    read, written = _bytes(known, "input"), _bytes(known, "output")
+    read, written = recorded_bytes(known, "input"), recorded_bytes(known, "output")
     if re.search(_USES_PART, op, re.IGNORECASE) or "input_shapes" not in known:
         return None
     if re.search(_READS_ITS_OUTPUT, op, re.IGNORECASE):
@@ -55,17 +55,3 @@ def bandwidth_gb_per_s(known: Mapping[str, Any]) -> tuple[float, float] | None:
         written = read
     read_rate, write_rate = (size / known["median_us"] / 1e3 for size in (read, written))
     return (read_rate, write_rate) if 0 < read_rate + write_rate < MOST_GB_PER_S else None
-
-
-def _bytes(known: Mapping[str, Any], side: str) -> float:
-    """Return the bytes of the inputs or the outputs, or NaN if a size or a dtype is unknown."""
-    shapes, dtypes = (known.get(f"{side}_{detail}", "").split(";") for detail in ("shapes", "dtypes"))
-    total = 0.0
-    for number, shape in enumerate(shapes):
-        if not shape:
-            continue
-        bits = re.search(r"\d+", dtypes[number].replace("bool", "8")) if number < len(dtypes) else None
-        if not (bits and re.fullmatch(r"\d+(, ?\d+)*", shape)):
-            return math.nan
-        total += math.prod(map(int, shape.split(","))) * int(bits[0]) / 8
-    return total

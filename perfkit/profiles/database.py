@@ -22,6 +22,10 @@ _NO_ID = 2**32 - 1
 _TASKS = """SELECT startNs, endNs, deviceId, streamId, taskId, info.*
     FROM COMPUTE_TASK_INFO info JOIN TASK USING (globalTaskId)"""
 _COLLECTIVES = "SELECT opName, opType, startNs, endNs FROM COMMUNICATION_OP"
+_STEPS = "SELECT CAST(id AS INTEGER), startNs, endNs FROM STEP_TIME WHERE endNs >= startNs ORDER BY startNs"
+# Calls of type 10000 are those that launch an operator.
+_LAUNCHES = """SELECT api.startNs AS launch_ns, TASK.startNs AS start_ns, TASK.endNs AS end_ns
+    FROM TASK JOIN CANN_API api USING (connectionId) WHERE api.type = 10000"""
 
 
 def read_database(path: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -56,6 +60,10 @@ def _read(db: sqlite3.Connection, path: Path) -> tuple[pd.DataFrame, pd.DataFram
         collectives = _tasks(db, _COLLECTIVES, strings).assign(core=COMMUNICATION)
         if "device" in kernels and kernels["device"].nunique() == 1:
             collectives["device"] = kernels["device"].iloc[0]
+    if {"STEP_TIME", "CANN_API", "TASK"} <= tables:
+        steps = _steps_on_device(db)
+        for table in filter(len, (kernels, collectives)):
+            table["step"] = _step_numbers(table["start_ns"], steps)
     kernels, collectives = from_ascend(kernels), from_ascend(collectives)
     if len(kernels) and len(collectives):
         # A collective's own task is among the kernels, so roles are found from both tables together.
@@ -75,6 +83,33 @@ def _tasks(db: sqlite3.Connection, query: str, strings: dict[int, str]) -> pd.Da
         rows[name] = rows[name].map(strings)
     rows["duration_us"] = (rows.pop("end_ns") - rows["start_ns"]).astype(float) / 1e3
     return rows
+
+
+def _steps_on_device(db: sqlite3.Connection) -> list[tuple[int, int, int]]:
+    """Return each step's number, start and end, by the rule that torch_npu uses for kernel_details.csv.
+
+    The table has the host's times, and the device can lag. So a step covers the tasks launched in it.
+    """
+    launches = pd.read_sql(_LAUNCHES, db, dtype_backend="numpy_nullable").dropna().astype("int64")
+    launches = launches.sort_values("launch_ns")
+    steps = []
+    for number, start_ns, end_ns in db.execute(_STEPS):
+        first, last = launches["launch_ns"].searchsorted([start_ns, end_ns])
+        tasks = launches.iloc[first:last]
+        if len(tasks):
+            steps.append((number, tasks["start_ns"].min(), max(end_ns, tasks["end_ns"].max())))
+        else:
+            steps.append((number, start_ns, end_ns))
+    return steps
+
+
+def _step_numbers(starts_ns: pd.Series, steps: list[tuple[int, int, int]]) -> pd.Series:
+    """Return the first step in which each task starts, if there is one. The starts must be sorted."""
+    numbers = pd.Series(pd.NA, starts_ns.index, "Int64")
+    times_ns = starts_ns.to_numpy("int64", na_value=0)
+    for number, start_ns, end_ns in reversed(steps):
+        numbers.iloc[times_ns.searchsorted(start_ns) : times_ns.searchsorted(end_ns, "right")] = number
+    return numbers
 
 
 def _counters(db: sqlite3.Connection, strings: dict[int, str]) -> pd.DataFrame:

@@ -92,7 +92,8 @@ def _against_roofs(
 
     chip_evidence = ""
     if chip is None and is_npu:
-        chip, chip_evidence = _inferred_chip(kernels, work["bytes"], median_us)
+        # Bytes that rest on an assumption may be too many, so they are no evidence of a faster memory.
+        chip, chip_evidence = _inferred_chip(kernels, work["bytes"].where(work["note"] == ""), median_us)
     why_unknown = work["note"].where(work["bytes"].isna(), "")
     cube_us = memory_us = pd.Series(math.nan, table.index)
     if chip is None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 # The ratio from which a vector kernel of an unknown type counts as bound by its bytes.
@@ -92,7 +93,7 @@ def work_by_counters(row: Mapping[Any, Any]) -> Work:
     is_vector = row["core"] is not pd.NA and row["core"] in ("AI_VECTOR_CORE", "MIX_AIV")
     if not (is_vector and copying >= max(COPYING, row.get("aiv_vec_ratio", 0))):
         return Work(note="perfkit has no formula for its work")
-    if re.search("scatter|gather|index|cache|embedding|attention|moe", row["type"], re.IGNORECASE):
+    if re.search("scatter|gather|slice|index|cache|embedding|attention|moe", row["type"], re.IGNORECASE):
         return Work(note="its bytes depend on indices, which a profile does not record")
     work = _apply(_whole_tensors, row, None)
     return work._replace(note=work.note or "it reads and writes each of its tensors once, in full")
@@ -110,7 +111,7 @@ def _apply(rule: Callable[[Launch], Work], row: Mapping[Any, Any], kv_len: objec
 
 
 def _tensors(row: Mapping[Any, Any], side: str) -> list[Tensor]:
-    cells = [row[f"{side}_{detail}"] for detail in ("shapes", "dtypes", "formats")]
+    cells = [row.get(f"{side}_{detail}", pd.NA) for detail in ("shapes", "dtypes", "formats")]
     items: list[list[str]] = [[] if pd.isna(cell) else cell.split(";") for cell in cells]
     shapes, dtypes, formats = items
     if any("-" in shape for shape in shapes):
@@ -119,6 +120,14 @@ def _tensors(row: Mapping[Any, Any], side: str) -> list[Tensor]:
         Tensor(tuple(int(size) for size in shape.split(",") if size.strip()), dtype, layout)
         for shape, dtype, layout in zip_longest(shapes, dtypes, formats, fillvalue="")
     ]
+
+
+def recorded_bytes(row: Mapping[Any, Any], side: str) -> float:
+    """Return the bytes of a row's inputs or outputs, or NaN if a size or a dtype is unknown."""
+    try:
+        return _bytes(_tensors(row, side))
+    except ValueError:
+        return math.nan
 
 
 def _bytes(tensors: list[Tensor]) -> float:
@@ -134,8 +143,11 @@ def _copy(launch: Launch) -> Work:
 
 
 def _part_of_input(launch: Launch) -> Work:
-    """A slice or a gather reads only as much as it writes."""
-    return Work(0, 2 * _bytes(launch.outputs)) if launch.outputs else _NO_OUTPUT
+    """A slice or a gather reads only as much as it writes, and no more than its inputs hold."""
+    written_bytes = _bytes(launch.outputs)
+    return (
+        Work(0, written_bytes + min(written_bytes, _bytes(launch.inputs))) if launch.outputs else _NO_OUTPUT
+    )
 
 
 def _fill(launch: Launch) -> Work:
@@ -204,7 +216,7 @@ def _inference_attention(launch: Launch) -> Work:
     query, key = launch.inputs[0].shape, launch.inputs[1].shape
     tables = [tensor for tensor in launch.inputs[3:] if tensor.dtype == "int32" and len(tensor.shape) == 2]
     if tables:
-        return _paged_attention(launch, requests=tables[0].shape[0])
+        return _paged_attention(launch, *tables[0].shape)
     if len(query) != len(key) or query[0] != key[0] or (len(query) == 3 and query[2] <= LARGEST_HEAD_DIM):
         return _NO_LENGTHS
     lengths = {(query[1], key[1])}
@@ -224,22 +236,29 @@ def _attention(
     launch: Launch, q_len: int, kv_len: int, query_products: int = 1, value_products: int = 1
 ) -> Work:
     query, key, value = launch.inputs[:3]
-    masks = [tensor.shape[-2:] for tensor in launch.inputs[3:] if tensor.dtype in ("bool", "int8", "uint8")]
-    is_causal = q_len <= kv_len and CAUSAL_MASK in masks
+    is_causal = q_len <= kv_len and _has_causal_mask(launch)
     keys_per_query = kv_len - (q_len - 1) / 2 if is_causal else kv_len
     flops = 2 * query.size * keys_per_query * (query_products + value_products * value.size / key.size)
     note = "its 2048×2048 mask is causal" if is_causal else "every query attends to every key"
     return Work(flops, launch.bytes, query.dtype, note)
 
 
-def _paged_attention(launch: Launch, requests: int) -> Work:
-    if not isinstance(launch.kv_len, int):
+def _has_causal_mask(launch: Launch) -> bool:
+    masks = [tensor.shape[-2:] for tensor in launch.inputs[3:] if tensor.dtype in ("bool", "int8", "uint8")]
+    return CAUSAL_MASK in masks
+
+
+def _paged_attention(launch: Launch, requests: int, pages_per_request: int) -> Work:
+    if not isinstance(launch.kv_len, int | np.integer) or launch.kv_len < 1:
         return Work(note="its keys are paged, so its work is unknown without one kv_len= for all requests")
     query, key, value = launch.inputs[:3]
     if key.format == "FRACTAL_NZ" or len(key.shape) not in (3, 4):
         return _UNEXPECTED
     page_size = key.shape[1] if len(key.shape) == 3 else max(key.shape[1:3])
-    used_share = requests * launch.kv_len / (key.shape[0] * page_size)
+    kv_len = int(launch.kv_len)
+    if kv_len > pages_per_request * page_size:
+        return Work(note=f"its block table holds fewer keys for a request than kv_len={kv_len}")
+    used_share = requests * kv_len / (key.shape[0] * page_size)
     # A latent cache is passed twice, as the keys and as the values.
     is_latent = key.shape == value.shape and key.shape[-1] == query.shape[-1] == LATENT_HEAD_DIM
     is_cache = [tensor.shape[:-1] == key.shape[:-1] for tensor in launch.inputs]
@@ -247,8 +266,13 @@ def _paged_attention(launch: Launch, requests: int) -> Work:
     read_bytes = (cache_bytes - (value.bytes if is_latent else 0)) * min(used_share, 1)
     # The positional parts of the queries and keys may be separate inputs.
     query_size = sum(tensor.size for tensor in launch.inputs if tensor.shape[:-1] == query.shape[:-1])
-    flops = 2 * launch.kv_len * (query_size + query.size * value.size / key.size)
-    note = f"every query attends to {launch.kv_len:,} keys"
+    keys_per_query, note = float(kv_len), f"every query attends to {kv_len:,} keys"
+    # Only the TND layout has more rows than requests. An even split of its queries gives the most work.
+    q_len = query.shape[0] / requests if len(query.shape) == 3 else 1
+    if 1 < q_len <= kv_len and _has_causal_mask(launch):
+        keys_per_query -= (q_len - 1) / 2
+        note = f"each request has {kv_len:,} keys, and its 2048×2048 mask is causal"
+    flops = 2 * keys_per_query * (query_size + query.size * value.size / key.size)
     return Work(flops, launch.bytes - cache_bytes + read_bytes, query.dtype, note)
 
 

@@ -2,8 +2,10 @@
 
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -355,3 +357,58 @@ def test_another_operator_with_a_built_in_name_has_no_gain(shared):
     (found,) = pk.read_profile(shared / "faults/profiles/v4-indexer-as-v32").headroom(SOC).itertuples()
     assert np.isnan(found.gain_us)
     assert found.why_unknown.startswith("a launch named QuantLightningIndexer is another operator")
+
+
+def test_a_databases_tasks_are_in_the_step_that_launched_them(shared, tmp_path):
+    path = shutil.copyfile(next(shared.glob("profiles/torch-910a-db/**/*.db")), tmp_path / "msprof_1.db")
+    assert pk.read_profile(path).steps()["step"].tolist() == [50]
+    with closing(sqlite3.connect(path)) as db, db:
+        launches = (
+            "SELECT api.startNs FROM COMPUTE_TASK_INFO JOIN TASK USING (globalTaskId) "
+            "JOIN CANN_API api USING (connectionId) ORDER BY 1"
+        )
+        (split_ns,) = db.execute(launches).fetchall()[40]
+        db.execute("INSERT INTO STEP_TIME SELECT 51, ?, endNs FROM STEP_TIME", [split_ns])
+        db.execute("UPDATE STEP_TIME SET endNs = ? WHERE id = 50", [split_ns])
+        # The host has now ended both steps before the device starts the first.
+        for table in ("STEP_TIME", "CANN_API"):
+            db.execute(f"UPDATE {table} SET startNs = startNs - 1000000000, endNs = endNs - 1000000000")
+    split = pk.read_profile(path)
+    assert split.kernels["step"].tolist() == [50] * 40 + [51] * 305
+    assert split.steps()["total_us"].sum() == pytest.approx(37911.749)
+    assert len(split.select(step=51).collectives) == 4
+
+
+def test_an_empty_device_cell_makes_no_second_device(tmp_path):
+    path = tmp_path / "kernel_details.csv"
+    path.write_text("Device_id,Name,Start Time(us),Duration(us)\n3,Add,100,10\n,Add,110,10\n")
+    assert pk.read_profile(path).steps()[["device", "compute_us"]].to_numpy().tolist() == [["npu:3", 20]]
+
+
+def test_paged_prefill_is_causal_and_its_keys_must_fit_the_block_table():
+    shapes = "4096,32,128;1000,128,1024;1000,128,1024;2048,2048;1,32"
+    dtypes = "bfloat16;bfloat16;bfloat16;int8;int32"
+    prefill = profile(kernel("FusedInferAttentionScore", shapes, "4096,32,128", dtypes=dtypes))
+    assert prefill.headroom(SOC, kv_len=np.int64(4096))["flops"].item() == 4 * 32 * 128 * 4096 * 4097 / 2
+    (too_long,) = prefill.headroom(SOC, kv_len=4097).itertuples()
+    assert np.isnan(too_long.gain_us)
+    assert "block table" in too_long.why_unknown
+
+
+def test_a_gather_reads_no_more_than_its_inputs_hold():
+    gather = kernel("GatherV2", "10,64;1000", "1000,64", dtypes="bfloat16;int32")
+    assert profile(gather).headroom(SOC)["bytes"].item() == 10 * 64 * 2 + 1000 * 4 + 1000 * 64 * 2
+
+
+def test_assumed_bytes_do_not_choose_a_faster_chip(llm):
+    kernels = llm.kernels.copy()
+    kernels.loc[kernels["type"].isin(["SwiGluGrad"]), ["type", "input_shapes"]] = ["Mine", "65536,4096"]
+    table = pk.Profile(kernels).headroom().set_index("op")
+    assert set(table["chip"]) == {"Ascend910B4, clock_mhz=1650.0"}
+    assert "faster than the roof" in table.loc["Mine", "why_unknown"]
+
+
+def test_kernels_on_several_streams_save_no_more_than_the_compute_time():
+    rows = [kernel(op, "8,8", "8,8", 100, stream=stream) for stream, op in enumerate(["Abs", "Exp", "Cos"])]
+    finding = pk.findings.worth_doing(profile(*rows, task("hcom_allReduce_", 100, 900)), SOC)
+    assert "together save at most 100 µs (10% of the total)" in finding

@@ -68,8 +68,12 @@ def worth_doing(
         profile = profile.select(capture=capture, device=device)
     headroom = profile.headroom(soc, kv_len=kv_len, q_len=q_len)
     place = place_of({"capture": capture, "device": device})
-    actions = [*_waiting(steps, place), *_outside_kernels(profile, steps), *_in_kernels(profile, headroom)]
-    total_us = steps["total_us"].sum()
+    total_us, compute_us = steps["total_us"].sum(), steps["compute_us"].sum()
+    actions = [*_waiting(steps, place), *_outside_kernels(profile, steps)]
+    # Kernels on several streams can add up to more than the time in which any of them runs.
+    actions += [
+        action._replace(gain_us=min(action.gain_us, compute_us)) for action in _in_kernels(profile, headroom)
+    ]
     chosen: list[_Action] = []
     for action in sorted(actions, key=lambda action: -action.gain_us):
         # Two gains of one operator are the same time, counted twice.
@@ -83,14 +87,14 @@ def worth_doing(
     ]
     lines = lines or [f"Nothing that this profile shows would save {LEAST_SHARE:.0%} of that time."]
     if changes is None:
-        lines += _roofs(headroom, total_us, soc)
+        lines += _roofs(headroom, total_us, compute_us, soc)
     else:
         lines.append(largest_change(changes, len(places) > 1))
     return together(_breakdown(steps, place, len(places)), *lines)
 
 
 def _sentence(order: str, action: _Action, total_us: float, diagnosis: pd.DataFrame | None) -> str:
-    # Kernels on several streams can add up to more than the whole time.
+    # The other ranks' steps, and so their waiting, can be longer than this rank's.
     time_us = min(action.gain_us, total_us)
     amount = f"{_time(time_us)} ({time_us / total_us:.0%} of the total)"
     if action.words or diagnosis is None:
@@ -173,7 +177,9 @@ def _in_kernels(profile: Profile, headroom: pd.DataFrame) -> Iterator[_Action]:
         yield _Action(row["total_us"], "", row["op"])
 
 
-def _roofs(headroom: pd.DataFrame, total_us: float, soc: str | Chip | None) -> Iterator[str]:
+def _roofs(
+    headroom: pd.DataFrame, total_us: float, compute_us: float, soc: str | Chip | None
+) -> Iterator[str]:
     """Yield the sentence that says what the kernels' gains rest on, and how much they leave out."""
     if not headroom["total_us"].sum() > 0:
         return
@@ -186,7 +192,7 @@ def _roofs(headroom: pd.DataFrame, total_us: float, soc: str | Chip | None) -> I
         return
     row = headroom.iloc[0]
     chip = row["chip"] if soc is not None else row["chip_evidence"]
-    gain_us = min(headroom["gain_us"].sum(), total_us)
+    gain_us = min(headroom["gain_us"].sum(), compute_us)
     yield (
         f"The kernels whose work is known ({known_share:.0%} of compute time) would together save at most "
         f"{_time(gain_us)} ({gain_us / total_us:.0%} of the total) at the roofs of {chip}."
