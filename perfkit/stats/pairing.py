@@ -94,7 +94,8 @@ class _DefaultBaselines:
         if len(timed) > 1 or timed == self._preferred[:1]:
             return timed[0]
         # If only one name was timed, it must not be its own baseline, which would give `same`.
-        return next((name for name in ordered if name not in timed), None)
+        # A later name that failed is no baseline either: that would reverse the comparison.
+        return None if ordered[0] in timed else ordered[0]
 
 
 class _Matcher:

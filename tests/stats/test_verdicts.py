@@ -99,6 +99,13 @@ def test_a_baseline_that_failed_or_was_filtered_out_is_not_replaced(first):
         assert pk.compare(rows)["speedup"].isna().all()
 
 
+def test_a_failed_variant_is_the_baseline_only_if_it_was_the_first_choice():
+    times = drifting()
+    for rows in (table(old=times, new=[]), table(new=[], reference=times)):
+        assert pk.compare(rows)["baseline"].isna().all()
+    assert set(pk.compare(table(old=[], new=times))["baseline"]) == {"old"}
+
+
 def test_each_sweep_in_a_table_has_its_own_baseline():
     times = drifting()
     results = pd.concat([table("one", a=times, b=times), table("two", c=times, d=times)])
