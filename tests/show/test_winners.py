@@ -114,6 +114,19 @@ def test_a_baseline_without_a_time_is_named():
     assert findings.wins(table, "elements", "old").endswith("because new was skipped (it has no such unit).")
 
 
+def test_asking_about_the_baseline_describes_its_rivals():
+    text = findings.wins(comparison([0.5] * 4), "elements", "old")
+    assert text == SOURCE + "old wins against new from 256 to 1M elements, by 2.0×."
+
+
+def test_the_cause_is_given_when_nothing_was_timed():
+    stamped = "RuntimeError: call failed\n分块超出 UB\n\n[ERROR] 2025-01-01-12:00:00 (PID:12) ERR00100 PTA"
+    failed = comparison(["failed"] * 4).query("variant == 'new'").assign(reason=stamped)
+    text = findings.wins(pk.compare(failed), "elements")
+    assert text == SOURCE + "nothing can be ranked, because new failed (分块超出 UB)."
+    assert findings.wins(failed.head(0), "elements") == "Nothing was timed."
+
+
 def test_the_source_of_the_numbers_comes_first():
     table = comparison([2] * 4)
     assert findings.wins(table, "elements", hardware="AVX2").startswith(

@@ -52,6 +52,7 @@ def wins(
         comparison: The table of `pk.compare`, of one operator on one device.
         x: A column of numbers. Several cases may have one value, and a variant wins there if it wins in all.
         variant: A variant, its function or its label, or with `by`, a value of that column. Unset, all.
+            The baseline stands for all that were compared with it.
         trend: Another column of numbers. It is mentioned if the winner's lead changes with it at equal `x`.
         hardware: What about the machine decides the result, such as "AVX512 vectors".
     """
@@ -73,12 +74,21 @@ def win_sentences(
 ) -> list[str]:
     """Return the sentences of `wins`, without the source of the numbers."""
     table = _table(comparison, x, trend)
+    if table.empty:
+        return []
     is_challenger = table["contender"] != table["baseline"]
     if variant is not None:
-        is_challenger &= table.index.isin(rows_of(OP, table, variant).index)
+        chosen = rows_of(OP, table, variant)
+        if is_challenger[chosen.index].any():
+            is_challenger &= table.index.isin(chosen.index)
+        else:
+            is_challenger &= table["baseline"].isin(chosen["contender"])
     challengers = table[is_challenger]
     # A baseline that has no time does not always name itself in `baseline`.
     involved = table[is_challenger | table["contender"].isin(challengers["baseline"])]
+    if not challengers["baseline"].notna().any():
+        # Any row that has no time may be why nothing was compared.
+        involved = table
     obstacles = "; ".join(_obstacles(involved, challengers, x))
     judged = challengers[challengers["speedup"].notna() & ~challengers["verdict_code"].isin(_WITHHELD)]
     if judged.empty:
@@ -222,6 +232,9 @@ def _cases(rows: pd.DataFrame, x: str) -> str:
 def _cause(reason: Any) -> str:
     """Return the first sentence of a reason's last line, in brackets. A traceback ends with its cause."""
     lines = reason.strip().splitlines() if isinstance(reason, str) else []
+    # torch_npu adds a line with the time and the process after the cause.
+    if len(lines) > 1 and lines[-1].startswith("[ERROR]"):
+        lines = [line for line in lines[:-1] if line.strip()]
     return f" ({re.split(r'[.;] ', lines[-1])[0].rstrip('.')})" if lines else ""
 
 
