@@ -265,3 +265,10 @@ def test_a_profile_has_one_total(shared):
     assert compute["share_of_us"].tolist() == pytest.approx([compute["total_us"].sum()] * len(compute))
     assert kernels.rows["share"].sum() == pytest.approx(1)
     assert kernels.rows["total_us"].max() == pytest.approx(22_666, abs=1)
+
+
+def test_a_cause_in_a_comparison_of_cases_names_the_value_that_failed():
+    results = sweep([pk.Polar((size,), (size,)) for size in (8, 16)], "vendor", interleave=True)
+    results.loc[1, ["status", "reason"]] = "failed", "too large"
+    (part,) = parts(pk.compare(results, by="elements"))
+    assert part.untimed[0] == "1 failed (vendor), at this case with elements=16: too large"

@@ -37,7 +37,9 @@ def contenders_part(rows: pd.DataFrame, mask: Mask, redefined: Sequence[str]) ->
     finding: list[str] = [findings.verdicts(group, name, "at") for (name, _), group in groups[:MOST_VARIANTS]]
     if len(groups) > MOST_VARIANTS:
         finding.append(f"The table has {count(len(groups) - MOST_VARIANTS, 'more pairing')}.")
-    finding += parts.status(rows)
+    # `at` leaves out what is compared, which may be the very reason why a row has no time.
+    located = rows.assign(at=rows["at"] + " with " + rows["contender"])
+    finding += parts.status(located)
     shown = timed.assign(verdict=timed["verdict"].mask(is_baseline, "baseline"))[list(_SHOWN)]
     note = parts.about_speedups(timed, comparison_options(rows)["min_effect"])
     return Part(
@@ -46,7 +48,7 @@ def contenders_part(rows: pd.DataFrame, mask: Mask, redefined: Sequence[str]) ->
         _figures(timed[~is_baseline].dropna(subset="speedup")),
         [note, parts.results(rows, shown)] if len(timed) else [],
         parts.accuracy(rows),
-        parts.untimed(rows),
+        parts.untimed(located),
         parts.environment(rows),
         _code(mask.for_script(rows), by, redefined),
     )
