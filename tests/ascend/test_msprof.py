@@ -34,7 +34,9 @@ def test_a_case_names_its_kernel_and_its_output_can_be_kept(calls, tmp_path):
     keep = tmp_path / "kept $here"
     profile = pk.profile_kernel(CASE, device="cpu", keep=keep)
     assert profile.kernels["name"].tolist() == ["Polar_1a2b_0"]
-    assert profile.diagnose()["limit"].tolist() == ["vector"]
+    # The stand-in's kernel has one block, whose vector pipe is busy.
+    [finding] = profile.diagnose().itertuples()
+    assert (finding.limit, "aiv_vec_ratio 0.80" in finding.evidence) == ("core imbalance", True)
     ((_, name, output, *_),) = calls()
     assert name == "--kernel-name=Polar"
     assert not Path(output.removeprefix("--output=")).exists()
