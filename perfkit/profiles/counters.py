@@ -48,7 +48,8 @@ def bandwidth_gb_per_s(known: Mapping[str, Any]) -> tuple[float, float] | None:
     if re.search(_USES_PART, op, re.IGNORECASE) or "input_shapes" not in known:
         return None
     if re.search(_READS_ITS_OUTPUT, op, re.IGNORECASE):
-        read = written
+        # A gather may take a row many times. A gradient instead reads the table that it adds to.
+        read = written if "grad" in op.lower() else min(written, read)
     elif re.match(_FILLS, op, re.IGNORECASE):
         read = 0
     elif op == "TensorMove":

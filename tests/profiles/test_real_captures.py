@@ -210,6 +210,14 @@ def test_a_production_capture_becomes_cases(corpus):
         profile.cases(kv_len=4096, q_len=200)
 
 
+def test_a_gather_from_a_small_table_reads_it_only_once(corpus):
+    findings = pk.read_profile(corpus / "torch-2023-arithmetic").diagnose()
+    [gather] = findings[findings["input_shapes"] == "1024,12288;4,1024;1"].itertuples()
+    # It writes four times the table's bytes, so reading and writing take 5/8 of twice the output.
+    rate_gb_per_s = float(gather.evidence.split()[-2].replace(",", ""))
+    assert (gather.limit, rate_gb_per_s) == ("memory out", pytest.approx(4161 * 5 / 8, rel=0.01))
+
+
 def test_mindspores_database_is_found(corpus, tmp_path):
     (tmp_path / "ascend_mindspore_profiler_0.db").symlink_to(next(corpus.glob("torch-910a-db/**/*.db")))
     assert len(pk.read_profile(tmp_path).kernels) == 345
