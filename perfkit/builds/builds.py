@@ -42,6 +42,7 @@ class _Order(NamedTuple):
     kernel: Kernel
     sources: tuple[Path, ...]
     entry: Entry
+    revision: str
 
 
 class Builds:
@@ -62,7 +63,7 @@ class Builds:
         self._settings = checked_settings(op, "cold", None, None, None, 0, None)
         self._snapshots: Snapshots | None = None
         self._digests: dict[tuple[Path, ...], dict[str, str]] = {}
-        self._orders: dict[tuple[Variant, Kernel], _Order | None] = {}
+        self._orders: dict[tuple[Variant, Kernel], _Order] = {}
         self._results: dict[Path, BuildResult] = {}
         self._first_with: dict[str, _Order] = {}
         self._is_stopped = threading.Event()
@@ -114,12 +115,14 @@ class Builds:
                 self._digests[sources] = self._read(sources)
             tools = platform.machine(), cann_version(), *map(os.environ.get, _COMPILER_VARIABLES)
             key = digest(code, self._digests[sources], env_of(variant), tools)
-            self._orders[variant, kernel] = _Order(variant, kernel, sources, Entry(kernel.name, key))
+            revision = getattr(kernel.builder, "revision", "")
+            self._orders[variant, kernel] = _Order(
+                variant, kernel, sources, Entry(kernel.name, key), revision
+            )
         return self._orders.get((variant, kernel))
 
     def _result_of(self, order: _Order) -> BuildResult:
-        result = self._results[order.entry.folder]
-        result = result._replace(revision=getattr(order.kernel.builder, "revision", ""))
+        result = self._results[order.entry.folder]._replace(revision=order.revision)
         first = self._first_with.setdefault(result.contents, order)
         if result.failure or first.entry.folder == order.entry.folder:
             return result

@@ -13,15 +13,15 @@ from perfkit.core.tiling import knob
 from perfkit.kernels.cpu.cores import CORE_COUNTS, default_cores, traced, using_cores
 from perfkit.kernels.cpu.floats import bits_of, drop_bits
 from perfkit.kernels.cpu.jit import cached_njit
-from perfkit.kernels.products import dot_rows
+from perfkit.kernels.products import dot_rows, has_int8_product
 from perfkit.operators.batch.cpu_gather import CacheReader, Locations
 from perfkit.operators.batch.layout import Batch, Request
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.indexer.contract import HEAD_DIM, NAMES
 from perfkit.operators.indexer.reference import IndexerCall
 
-# Without VNNI, torch's int8 product is a plain loop. Float32 is just as exact for these sums.
-_HAS_INT8_PRODUCT = torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+# Without it, float32 is just as exact for these sums.
+_HAS_INT8_PRODUCT = has_int8_product()
 # oneDNN repacks the keys for every product, so the fastest tile that fits L2 has many queries and few keys.
 _HEAD_ROWS = 2048
 _DOTS_PER_CORE = 2**18

@@ -50,9 +50,9 @@ def sparse_answer(
 
 def has_int8_product() -> bool:
     """Return whether the CPU kernels multiply int8 matrices as int8, and not as float32."""
-    import torch  # Other findings do not need it.
+    from perfkit.kernels import products  # It loads torch, which other findings do not need.
 
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported())
+    return products.has_int8_product()
 
 
 def _for_each_model(rows: pd.DataFrame, describe: Callable[[pd.DataFrame], str]) -> str:
