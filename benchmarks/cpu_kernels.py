@@ -3,6 +3,7 @@
 import multiprocessing
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from perfkit.operators.polar.cpu_trig import rotate
 
 CPU = find_device("cpu")
 SIDE = 2048
+DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 
 
 def polar() -> None:
@@ -44,18 +46,53 @@ def polar() -> None:
     print(f"  vector multiply-adds in the assembly, by register: {counts}")
 
 
+def eager_indexer(inputs: dict[str, Any], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """The indexer for one query a request, in plain PyTorch. The requests must fill their pages."""
+    table = inputs["block_table"]
+    keys = inputs["key"].index_select(0, table.flatten()).view(len(table), -1, 128).to(dtype)
+    dots = (inputs["query"].to(dtype) @ keys.mT).relu_()
+    scores = inputs["weights"].to(dtype)[:, None] @ dots
+    return scores.topk(inputs["sparse_count"]).indices.int(), torch.empty(0, dtype=inputs["query"].dtype)
+
+
+def eager_attention(inputs: dict[str, Any], dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+    """Sparse attention for one query a request, in plain PyTorch. Every index must be a key."""
+    positions, page_size = inputs["sparse_indices"][:, 0].long(), inputs["key"].shape[1]
+    slots = inputs["block_table"].gather(1, positions // page_size) * page_size + positions % page_size
+    latent, rope = (
+        inputs[name].flatten(0, 2).index_select(0, slots.flatten()).unflatten(0, slots.shape).to(dtype)
+        for name in ("key", "key_rope")
+    )
+    logits = inputs["query"].to(dtype) @ latent.mT + inputs["query_rope"].to(dtype) @ rope.mT
+    out = (inputs["scale_value"] * logits).softmax(-1) @ latent
+    return out.to(inputs["query"].dtype), torch.empty(0), torch.empty(0)
+
+
+def decode(case: pk.Case, eager: Callable[..., Any]) -> None:
+    print(f"tiled, decode: {case}")
+    inputs = case.inputs()
+    case.check(inputs, eager(inputs, torch.float32))
+    # Without bfloat16 units, the float32 peer is the faster one.
+    peers = {f"eager {name}": partial(eager, inputs, dtype) for name, dtype in DTYPES.items()}
+    us = paired_us({"tiled": checked_call(case, "tiled")} | peers)
+    for name in peers:
+        report(f"time / {name}'s", us["tiled"] / us[name], at_most=0.7)
+
+
 def against_products(title: str, cases: list[Any], rate_at_least: float, quantised_at_most: float) -> None:
     print(title)
     plain, *quantised = cases
     left, right = torch.randn(2, SIDE, SIDE)
+    # With its second operand transposed, bfloat16 is eight times as fast on a processor without the units.
     products = {
-        "torch.mm": partial(torch.mm, left, right, out=torch.empty_like(left)),
-        "oneDNN": partial(dot_rows, left, right),
+        f"{name} torch.mm": partial(torch.mm, left.to(dtype), right.to(dtype).T)
+        for name, dtype in DTYPES.items()
     }
+    products["float32 oneDNN"] = partial(dot_rows, left, right)
     us = paired_us({case.quant or case.dtype: checked_call(case, "tiled") for case in cases} | products)
     flop_ratio = plain.flops / (2 * SIDE**3)
-    report("FLOP rate / torch.mm's", flop_ratio * us["torch.mm"] / us[plain.dtype], at_least=rate_at_least)
-    report("FLOP rate / oneDNN's", flop_ratio * us["oneDNN"] / us[plain.dtype])
+    for name in products:
+        report(f"FLOP rate / {name}'s", flop_ratio * us[name] / us[plain.dtype], at_least=rate_at_least)
     for case in quantised:
         has_target = case.quant == "int8" or isinstance(case, pk.SparseAttention)
         report(
@@ -124,9 +161,11 @@ def main() -> None:
     versions = f"torch {torch.__version__}, numba {numba.__version__}"
     print(f"Measured on cpu ({CPU.chip}, {torch.get_num_threads()} threads), {versions}")
     polar()
+    decode(pk.Indexer(batch=8, kv_len=8192), eager_indexer)
+    decode(pk.SparseAttention(batch=8, kv_len=8192), eager_attention)
     quants = [None, "int8", "fp8"]
     indexers = pk.grid(pk.Indexer, q_len=64, kv_len=32768, quant=quants)
-    against_products("tiled indexer, 64 queries, 32768 keys, 64 heads", indexers, 0.75, 1.0)
+    against_products("tiled indexer, 64 queries, 32768 keys, 64 heads", indexers, 0.85, 1.0)
     attentions = pk.grid(pk.SparseAttention, q_len=32, kv_len=32768, quant=quants)
     against_products("tiled attention, 32 queries, 32768 keys, top-k 2048, 128 heads", attentions, 0.70, 1.3)
     dense_attention()

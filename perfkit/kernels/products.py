@@ -1,14 +1,9 @@
-"""The fastest matrix products that torch has on a device."""
+"""The fastest matrix product that torch has on a device."""
 
 import torch
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
-
-
-def has_int8_product() -> bool:
-    """Return whether this CPU multiplies int8 matrices quickly. Without VNNI, torch uses a plain loop."""
-    return bool(_HAS_ONEDNN and torch.cpu._is_vnni_supported())
 
 
 def dot_rows(left: Tensor, right: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def in_triton(target, variant="tiled"):
 KERNELS = {
     "reference": partial(dense, variant="reference"),
     "tiled": dense,
-    "small tiles": partial(dense, variant=Variant("tiled", cores=1, query_tile=2, key_tile=7)),
+    "small tiles": partial(dense, variant=Variant("tiled", cores=1, head_tile=3, kv_splits=2, key_tile=7)),
     "A2": in_triton(A2),
     "950": in_triton(A5, Variant("tiled", kv_splits=1)),
     "GPU, across pages": in_triton(GPU, Variant("tiled", key_tile=256)),

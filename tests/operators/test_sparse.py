@@ -1,6 +1,7 @@
 """The indexer and attention kernels on random batches, layouts and tilings."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from perfkit.kernels import products
+from perfkit.kernels.cpu import product
 from perfkit.operators.attention import cpu as attention
 from perfkit.operators.indexer import cpu as indexer
 
@@ -37,25 +39,32 @@ def run(case, inputs, variant):
     return getattr(pk.ops, case.op)(**inputs, variant=variant)
 
 
-@given(batches(), st.integers(1, 6), st.integers(1, 80))
-def test_tiled_indexer(fields, query_tile, key_tile):
+def units(has_units):
+    """Choose the kinds of word as a processor with or without bfloat16 and int8 units does."""
+    return mock.patch.multiple(product, HAS_BFLOAT16_UNITS=has_units, HAS_INT8_UNITS=has_units)
+
+
+@given(batches(), st.booleans(), st.integers(1, 6), st.integers(1, 80))
+def test_tiled_indexer(fields, has_units, query_tile, key_tile):
     case = pk.Indexer(**fields)
     inputs = case.inputs() | (
         {"return_value": True} if not case.quant and case.layout_kv != "PA_BSND" else {}
     )
     variant = pk.Variant("tiled", query_tile=query_tile, key_tile=key_tile)
-    assert case.check(inputs, run(case, inputs, variant)) < 1e-5
+    with units(has_units):
+        assert case.check(inputs, run(case, inputs, variant)) < 1e-5
 
 
 @given(
     batches(),
     st.sampled_from([1, 2, 16]),
     st.booleans(),
+    st.booleans(),
     st.integers(1, 9),
     st.integers(1, 50),
     st.integers(1, 4),
 )
-def test_tiled_and_dense_attention(fields, block_size, sinks, head_tile, key_tile, kv_splits):
+def test_tiled_and_dense_attention(fields, block_size, sinks, has_units, head_tile, key_tile, kv_splits):
     on_950 = sinks or fields["quant"] in ("fp8", "hifloat8")
     case = pk.SparseAttention(**fields, block_size=1 if on_950 else block_size)
     inputs = case.inputs() | ({"sinks": torch.linspace(-4, 4, 8)} if sinks else {})
@@ -65,16 +74,16 @@ def test_tiled_and_dense_attention(fields, block_size, sinks, head_tile, key_til
         "dense",
         pk.Variant("tiled", head_tile=head_tile, key_tile=key_tile, kv_splits=kv_splits),
     ):
-        assert case.check(inputs, run(case, inputs, variant)) < 0.005
+        # The bfloat16 units take rounded weights, as the vendor's kernel does.
+        limit = 0.008 if has_units and variant != "dense" else 0.005
+        with units(has_units):
+            assert case.check(inputs, run(case, inputs, variant)) < limit
 
 
-@pytest.mark.parametrize("case_type", [pk.Indexer, pk.SparseAttention])
-@pytest.mark.parametrize("quant", [None, "int8"])
-def test_without_onednn(case_type, quant, monkeypatch):
+def test_dense_without_onednn(monkeypatch):
     monkeypatch.setattr(products, "_HAS_ONEDNN", False)
-    monkeypatch.setattr(indexer, "_HAS_INT8_PRODUCT", False)
-    case = case_type(q_len=3, kv_len=1300, topk=64, quant=quant)
-    assert case.check(case.inputs(), run(case, case.inputs(), "tiled")) < 0.005
+    case = pk.SparseAttention(q_len=3, kv_len=2300, topk=64)
+    assert case.check(case.inputs(), run(case, case.inputs(), "dense")) < 0.005
 
 
 @pytest.mark.parametrize("variant", ["reference", "tiled"])
@@ -123,34 +132,45 @@ def test_nan_past_the_end_of_a_request_has_no_effect(case_type):
         assert torch.equal(run(case, inputs, variant)[0], clean)
 
 
-@pytest.mark.parametrize(
-    ("module", "case", "tiling", "shapes"),
-    [
-        (
-            indexer,
-            pk.Indexer(q_len=3, kv_len=10, heads=8, causal=False),
-            {"query_tile": 2, "key_tile": 6},
-            [(16, 6), (16, 4), (8, 6), (8, 4)],
-        ),
-        (
-            attention,
-            pk.SparseAttention(kv_len=10, heads=4),
-            {"head_tile": 3, "key_tile": 6},
-            [(3, 6), (1, 6), (3, 4), (1, 4)],
-        ),
-        (attention, pk.SparseAttention(kv_len=10, heads=4), {"kv_splits": 3}, [(4, 4), (4, 3), (4, 3)]),
-    ],
-)
-def test_tiling_fields_set_the_products_that_run(module, case, tiling, shapes, monkeypatch):
+def test_tiling_fields_reach_the_kernels(monkeypatch):
     seen = []
 
-    def recording(left, right):
-        seen.append((len(left), len(right), torch.get_num_threads()))
-        return left @ right.T
+    def record_scores(*arguments):
+        *_, scores, key_tile, cores = arguments
+        scores[:] = 0
+        seen.append((len(scores), key_tile, cores))
 
-    monkeypatch.setattr(module, "dot_rows", recording)
-    run(case, case.inputs(), pk.Variant("tiled", cores=1, **tiling))
-    assert seen == [(*shape, 1) for shape in shapes]
+    monkeypatch.setattr(indexer, "_score", record_scores)
+    monkeypatch.setattr(
+        attention, "attend_rows", lambda *given: seen.append((*given[-2], given[-1].shape[1]))
+    )
+    case = pk.Indexer(q_len=3, kv_len=10, heads=8)
+    run(case, case.inputs(), pk.Variant("tiled", cores=1, query_tile=2, key_tile=6))
+    case = pk.SparseAttention(kv_len=10, heads=4)
+    run(case, case.inputs(), pk.Variant("tiled", cores=1, head_tile=3, key_tile=6, kv_splits=5))
+    assert seen == [(2, 6, 1), (1, 6, 1), (3, 6, 1, 5)]
+
+
+@pytest.mark.parametrize("case_type", [pk.Indexer, pk.SparseAttention])
+@pytest.mark.parametrize("page", [-1, 10**6])
+def test_an_unchecked_table_cannot_read_outside_the_cache(case_type, page):
+    case = case_type(kv_len=100, heads=8)
+    inputs = case.inputs() | {"check_contents": False}
+    inputs["block_table"].fill_(page)
+    with pytest.raises(IndexError, match="outside the key tensor"):
+        run(case, inputs, "tiled")
+
+
+@pytest.mark.parametrize("has_units", [False, True])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_selected_key_that_is_not_finite_spoils_only_its_own_row(value, has_units):
+    case = pk.SparseAttention(batch=2, kv_len=201, heads=8, **BSND)
+    inputs = case.inputs() | {"return_softmax_lse": True}
+    inputs["key"][0, 7, 0, 3] = value
+    with units(has_units):
+        tiled = run(case, inputs, pk.Variant("tiled", cores=1))
+    for got, expected in zip(tiled, run(case, inputs, "reference"), strict=True):
+        torch.testing.assert_close(got, expected, rtol=0.02, atol=0.02, equal_nan=True)
 
 
 def test_autocast_does_not_change_a_result():

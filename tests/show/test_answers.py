@@ -4,11 +4,13 @@ import re
 
 import pandas as pd
 import pytest
+import torch
 
 import perfkit as pk
 from perfkit import findings
 from perfkit.core.results import results_table
-from perfkit.operators.indexer import cpu
+from perfkit.kernels.cpu.product import INT8_QUAD
+from perfkit.operators.batch.cpu_gather import Format
 from perfkit.profiles.columns import kernel_table
 from perfkit.show.findings import sparsity
 
@@ -152,8 +154,8 @@ def test_vnni_is_the_cause_only_of_what_it_explains(has_vnni, measured, expected
 
 @pytest.mark.parametrize("has_vnni", [True, False])
 def test_the_finding_detects_what_the_kernel_does(has_vnni, monkeypatch):
-    assert sparsity.has_int8_product() == cpu._HAS_INT8_PRODUCT
-    monkeypatch.setattr("torch.cpu._is_vnni_supported", lambda: has_vnni)
+    monkeypatch.setattr("perfkit.kernels.cpu.product.HAS_INT8_UNITS", has_vnni)
+    assert (Format.of(torch.int8, torch.int8).kind == INT8_QUAD) == has_vnni
     assert sparsity.has_int8_product() == has_vnni
 
 

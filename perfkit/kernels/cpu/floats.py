@@ -1,10 +1,16 @@
 """Bit-level float32 arithmetic for Numba kernels, written without branches so that it vectorises."""
 
+import math
 from typing import Any
 
 import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic
+
+_LOG2_E, _ROUNDER = np.float32(math.log2(math.e)), np.float32(1.5 * 2**23)
+_LN2_HIGH = np.float32(math.log(2))
+_LN2_LOW = np.float32(math.log(2) - float(_LN2_HIGH))
+_EXP_SERIES = tuple(np.float32(1 / math.factorial(power)) for power in range(7, -1, -1))
 
 
 @intrinsic
@@ -57,3 +63,16 @@ def round_to_float16(value: float) -> Any:
     subnormal = (magnitude + np.float32(0.5)) - np.float32(0.5)
     rounded = drop_bits(magnitude, 13) if magnitude >= np.float32(2.0**-14) else subnormal
     return np.copysign(np.float32(np.inf) if magnitude >= np.float32(65520) else rounded, value)
+
+
+@njit(inline="always")
+def exp_below_zero(value: Any) -> Any:
+    """Return `exp(value)` for a float32 of at most 0, within two roundings. A subnormal result becomes 0."""
+    # Adding this constant rounds to an integer, and leaves that integer in the low bits.
+    shifted = fma(value, _LOG2_E, _ROUNDER)
+    exponent = shifted - _ROUNDER
+    rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, value))
+    series = np.float32(0)
+    for coefficient in _EXP_SERIES:
+        series = fma(series, rest, coefficient)
+    return np.float32(0) if value < np.float32(-87) else series * from_bits((bits_of(shifted) + 127) << 23)

@@ -64,6 +64,10 @@ class AttentionCall:
         query = self.query[rows]
         return (query if self.quant else torch.cat([query, self.query_rope[rows]], -1)).float()
 
+    def stored_queries(self, rows: slice) -> Tensor:
+        query = self.query[rows]
+        return query if self.quant else torch.cat([query, self.query_rope[rows]], -1)
+
     def keys(self, request: Request, positions: Tensor) -> Tensor:
         """Return the keys' latent and rope parts side by side, as float32. The latent part is the value."""
         locations = self.batch.locate(request, positions)

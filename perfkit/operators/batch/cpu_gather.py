@@ -1,119 +1,126 @@
-"""Gathers rows of a cache into a tile on the CPU, as bytes or converted to float32."""
+"""Finds the addresses of a cache's rows on the CPU, and reads the rows in the form that `multiply` takes."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import int64, prange, types
-from numba.extending import intrinsic
 from torch import Tensor
 
-from perfkit.core.tensors import span
-from perfkit.kernels.cpu.cores import traced
-from perfkit.kernels.cpu.floats import widen_bfloat16, widen_float16
+from perfkit.kernels.cpu import product
+from perfkit.kernels.cpu.addresses import address_of, array_at
+from perfkit.kernels.cpu.floats import bits_of, widen_bfloat16, widen_float16
 from perfkit.kernels.cpu.jit import cached_njit
-from perfkit.operators.batch.quant import HALF_DTYPES, code_values
+from perfkit.kernels.cpu.product import BFLOAT16_PAIR, FLOAT32, INT8_QUAD
+from perfkit.operators.batch.layout import Batch, Request
+from perfkit.operators.batch.quant import STORAGE, code_values
 
-Locations = tuple[Tensor, Tensor]
-"""The page and the slot of each key."""
-
-_CACHE_LINE_BYTES = 64
-_ROWS_AHEAD = 4
+BFLOAT16, FLOAT16, INT8, FP8, HIFLOAT8 = range(5)
+_DTYPES = torch.bfloat16, torch.float16, *(STORAGE[quant] for quant in ("int8", "fp8", "hifloat8"))
+_FLOAT8_VALUES = np.stack([code_values(dtype).numpy() for dtype in _DTYPES[FP8:]])
 
 
-class CacheReader:
-    """Reads a `[pages, slots, width]` cache without copying it, whatever its page and slot strides."""
+class Format(NamedTuple):
+    """How values are stored, and the kind of word that they are multiplied as."""
 
-    def __init__(self, cache: Tensor) -> None:
-        cache = cache if cache.stride(2) == 1 else cache.contiguous()
-        self._shape, self._strides, self._dtype = cache.shape, cache.stride(), cache.dtype
-        self._flat = span(cache).view(torch.uint16 if cache.dtype in HALF_DTYPES else torch.uint8).numpy()
+    storage: int
+    kind: int
 
-    def widen(self, locations: Locations, tile: Tensor, column: int = 0) -> None:
-        """Write the rows into `tile` as float32. 16-bit rows start at `column`."""
-        if self._dtype in HALF_DTYPES:
-            is_bfloat16 = self._dtype == torch.bfloat16
-            self.gather(_widen_halves, locations, is_bfloat16, tile.numpy(), column, self._shape[2])
-        else:
-            self.gather(_widen_bytes, locations, code_values(self._dtype).numpy(), tile.numpy())
+    @classmethod
+    def of(cls, dtype: torch.dtype, multiplied_as: torch.dtype) -> "Format":
+        # Every 8-bit value is also a bfloat16 value.
+        kind = BFLOAT16_PAIR if product.HAS_BFLOAT16_UNITS and multiplied_as != torch.float16 else FLOAT32
+        if multiplied_as == torch.int8 and product.HAS_INT8_UNITS:
+            kind = INT8_QUAD
+        return cls(_DTYPES.index(dtype), kind)
 
-    def copy(self, locations: Locations, tile: Tensor) -> None:
-        self.gather(_copy_bytes, locations, tile.view(torch.uint8).numpy())
 
-    def gather(self, kernel: Callable[..., None], locations: Locations, *arguments: Any) -> None:
-        """Call a Numba kernel with the flat cache, each row's offset in it, and `arguments`."""
-        pages, slots = locations
-        with traced("gather"):
-            offsets = _offsets(pages.numpy(), slots.numpy(), *self._shape[:2], *self._strides[:2])
-            kernel(self._flat, offsets, *arguments)
+class Cache:
+    """A `[pages, slots, width]` tensor with any strides. Its addresses are valid while it is kept."""
+
+    def __init__(self, batch: Batch, tensor: Tensor) -> None:
+        self._batch = batch
+        self._tensor = tensor if tensor.stride(2) == 1 else tensor.contiguous()
+        self._strides = tuple(stride * tensor.itemsize for stride in self._tensor.stride()[:2])
+
+    def addresses(self, request: Request, positions: np.ndarray) -> np.ndarray:
+        pages, slots = self._tensor.shape[:2]
+        table = self._batch.pages_of(request).numpy()
+        start = self._tensor.data_ptr()
+        return _addresses(positions, request.first_key, table, pages, slots, start, *self._strides)
 
 
 @cached_njit()
-def _offsets(
-    pages: np.ndarray, slots: np.ndarray, page_count: int, slot_count: int, page_stride: int, slot_stride: int
+def _addresses(
+    positions: np.ndarray,
+    first_key: int,
+    table: np.ndarray,
+    page_count: int,
+    page_size: int,
+    start: int,
+    page_bytes: int,
+    slot_bytes: int,
 ) -> np.ndarray:
-    # Numba checks no bounds, and the caller may have switched the contract's content checks off.
-    for i in range(len(pages)):
-        if not (0 <= pages[i] < page_count and 0 <= slots[i] < slot_count):
+    addresses = np.empty(len(positions), np.int64)
+    for i, position in enumerate(positions):
+        column, slot = divmod(first_key + position, page_size)
+        # Numba checks no bounds, and the caller may have switched the contract's content checks off.
+        if not (0 <= column < len(table) and 0 <= table[column] < page_count):
             raise IndexError("a length or a block_table entry points outside the key tensor")
-    return pages * page_stride + slots * slot_stride
-
-
-@intrinsic
-def _prefetch(context: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
-        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        function_type = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-        for_reading, into_every_level, as_data = flag(0), flag(3), flag(1)
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], function_type)
-        builder.call(
-            function, [builder.inttoptr(operands[0], pointer), for_reading, into_every_level, as_data]
-        )
-
-    return types.void(int64), emit
+        addresses[i] = start + table[column] * page_bytes + slot * slot_bytes
+    return addresses
 
 
 @cached_njit()
-def read_row(flat: np.ndarray, offsets: np.ndarray, key: int, width: int) -> np.ndarray:
-    """Return one key's row. Also prefetch a later row, since the processor cannot predict its address."""
-    later_offset = offsets[min(int64(key) + _ROWS_AHEAD, len(offsets) - 1)]
-    start = int64(flat.ctypes.data) + later_offset * flat.itemsize
-    for address in range(start, start + width * flat.itemsize, _CACHE_LINE_BYTES):
-        _prefetch(address)
-    return flat[offsets[key] : offsets[key] + width]
-
-
-@cached_njit()
-def widen_row(halves: np.ndarray, is_bfloat16: bool, row: np.ndarray) -> None:
-    if is_bfloat16:
-        for i in range(len(row)):
+def widen(source: int, storage: int, target: int, count: int) -> None:
+    """Write the `count` values at the address `source` to the address `target`, as float32."""
+    halves, codes = array_at(source, count, np.uint16), array_at(source, count, np.uint8)
+    row = array_at(target, count, np.float32)
+    if storage == BFLOAT16:
+        for i in range(count):
             row[i] = widen_bfloat16(halves[i])
-    else:
-        for i in range(len(row)):
+    elif storage == FLOAT16:
+        for i in range(count):
             row[i] = widen_float16(halves[i])
+    elif storage == INT8:
+        for i in range(count):
+            row[i] = np.int8(codes[i])
+    else:
+        for i in range(count):
+            row[i] = _FLOAT8_VALUES[storage - FP8, codes[i]]
 
 
-@cached_njit(parallel=True)
-def _widen_halves(
-    flat: np.ndarray, offsets: np.ndarray, is_bfloat16: bool, tile: np.ndarray, column: int, width: int
-) -> None:
-    for key in prange(len(offsets)):
-        widen_row(read_row(flat, offsets, key, width), is_bfloat16, tile[key, column : column + width])
+@cached_njit()
+def narrow(source: int, target: int, count: int) -> None:
+    """Write float32 values that have no more bits than bfloat16 as bfloat16."""
+    row, halves = array_at(source, count, np.float32), array_at(target, count, np.uint16)
+    for i in range(count):
+        halves[i] = bits_of(row[i]) >> 16
 
 
-@cached_njit(parallel=True)
-def _widen_bytes(flat: np.ndarray, offsets: np.ndarray, values: np.ndarray, tile: np.ndarray) -> None:
-    for key in prange(len(offsets)):
-        codes, row = read_row(flat, offsets, key, tile.shape[1]), tile[key]
-        for i in range(len(row)):
-            row[i] = values[codes[i]]
+@cached_njit()
+def read_words(source: int, form: Format, target: int, count: int, spare: int) -> None:
+    """Write `count` values as words. `spare` is the address of room for as many float32 values."""
+    if form.kind == FLOAT32:
+        widen(source, form.storage, target, count)
+    elif form.kind == INT8_QUAD or form.storage == BFLOAT16:
+        stored, words = array_at(source, count, np.uint32), array_at(target, count, np.uint32)
+        for i in range(count // form.kind):
+            words[i] = stored[i]
+    else:
+        widen(source, form.storage, spare, count)
+        narrow(spare, target, count)
 
 
-@cached_njit(parallel=True)
-def _copy_bytes(flat: np.ndarray, offsets: np.ndarray, tile: np.ndarray) -> None:
-    for key in prange(len(offsets)):
-        codes, row = read_row(flat, offsets, key, tile.shape[1]), tile[key]
-        for i in range(len(row)):
-            row[i] = codes[i]
+@cached_njit()
+def transpose_queries(source: int, form: Format, heads: int, width: int, columns: np.ndarray) -> None:
+    """Write one query's `[heads, width]` values to `columns`, as words, with a column for each head."""
+    rows = product.new_matrix(product.LINE_WORDS + 1, width)
+    spare, row_bytes = address_of(rows, product.LINE_WORDS), width * (2 if form.storage <= FLOAT16 else 1)
+    for first in range(0, heads, product.LINE_WORDS):
+        count = min(product.LINE_WORDS, heads - first)
+        for head in range(count):
+            read_words(source + (first + head) * row_bytes, form, address_of(rows, head), width, spare)
+        for word in range(width // form.kind):
+            line = array_at(address_of(columns, word) + 4 * first, count, np.float32)
+            for head in range(count):
+                line[head] = rows[head, word]

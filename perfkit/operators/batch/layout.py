@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from perfkit.core.rules import UNLIMITED, Arguments
@@ -106,6 +107,14 @@ class Batch:
         if self.page_size:
             return int(ceil_div(request.kv_len, self.page_size) * self.page_size)
         return int(self._slots - request.first_key)
+
+    def pages_of(self, request: Request) -> Tensor:
+        """Return a request's pages in order. BSND has a page for each request, and TND one for all."""
+        if self._block_table is not None:
+            return self._block_table[request.number]
+        return torch.tensor(
+            [0 if self.layout_key == "TND" else request.number], dtype=torch.int32, device="cpu"
+        )
 
     def locate(self, request: Request, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Return the page and the slot of each of these key positions."""

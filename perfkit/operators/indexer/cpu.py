@@ -1,47 +1,42 @@
-"""The tiled indexer: score a tile of keys and sum over its heads, tile by tile, then take the top-k."""
+"""The tiled indexer: each core scores tiles of keys and sums over the heads. Then it takes the top-k."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numba import njit, prange
+from numba import int64, prange
 from torch import Tensor
 
 from perfkit.core.rules import Arguments
 from perfkit.core.tiling import knob
+from perfkit.kernels.cpu.addresses import address_of, array_at
 from perfkit.kernels.cpu.cores import CORE_COUNTS, default_cores, traced, using_cores
-from perfkit.kernels.cpu.floats import bits_of, drop_bits
+from perfkit.kernels.cpu.floats import bits_of, drop_bits, round_to_bfloat16, widen_float16
 from perfkit.kernels.cpu.jit import cached_njit
-from perfkit.kernels.products import dot_rows, has_int8_product
-from perfkit.operators.batch.cpu_gather import CacheReader, Locations
-from perfkit.operators.batch.layout import Batch, Request
+from perfkit.kernels.cpu.product import INT8_QUAD, multiply, new_matrix
+from perfkit.operators.batch.cpu_gather import FP8, INT8, Cache, Format, read_words, transpose_queries
+from perfkit.operators.batch.layout import Batch
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.indexer.contract import HEAD_DIM, NAMES
 from perfkit.operators.indexer.reference import IndexerCall
 
-# Without it, float32 is just as exact for these sums.
-_HAS_INT8_PRODUCT = has_int8_product()
-# oneDNN repacks the keys for every product, so the fastest tile that fits L2 has many queries and few keys.
-_HEAD_ROWS = 2048
-_DOTS_PER_CORE = 2**18
-_KEYS_PER_STRIP = 512
+# The queries of a tile stay in L2, and its keys in L1.
+_HEAD_ROWS = 512
+_KEY_TILE = 36
+_SIGN_BITS = np.uint32(0x80808080)
 
 
 @dataclass(frozen=True)
 class IndexerTiling:
     cores: int = knob(CORE_COUNTS)
-    query_tile: int = knob(range(1, _HEAD_ROWS + 1))
-    key_tile: int = knob(range(1, 2**17 + 1))
+    query_tile: int = knob(range(1, 2049))
+    key_tile: int = knob(range(1, 2**17 + 1), _KEY_TILE)
 
     def resolved(self, arguments: Arguments) -> "IndexerTiling":
-        heads = arguments["query"].shape[-2]
-        cores = self.cores or default_cores()
         max_q_len = max(len(request.rows) for request in Batch(arguments, NAMES).requests)
-        query_tile = self.query_tile or max(1, min(max_q_len, _HEAD_ROWS // heads))
-        max_keys = cores * _DOTS_PER_CORE // max(query_tile * heads, HEAD_DIM)
-        key_tile = self.key_tile or min(max(128, max_keys // 128 * 128), 2**17)
-        return IndexerTiling(cores, query_tile, key_tile)
+        query_tile = self.query_tile or max(1, min(max_q_len, _HEAD_ROWS // arguments["query"].shape[-2]))
+        return IndexerTiling(self.cores or default_cores(), query_tile, self.key_tile)
 
 
 def tiled(*, tiling: IndexerTiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
@@ -49,87 +44,122 @@ def tiled(*, tiling: IndexerTiling, **arguments: Any) -> Tensor | tuple[Tensor, 
         call = IndexerCall(arguments)
         indices, values = call.blank()
         index_rows, value_rows = indices.numpy(), values.numpy()
-        scorer = _Scorer(call, tiling.key_tile)
+        form = Format.of(call.key.dtype, call.key.dtype)
+        caches = [Cache(call.batch, call.key)]
+        if call.quant:
+            caches.append(Cache(call.batch, call.key_scale[..., None]))
+        queries = call.query.detach().contiguous().view(torch.uint8).numpy()
+        weights = call.weights.contiguous().numpy(force=True)
         for request in call.batch.requests:
+            if not request.seeing_rows:
+                continue
+            addresses = [cache.addresses(request, np.arange(request.kv_len)) for cache in caches]
             for start in range(0, len(request.seeing_rows), tiling.query_tile):
                 rows = request.seeing_rows[start : start + tiling.query_tile]
-                for row, scores in zip(rows, scorer.scores(request, rows), strict=True):
-                    best = _best(scores[: request.visible(row)], call.topk)
+                tile = queries[rows.start : rows.stop], weights[rows.start : rows.stop]
+                scores = np.empty((len(rows), request.visible(rows[-1])), np.float32)
+                with traced("indexer_scores"):
+                    _score(*tile, addresses[0], addresses[-1], form, scores, tiling.key_tile, tiling.cores)
+                for row, row_scores in zip(rows, scores, strict=True):
+                    best = _best(row_scores[: request.visible(row)], call.topk)
                     index_rows[row, : len(best)] = best
                     if call.returns_values:
-                        value_rows[row, : len(best)] = scores[best]
+                        value_rows[row, : len(best)] = row_scores[best]
         return call.result(indices, values)
 
 
 def scratch_bytes(case: Indexer, tiling: IndexerTiling) -> int:
     queries = min(tiling.query_tile or max(1, _HEAD_ROWS // case.heads), case.query_tokens)
-    keys = min(tiling.key_tile or 0, case.longest_kv_len)
-    return 8 * queries * (case.longest_kv_len + case.heads * keys)
-
-
-class _Scorer:
-    def __init__(self, call: IndexerCall, key_tile: int) -> None:
-        self._call, self._key_tile = call, key_tile
-        self._keys = CacheReader(call.key)
-        self._uses_int8_product = call.quant == "int8" and _HAS_INT8_PRODUCT
-        dtype = torch.int8 if self._uses_int8_product else torch.float32
-        self._buffer = call.key.new_empty((key_tile, HEAD_DIM), dtype=dtype)
-        self._weights = call.weights.contiguous().numpy(force=True)
-
-    def scores(self, request: Request, rows: range) -> np.ndarray:
-        """Return each row's scores for the keys that the last row sees."""
-        call = self._call
-        row_slice = slice(rows.start, rows.stop)
-        queries = call.query[row_slice] if self._uses_int8_product else call.queries(row_slice)
-        queries = queries.flatten(0, 1).contiguous()
-        visible = request.visible(rows[-1])
-        pages, slots = call.batch.locate(request, torch.arange(visible))
-        scores = np.empty((len(rows), visible), np.float32)
-        for start in range(0, visible, self._key_tile):
-            tile = slice(start, start + self._key_tile)
-            dots = self._dots(queries, (pages[tile], slots[tile]))
-            with traced("sum_heads"):
-                _sum_heads(dots.numpy(), self._weights[row_slice], call.quant == "int8", scores, start)
-        if call.quant:
-            scaled = torch.from_numpy(scores).mul_(call.key_scale[pages, slots].float())
-            if call.quant != "int8":
-                scaled.copy_(scaled.bfloat16())
-        return scores
-
-    def _dots(self, queries: Tensor, locations: Locations) -> Tensor:
-        keys = self._buffer[: len(locations[0])]
-        if self._uses_int8_product:
-            self._keys.copy(locations, keys)
-            return torch._int_mm(queries, keys.T)
-        self._keys.widen(locations, keys)
-        return dot_rows(queries, keys)
+    return (4 * queries + 32) * case.longest_kv_len
 
 
 @cached_njit(parallel=True)
-def _sum_heads(dots: np.ndarray, weights: np.ndarray, rounds: bool, scores: np.ndarray, start: int) -> None:
-    """Sum `weight * relu(dot)` over each query's heads, for a strip of keys at a time so that it fits L1."""
-    (queries, heads), keys = weights.shape, dots.shape[1]
-    strips = -(-keys // _KEYS_PER_STRIP)
-    for unit in prange(queries * strips):
-        query, strip = divmod(np.int64(unit), strips)
-        first = strip * _KEYS_PER_STRIP
-        total = scores[query, start + first : start + min(keys, first + _KEYS_PER_STRIP)]
-        for i in range(len(total)):
-            total[i] = 0
-        for head in range(heads):
-            _add_head(dots[query * heads + head, first:], weights[query, head], rounds, total)
+def _score(
+    queries: np.ndarray,
+    weights: np.ndarray,
+    keys: np.ndarray,
+    scales: np.ndarray,
+    form: Format,
+    scores: np.ndarray,
+    key_tile: int,
+    cores: int,
+) -> None:
+    """Give each core an even share of the keys. `keys` and `scales` are addresses."""
+    count = scores.shape[1]
+    for core in prange(cores):
+        first, stop = count * int64(core) // cores, count * (int64(core) + 1) // cores
+        _score_share(queries, weights, keys, form, scores, first, stop, key_tile)
+        _apply_scales(scales, form.storage, scores, first, stop)
 
 
-@njit(inline="always")
-def _add_head(dots: np.ndarray, weight: Any, rounds: bool, total: np.ndarray) -> None:
+@cached_njit()
+def _score_share(
+    queries: np.ndarray,
+    weights: np.ndarray,
+    keys: np.ndarray,
+    form: Format,
+    scores: np.ndarray,
+    first: int,
+    stop: int,
+    key_tile: int,
+) -> None:
+    heads, depth = weights.shape[1], HEAD_DIM // form.kind
+    key_tile = max(1, min(key_tile, stop - first))
+    tile, dots, spare = new_matrix(key_tile, depth), new_matrix(key_tile, heads), new_matrix(1, HEAD_DIM)
+    columns = [new_matrix(depth, heads) for _ in range(len(queries))]
+    excess = np.zeros(weights.shape, np.float32)
+    for query in range(len(queries)):
+        transpose_queries(address_of(queries, query), form, heads, HEAD_DIM, columns[query])
+        if form.kind == INT8_QUAD:
+            # The int8 units take unsigned keys. Adding 128 to each key adds this much to a dot product.
+            excess[query] = 128 * queries[query].view(np.int8).sum(1)
+    for start in range(first, stop, key_tile):
+        count = min(key_tile, stop - start)
+        for key in range(count):
+            read_words(keys[start + key], form, address_of(tile, key), HEAD_DIM, address_of(spare, 0))
+        if form.kind == INT8_QUAD:
+            words = array_at(address_of(tile, 0), count * tile.shape[1], np.uint32)
+            for i in range(len(words)):
+                words[i] ^= _SIGN_BITS
+        for query in range(len(queries)):
+            later = keys[start + count : min(stop, start + 2 * count) if query == 0 else 0]
+            multiply(
+                form.kind, tile, columns[query], dots, (count, depth, heads), False, later, queries.shape[2]
+            )
+            totals = array_at(address_of(scores, query) + 4 * start, count, np.float32)
+            _sum_heads(dots, weights, excess, query, form.storage == INT8, totals)
+
+
+@cached_njit(fastmath={"reassoc", "contract"})
+def _sum_heads(
+    dots: np.ndarray, weights: np.ndarray, excess: np.ndarray, query: int, is_int8: bool, totals: np.ndarray
+) -> None:
+    """Sum `weight * relu(dot)` over one query's heads, for each key."""
     zero = np.float32(0)
-    if rounds:
-        # Divided by INT8_SHRINK, int8 dot products are normal float16 numbers, so only round the significand.
-        for i in range(len(total)):
-            total[i] += weight * drop_bits(max(np.float32(dots[i]), zero), 13)
-    else:
-        for i in range(len(total)):
-            total[i] += weight * max(np.float32(dots[i]), zero)
+    for key in range(len(totals)):
+        total = zero
+        if is_int8:
+            # Divided by INT8_SHRINK, these are normal float16 numbers, so only round the significand.
+            for head in range(weights.shape[1]):
+                total += weights[query, head] * drop_bits(
+                    max(dots[key, head] - excess[query, head], zero), 13
+                )
+        else:
+            for head in range(weights.shape[1]):
+                total += weights[query, head] * (zero if dots[key, head] < 0 else dots[key, head])
+        totals[key] = total
+
+
+@cached_njit()
+def _apply_scales(scales: np.ndarray, storage: int, scores: np.ndarray, first: int, stop: int) -> None:
+    """Multiply the scores of 8-bit keys by their scales, which are float16 for int8 and else float32."""
+    for row in scores:
+        if storage == INT8:
+            for key in range(first, stop):
+                row[key] *= widen_float16(array_at(scales[key], 1, np.uint16)[0])
+        elif storage >= FP8:
+            for key in range(first, stop):
+                row[key] = round_to_bfloat16(row[key] * array_at(scales[key], 1, np.float32)[0])
 
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:

@@ -49,10 +49,10 @@ def sparse_answer(
 
 
 def has_int8_product() -> bool:
-    """Return whether the CPU kernels multiply int8 matrices as int8, and not as float32."""
-    from perfkit.kernels import products  # It loads torch, which other findings do not need.
+    """Return whether the CPU kernels multiply int8 matrices as int8, and not as floats."""
+    from perfkit.kernels.cpu import product  # It loads Numba, which other findings do not need.
 
-    return products.has_int8_product()
+    return product.HAS_INT8_UNITS
 
 
 def _for_each_model(rows: pd.DataFrame, describe: Callable[[pd.DataFrame], str]) -> str:
@@ -184,7 +184,7 @@ def _int8_cause(comparison: pd.DataFrame) -> str:
     else:
         expected, fact = (
             "slower",
-            "this CPU has no AVX-512 VNNI for torch to use, so it multiplies in float32",
+            "this CPU has no AVX-512 VNNI, so it multiplies in float32",
         )
     is_the_cause = set(rows["verdict"]) & {"faster", "slower"} == {expected}
     return f"; it is {expected} because {fact}" if is_the_cause else f"; {fact}"
