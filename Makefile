@@ -42,6 +42,7 @@ bench: install
 	$(RUN) benchmarks.cpu_kernels
 	$(RUN) benchmarks.read_profile
 	$(RUN) benchmarks.device_kernels
+	$(RUN) benchmarks.triton_counts
 	$(RUN) benchmarks.timers
 	$(RUN) benchmarks.fit_published
 	$(RUN) benchmarks.fit_vector_kernels

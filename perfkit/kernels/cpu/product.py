@@ -21,7 +21,7 @@ FLOAT32, BFLOAT16_PAIR, INT8_QUAD = 1, 2, 4
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 _HAS_AVX512 = "+avx512f" in _FEATURES
-# Intel's processors with AMX do not run the bfloat16 instruction faster than two float32 ones.
+# A processor with AMX has its bfloat16 speed there, and is not known to gain from the vector instruction.
 HAS_BFLOAT16_UNITS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES
 HAS_INT8_UNITS = "+avx512vnni" in _FEATURES
 _INSTRUCTIONS = {
