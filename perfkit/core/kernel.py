@@ -42,6 +42,7 @@ class Kernel:
     require_build: Callable[[Variant, Arguments], None] | None = None
     builder: Callable[[Any, Path], Any] | None = field(default=None, hash=False)
     sources: tuple[Path, ...] = ()
+    prepare: Callable[..., Arguments] | None = field(default=None, hash=False)
     built_in: bool = False
 
     def fields(self, wanted: Collection[str] = ()) -> list[dataclasses.Field[Any]]:
@@ -65,6 +66,15 @@ class Kernel:
         return tiling if self.tiling else defaults | tiling
 
     def launch(self, variant: Variant, op: str, arguments: Arguments) -> Launch:
+        """Return the function to call with these arguments. Only their tensors' values may change later."""
+        launch = self._with_tiling(variant, op, arguments)
+        if (prepare := self.prepare) is None:
+            return launch
+        if variant.tiling and isinstance(tiling := self.checked_tiling(variant, op), OuterTiling):
+            prepare = tiling.around(prepare, op, arguments)
+        return Launch(partial(launch.function, **prepare(**arguments)), launch.tiling)
+
+    def _with_tiling(self, variant: Variant, op: str, arguments: Arguments) -> Launch:
         if variant.build and self.require_build is None:
             raise ContractError(
                 op, "build", variant.build, "expected None, since this operator has one build"

@@ -92,6 +92,7 @@ def register(
     require_build: Callable[[Variant, Arguments], None] | None = None,
     builder: Callable[[Any, Path], Any] | None = None,
     sources: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] = (),
+    prepare: Callable[..., Arguments] | None = None,
 ) -> Variant:
     """Add a variant under a name, and return it. Registering the name again replaces it.
 
@@ -110,6 +111,9 @@ def register(
         builder: For a kernel that is built for each tiling. It gets `(tiling, folder)`, writes into the
             folder, and may return environment variables for the run. `function` can take `built=folder`.
         sources: The files and folders that the builder reads. If one changes, the kernel is built again.
+        prepare: For work that is done once for a case and is not timed, such as a metadata call. It takes the
+            inputs by keyword, and returns more keywords for `function`. The result check later writes other
+            values into the inputs, so it may depend only on shapes and lengths.
     """
     load_built_ins()
     if not (
@@ -124,6 +128,8 @@ def register(
     variant, devices = Variant(name), tuple(as_list(devices))
     if not callable(function):
         raise ContractError("register", "function", function, "expected something callable")
+    if prepare is not None and not callable(prepare):
+        raise ContractError("register", "prepare", prepare, "expected a function of the case's inputs")
     if tiling is not None and not (isinstance(tiling, type) and dataclasses.is_dataclass(tiling)):
         raise ContractError("register", "tiling", tiling, "expected a dataclass whose fields have defaults")
     for device in devices or [None]:
@@ -136,7 +142,9 @@ def register(
         for other, kernel in KERNELS
         if (other, kernel.name) != (owner, name) or set(kernel.devices).isdisjoint(devices)
     ]
-    added = Kernel(name, function, tiling, devices, scratch_bytes, flops, require_build, builder, paths)
+    added = Kernel(
+        name, function, tiling, devices, scratch_bytes, flops, require_build, builder, paths, prepare
+    )
     KERNELS.append((owner, added))
     return variant
 

@@ -134,6 +134,8 @@ class Operator:
     contract: Callable[[Rules], None]
     ignored: tuple[str, ...] = ()
     """Arguments that only the contract looks at. Kernels do not get them."""
+    library: str = "torch_npu"
+    """The Python package that has the vendor's function."""
 
     @property
     def kernel_type(self) -> str:

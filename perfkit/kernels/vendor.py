@@ -1,4 +1,4 @@
-"""Calling the vendor's operators through the installed torch_npu."""
+"""Calling the vendor's operators through the installed torch_npu, or CANN's cann_ops_transformer."""
 
 import importlib
 import re
@@ -9,6 +9,11 @@ import torch
 
 from perfkit.core.rules import Arguments, Operator
 from perfkit.errors import Unavailable, is_among
+
+TRANSFORMER_OPS = "cann_ops_transformer"
+INSTALL_TRANSFORMER_OPS = (
+    "install the toolkit and ops packages of CANN 9.1 or later, then source its set_env.sh"
+)
 
 
 @cache
@@ -34,13 +39,37 @@ def call_vendor(operator: Operator, arguments: Arguments) -> Any:
         elif not is_among(value, [operator.defaults.get(name)]):
             reason = f"{_release()} has no argument {name} for npu_{operator.name}"
             raise Unavailable(operator.name, name, getattr(value, "shape", value), reason)
+    return _call(operator.name, function, **keywords)
+
+
+def transformer_function(op: str, name: str) -> Any:
+    """Return a function of cann_ops_transformer. Raises `Unavailable` for `op` if there is none."""
     try:
-        return function(**keywords)
+        # Upstream requires this order.
+        importlib.import_module("torch_npu")
+        package = importlib.import_module(TRANSFORMER_OPS)
+    except (ImportError, OSError, RuntimeError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        reason = f"{TRANSFORMER_OPS} does not load ({cause}); {INSTALL_TRANSFORMER_OPS}"
+        raise Unavailable(op, "variant", "vendor", reason) from error
+    if not hasattr(package, name):
+        raise Unavailable(op, "variant", "vendor", f"this {TRANSFORMER_OPS} has no {name}; update CANN")
+    return getattr(package, name)
+
+
+def call_transformer(op: str, name: str, /, *arguments: Any, **keywords: Any) -> Any:
+    """Call a function of cann_ops_transformer. Raises `Unavailable` if this CANN lacks it."""
+    return _call(op, transformer_function(op, name), *arguments, **keywords)
+
+
+def _call(op: str, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    try:
+        return function(*arguments, **keywords)
     except RuntimeError as error:
         # torch_npu looks for the operator in CANN only at the time of the call.
         if missing := re.search(r"(aclnn\w+)GetWorkspaceSize not in ", str(error)):
             reason = f"this CANN has no {missing[1]}; install the ops package of a release that has it"
-            raise Unavailable(operator.name, "variant", "vendor", reason) from error
+            raise Unavailable(op, "variant", "vendor", reason) from error
         raise
 
 

@@ -46,7 +46,10 @@ class RepeatColumns:
             kernel = None
         # The reference is a part of the operator.
         if kernel and kernel.name != "reference":
-            columns["kernel_digest"] = self._digest_of(kernel, (kernel.function, kernel.tiling))
+            code = kernel.function, kernel.tiling
+            columns["kernel_digest"] = self._digest_of(
+                kernel, (*code, kernel.prepare) if kernel.prepare else code
+            )
         if names := tuple(variant.with_build_result(None).env):
             columns["env_names"] = names
         return columns
