@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from perfkit.measure.sweep import sweep
     from perfkit.operators.attention.case import SparseAttention
     from perfkit.operators.batch.quant import dequantise, pack_kv, quantise, unpack_kv
+    from perfkit.operators.compressed_attention.case import CompressedAttention
     from perfkit.operators.dense_attention.case import DenseAttention
     from perfkit.operators.dense_attention.decode import decode_attention
     from perfkit.operators.indexer.case import Indexer
@@ -91,6 +92,7 @@ _NAMES = {
     "measure.sweep": ("sweep",),
     "operators.attention.case": ("SparseAttention",),
     "operators.batch.quant": ("dequantise", "pack_kv", "quantise", "unpack_kv"),
+    "operators.compressed_attention.case": ("CompressedAttention",),
     "operators.dense_attention.case": ("DenseAttention",),
     "operators.dense_attention.decode": ("decode_attention",),
     "operators.indexer.case": ("Indexer",),

@@ -1,4 +1,4 @@
-"""The built-in operators, as drop-in replacements for `torch.polar` and the `torch_npu.npu_*` functions.
+"""The built-in operators, as drop-in replacements for functions of torch, torch_npu and CANN.
 
 Each checks its contract, picks a kernel for the tensors' device, and calls it. All take three more
 arguments:
@@ -14,6 +14,7 @@ They are for inference: results carry no gradient.
 """
 
 from perfkit.operators.attention.op import kv_quant_sparse_flash_attention, sparse_flash_attention
+from perfkit.operators.compressed_attention.op import sparse_flash_mla
 from perfkit.operators.dense_attention.op import fused_infer_attention_score_v2
 from perfkit.operators.indexer.op import lightning_indexer, quant_lightning_indexer
 from perfkit.operators.polar.op import polar
@@ -25,4 +26,5 @@ __all__ = [
     "polar",
     "quant_lightning_indexer",
     "sparse_flash_attention",
+    "sparse_flash_mla",
 ]

@@ -1,0 +1,163 @@
+"""Where each request's queries and its two caches lie, and which keys of each cache a query sees."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from perfkit.core.rules import UNLIMITED, Arguments
+from perfkit.operators.attention.reference import NAMES
+from perfkit.operators.batch.layout import CAUSAL, QUERY_LENGTHS, UNMASKED, Batch, Request
+
+PAGED = "PA_BBND"
+"""The memory layout that the other operators call PA_BSND."""
+WINDOWED = 4
+WINDOW_TOKENS = 128
+
+
+class Side(NamedTuple):
+    """The names of the arguments that describe the queries, or one cache."""
+
+    tensor: str
+    layout: str
+    prefix_sums: str
+    lengths: str
+    table: str = ""
+
+
+QUERIES = Side("q", "layout_q", "cu_seqlens_q", "seqused_q")
+ORIGINAL = Side("ori_kv", "layout_kv", "cu_seqlens_ori_kv", "seqused_ori_kv", "ori_block_table")
+COMPRESSED = Side("cmp_kv", "layout_kv", "cu_seqlens_cmp_kv", "seqused_cmp_kv", "cmp_block_table")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompressedRequest(Request):
+    """A request's compressed keys. `kv_len` counts them, and `tokens` is its length before compression."""
+
+    tokens: int
+    tokens_per_key: int
+
+    def visible(self, row: int) -> int:
+        if not self.causal:
+            return self.kv_len
+        return max(0, self.tokens - (self.rows.stop - 1 - row)) // self.tokens_per_key
+
+    @property
+    def seeing_rows(self) -> range:
+        if self.kv_len == 0:
+            return range(0)
+        return self.rows[-(self.tokens - self.tokens_per_key + 1) :] if self.causal else self.rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowRequest(Request):
+    """A request's original keys. A query sees `left` keys before its own, and `right` keys after it."""
+
+    left: int
+    right: int
+    compressed: CompressedRequest | None
+
+    def window(self, row: int) -> range:
+        """Return the positions in `ori_kv` that the query at `row` attends to."""
+        position = self.kv_len - (self.rows.stop - row)
+        return range(max(0, position - self.left), max(0, min(self.kv_len, position + self.right + 1)))
+
+    def visible(self, row: int) -> int:
+        return self.window(row).stop
+
+    @property
+    def all_windows(self) -> range:
+        """The positions in `ori_kv` that any query attends to. No other position needs a page."""
+        return range(self.window(self.rows[0]).start, self.kv_len) if self.rows else range(0)
+
+    @property
+    def seeing_rows(self) -> range:
+        """The rows that see a key of either cache."""
+        with_window = self.rows[-(self.kv_len + self.right) :] if self.kv_len else range(0)
+        return max(with_window, self.compressed.seeing_rows if self.compressed else range(0), key=len)
+
+
+def mode_of(arguments: Arguments) -> str:
+    if arguments.get("cmp_kv") is None:
+        return "swa"
+    return "hca" if arguments.get("cmp_sparse_indices") is None else "csa"
+
+
+def reach_of(arguments: Arguments) -> tuple[int, int]:
+    """Return how many original keys a query sees before its own and after it. Either may be `UNLIMITED`."""
+    if arguments["ori_mask_mode"] == WINDOWED:
+        left, right = arguments["ori_win_left"], arguments["ori_win_right"]
+        return UNLIMITED if left < 0 else int(left), UNLIMITED if right < 0 else int(right)
+    return UNLIMITED, 0 if arguments["ori_mask_mode"] == CAUSAL else UNLIMITED
+
+
+def batches_of(arguments: Arguments) -> tuple[Batch, Batch | None]:
+    """Return a batch of `WindowRequest` for `ori_kv`, and one of `CompressedRequest` for any `cmp_kv`."""
+    original = _batch_of(arguments, ORIGINAL)
+    compressed = None
+    parts: list[CompressedRequest | None] = [None] * len(original.requests)
+    if arguments.get("cmp_kv") is not None:
+        ratio, is_causal = int(arguments["cmp_ratio"]), arguments["cmp_mask_mode"] == CAUSAL
+        compressed = _batch_of(arguments, COMPRESSED)
+        for whole, part in zip(original.requests, compressed.requests, strict=True):
+            length = whole.kv_len // ratio if is_causal else part.kv_len
+            parts[part.number] = compressed.requests[part.number] = CompressedRequest(
+                part.number,
+                part.rows,
+                part.first_key,
+                length,
+                is_causal,
+                tokens=whole.kv_len,
+                tokens_per_key=ratio,
+            )
+    left, right = reach_of(arguments)
+    original.requests = [
+        WindowRequest(
+            whole.number,
+            whole.rows,
+            whole.first_key,
+            whole.kv_len,
+            right == 0,
+            left=left,
+            right=right,
+            compressed=part,
+        )
+        for whole, part in zip(original.requests, parts, strict=True)
+    ]
+    return original, compressed
+
+
+def lengths_of(arguments: Arguments, side: Side) -> list[int] | None:
+    """Return each request's length as the arguments state it. A paged cache may have none."""
+    if (lengths := arguments.get(side.lengths)) is not None:
+        return lengths.tolist()
+    if arguments[side.layout] == "TND":
+        return arguments[side.prefix_sums].cpu().diff().tolist()
+    count, padded = arguments[side.tensor].shape[:2]
+    return None if arguments[side.layout] == PAGED else [padded] * count
+
+
+def _batch_of(arguments: Arguments, cache: Side) -> Batch:
+    def without_zero(side: Side) -> object:
+        return arguments[side.prefix_sums][1:] if arguments[side.layout] == "TND" else None
+
+    renamed = {
+        "query": arguments["q"],
+        "key": arguments[cache.tensor],
+        "block_table": arguments.get(cache.table),
+        "layout_query": arguments["layout_q"],
+        NAMES.layout: "PA_BSND" if arguments["layout_kv"] == PAGED else arguments["layout_kv"],
+        QUERY_LENGTHS: without_zero(QUERIES),
+        NAMES.lengths: without_zero(cache),
+        "sparse_mode": UNMASKED,
+    }
+    batch = Batch(renamed, NAMES)
+    # A request may use only the start of its padded or packed part.
+    q_lens, kv_lens = lengths_of(arguments, QUERIES), lengths_of(arguments, cache)
+    batch.requests = [
+        replace(
+            request,
+            rows=request.rows[: q_lens[request.number]] if q_lens else request.rows,
+            kv_len=kv_lens[request.number] if kv_lens else 0,
+        )
+        for request in batch.requests
+    ]
+    return batch

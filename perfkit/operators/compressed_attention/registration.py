@@ -1,0 +1,44 @@
+"""Registers compressed attention: its variants and its examples."""
+
+from perfkit.core.built_in import BuiltIn, Examples, register_built_in
+from perfkit.core.registry import register
+from perfkit.operators.compressed_attention.case import CompressedAttention
+from perfkit.operators.compressed_attention.reference import reference
+from perfkit.operators.compressed_attention.vendor import CompressedCoreLimit, make_metadata, vendor
+
+EXAMPLES = Examples(
+    smallest=[CompressedAttention(kv_len=512)],
+    is_in_torch=False,
+    checked=[
+        CompressedAttention(q_len=2, kv_len=(4100, 301)),
+        CompressedAttention(
+            q_len=(3, 2), kv_len=(1025, 9), heads=16, mode="hca", layout_kv="TND", return_lse=True
+        ),
+        CompressedAttention(
+            q_len=(3, 2),
+            kv_len=(300, 7),
+            heads=16,
+            mode="swa",
+            dtype="float16",
+            layout_query="BSND",
+            layout_kv="BSND",
+        ),
+    ],
+    other_tilings=[],
+    timed=[],
+)
+
+
+def register_operator() -> None:
+    register(CompressedAttention, "reference", reference)
+    register(
+        CompressedAttention, "vendor", vendor, CompressedCoreLimit, devices=["npu"], prepare=make_metadata
+    )
+    register_built_in(
+        BuiltIn(
+            case_type=CompressedAttention,
+            vendor_model="perfkit has no model of its tiling",
+            read_launch=None,
+            examples=EXAMPLES,
+        )
+    )
