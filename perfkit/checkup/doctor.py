@@ -1,6 +1,6 @@
 """Which devices and software this machine has, and how to get those that are missing."""
 
-import importlib
+import importlib.util
 import os
 import platform
 import shutil
@@ -29,6 +29,7 @@ _MSPROF_SCRIPT = "tools/profiler/profiler_tool/analysis/msprof/msprof.py"
 def examine() -> list[Check]:
     """Return a check for each device, package and vendor operator."""
     torch_npu_check = _torch_npu()
+    libraries = {check.subject: check for check in (torch_npu_check, _transformer_ops(torch_npu_check))}
     npu_check, npus = _npus(torch_npu_check)
     gpus = _devices("cuda")
     compiler = str(toolchain.folder()) if toolchain.is_installed() else ""
@@ -39,10 +40,10 @@ def examine() -> list[Check]:
         npu_check,
         _present("CANN", software.cann_version(), _SOURCE_CANN),
         _msprof(),
-        torch_npu_check,
+        *libraries.values(),
         _triton(npus, gpus),
         *(
-            _operator(case, built_in.examples.is_in_torch, torch_npu_check, npus)
+            _operator(case, built_in.examples.is_in_torch, libraries, npus)
             for built_in in built_ins()
             for case in built_in.examples.smallest
         ),
@@ -87,7 +88,7 @@ def _npus(torch_npu_check: Check) -> tuple[Check, list[Device]]:
     return _listing("npu", npus, ""), npus
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     return str(getattr(error, "reason", error)).strip().partition("\n")[0]
 
 
@@ -102,6 +103,21 @@ def _torch_npu() -> Check:
         fix = install if os.environ.get("ASCEND_HOME_PATH") else _SOURCE_CANN
         fix += ". Until then, set TORCH_DEVICE_BACKEND_AUTOLOAD=0, or `import torch` fails too"
         return Check(MISSING, "torch_npu", f"{version} does not load: {_first_line(error)}", fix)
+
+
+def _transformer_ops(torch_npu_check: Check) -> Check:
+    """Check the package in CANN that has the operators which torch_npu lacks."""
+    name = vendor.TRANSFORMER_OPS
+    try:
+        package = vendor.import_transformer_ops("doctor")
+    except ContractError as error:
+        if importlib.util.find_spec(name) is None:
+            return _present(name, "", vendor.INSTALL_TRANSFORMER_OPS)
+        if torch_npu_check.state != OK:
+            return Check(MISSING, name, "is installed, and needs torch_npu", "as for torch_npu above")
+        detail = f"is installed, and does not load: {_first_line(error.__cause__ or error)}"
+        return Check(MISSING, name, detail, vendor.INSTALL_TRANSFORMER_OPS)
+    return Check(OK, name, getattr(package, "__version__", "is installed"))
 
 
 def _msprof() -> Check:
@@ -137,18 +153,22 @@ def _triton(npus: list[Device], gpus: list[Device]) -> Check:
     return Check(OK, "Triton", version)
 
 
-def _operator(case: Case, is_in_torch: bool, torch_npu_check: Check, npus: list[Device]) -> Check:
+def _operator(case: Case, is_in_torch: bool, libraries: dict[str, Check], npus: list[Device]) -> Check:
     """Check a vendor function. On an NPU, call it, since only a call shows whether CANN has the operator."""
-    name = f"torch.{case.op}" if is_in_torch else f"npu_{case.op}"
+    library = "torch" if is_in_torch else case.operator.library
+    name = {"torch": "torch.", "torch_npu": "npu_"}.get(library, "") + case.op
+    if library in libraries and libraries[library].state != OK:
+        return Check(MISSING, name, f"needs {library}", f"as for {library} above")
     try:
         if npus:
             find_kernel(type(case), "vendor", "npu", case.op).function(**case.inputs(npus[0].name))
             npus[0].synchronise()
-            return Check(OK, name, f"runs on {npus[0].name}")
-        if not is_in_torch:
-            if torch_npu_check.state != OK:
-                return Check(MISSING, name, "needs torch_npu", "as for torch_npu above")
+            return Check(OK, name, f"from {library}, runs on {npus[0].name}")
+        if library == "torch_npu":
             vendor.installed(case.operator)
-        return Check(OK, name, "is installed; there is no NPU to call it on")
+        elif library == vendor.TRANSFORMER_OPS:
+            vendor.transformer_function(case.op, case.op)
+        return Check(OK, name, f"from {library}, is installed; there is no NPU to call it on")
     except (ContractError, RuntimeError) as error:
-        return Check(MISSING, name, _first_line(error), "update torch_npu and CANN's ops package together")
+        detail = f"from {library}, fails: {_first_line(error)}"
+        return Check(MISSING, name, detail, "update torch_npu and CANN's ops package together")

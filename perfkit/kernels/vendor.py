@@ -3,6 +3,7 @@
 import importlib
 import re
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -42,19 +43,23 @@ def call_vendor(operator: Operator, arguments: Arguments) -> Any:
     return _call(operator.name, function, **keywords)
 
 
-def transformer_function(op: str, name: str) -> Any:
-    """Return a function of cann_ops_transformer. Raises `Unavailable` for `op` if there is none."""
+def import_transformer_ops(op: str) -> ModuleType:
+    """Import cann_ops_transformer. Raises `Unavailable` for `op` if it does not load."""
     try:
         # Upstream requires this order.
         importlib.import_module("torch_npu")
-        package = importlib.import_module(TRANSFORMER_OPS)
+        return importlib.import_module(TRANSFORMER_OPS)
     except (ImportError, OSError, RuntimeError) as error:
         cause = str(error).strip().partition("\n")[0]
         reason = f"{TRANSFORMER_OPS} does not load ({cause}); {INSTALL_TRANSFORMER_OPS}"
         raise Unavailable(op, "variant", "vendor", reason) from error
-    if not hasattr(package, name):
+
+
+def transformer_function(op: str, name: str) -> Any:
+    """Return a function of cann_ops_transformer. Raises `Unavailable` for `op` if there is none."""
+    if (function := getattr(import_transformer_ops(op), name, None)) is None:
         raise Unavailable(op, "variant", "vendor", f"this {TRANSFORMER_OPS} has no {name}; update CANN")
-    return getattr(package, name)
+    return function
 
 
 def call_transformer(op: str, name: str, /, *arguments: Any, **keywords: Any) -> Any:

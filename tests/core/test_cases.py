@@ -18,6 +18,9 @@ CASES = [
     pk.Pipeline(kv_len=50, heads=4, index_heads=8, topk=8, quant="int8"),
     pk.DenseAttention(kv_len=(50, 20), heads=4, page_size=16),
     pk.DenseAttention(q_len=2, kv_len=50, heads=4, dtype="float16", causal=False),
+    pk.CompressedAttention(q_len=(3, 0), kv_len=(300, 9), heads=4, page_size=16, return_lse=True),
+    pk.CompressedAttention(q_len=2, kv_len=300, heads=4, mode="hca", layout_kv="TND", window=None),
+    pk.CompressedAttention(kv_len=50, mode="swa", causal=False, layout_query="BSND", layout_kv="BSND"),
 ]
 
 

@@ -10,7 +10,7 @@ import perfkit as pk
 PUBLIC = [
     *(getattr(pk.ops, name) for name in pk.ops.__all__),
     *(pk.quantise, pk.dequantise, pk.pack_kv, pk.unpack_kv, pk.quantisation_loss),
-    *(pk.Polar, pk.Indexer, pk.SparseAttention, pk.Pipeline, pk.DenseAttention),
+    *(pk.Polar, pk.Indexer, pk.SparseAttention, pk.Pipeline, pk.DenseAttention, pk.CompressedAttention),
 ]
 
 

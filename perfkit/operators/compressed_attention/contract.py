@@ -159,10 +159,10 @@ def _check_request_counts(rules: Rules, caches: list[Side]) -> None:
         rules.not_empty(name)
     sums = [name for name in given if name.startswith("cu_")]
     counts |= {name: rules.shape_of(name)[0] for name in given if name not in sums}
-    # Prefix sums often lack their zero, so any other argument is a better source of the count.
-    source, count = (
-        next(iter(counts.items())) if counts else (sums[0], max(1, rules.shape_of(sums[0])[0] - 1))
-    )
+    # Prefix sums often lack their zero, so they give the count only if no other argument does.
+    by_sums = {name: max(1, rules.shape_of(name)[0] - 1) for name in sums}
+    source = next(iter(counts)) if counts else max(sums, key=by_sums.__getitem__)
+    count = (counts | by_sums)[source]
     for name, size in counts.items():
         if size != count:
             reason = f"expected {count} on axis 0, one for each request in {source}, got {size}"

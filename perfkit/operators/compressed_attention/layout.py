@@ -30,21 +30,21 @@ COMPRESSED = Side("cmp_kv", "layout_kv", "cu_seqlens_cmp_kv", "seqused_cmp_kv", 
 
 @dataclass(frozen=True, kw_only=True)
 class CompressedRequest(Request):
-    """A request's compressed keys. `kv_len` counts them, and `tokens` is its length before compression."""
+    """A request's compressed keys. `kv_len` counts them, and `token_count` the tokens before compression."""
 
-    tokens: int
+    token_count: int
     tokens_per_key: int
 
     def visible(self, row: int) -> int:
         if not self.causal:
             return self.kv_len
-        return max(0, self.tokens - (self.rows.stop - 1 - row)) // self.tokens_per_key
+        return max(0, self.token_count - (self.rows.stop - 1 - row)) // self.tokens_per_key
 
     @property
     def seeing_rows(self) -> range:
         if self.kv_len == 0:
             return range(0)
-        return self.rows[-(self.tokens - self.tokens_per_key + 1) :] if self.causal else self.rows
+        return self.rows[-(self.token_count - self.tokens_per_key + 1) :] if self.causal else self.rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +105,7 @@ def batches_of(arguments: Arguments) -> tuple[Batch, Batch | None]:
                 part.first_key,
                 length,
                 is_causal,
-                tokens=whole.kv_len,
+                token_count=whole.kv_len,
                 tokens_per_key=ratio,
             )
     left, right = reach_of(arguments)

@@ -30,8 +30,9 @@ waiting for the device or an export. Python's own CPU time counts only with `cou
 readings, `time.perf_counter` gives that time if the process used the board, and otherwise the real time. So
 events, end-to-end times and verdicts do not depend on the machine's load.
 
-`site/` has `torch_npu`, written from the source of its 2.13.0 wheel, and `msprof`. The tables' headers, cells
-and noise come from the real captures in `shared/profiles`.
+`site/` has `torch_npu`, written from the source of its 2.13.0 wheel, `cann_ops_transformer`, written from
+its documented signatures, and `msprof`. The tables' headers, cells and noise come from the real captures in
+`shared/profiles`.
 """
 
 import io

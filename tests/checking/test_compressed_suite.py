@@ -1,0 +1,115 @@
+"""The result check catches each of compressed attention's bugs, and refuses no right kernel."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import pytest
+
+import perfkit as pk
+from tests.checking.common import by_address, keeping, load
+from tests.checking.compressed_kernels import compressed
+from tests.checking.test_suite import BSND, SEEDS, TND, given
+
+# V4-Flash at a tensor parallel size of 8. With these lengths, a compressed key appears within the step.
+CSA = pk.CompressedAttention(q_len=2, kv_len=(4096, 2303), heads=8)
+HCA = pk.CompressedAttention(q_len=2, kv_len=(8192, 2303), heads=8, mode="hca")
+SWA = pk.CompressedAttention(q_len=2, kv_len=(4096, 2303), heads=8, mode="swa")
+DECODE = pk.CompressedAttention(kv_len=4203)
+LONG = pk.CompressedAttention(kv_len=10**6, heads=4, mode="hca", dtype="float16")
+PREFILL = pk.CompressedAttention(q_len=(20, 9), kv_len=(140, 6), heads=1, topk=16, **TND)
+PADDED = pk.CompressedAttention(q_len=(3, 1), kv_len=(300, 41), heads=4, topk=32, return_lse=True, **BSND)
+LSE = replace(CSA, return_lse=True)
+UNMASKED = replace(PADDED, causal=False)
+AHEAD = given(replace(PADDED, mode="hca", ratio=3), ori_win_left=5, ori_win_right=1)
+
+
+def with_small_compressed_pages(case):
+    inputs, small = case.inputs(), replace(case, page_size=32).inputs()
+    return given(case, **{name: small[name] for name in inputs if name in ("cmp_kv", "cmp_block_table")})
+
+
+BUGS = [
+    ("window starts one early", CSA, HCA, SWA, DECODE, LONG, PREFILL, AHEAD),
+    ("window starts one late", CSA, HCA, SWA, DECODE, LONG, PREFILL, AHEAD),
+    ("window ends one early", CSA, HCA, SWA, DECODE, LONG, PREFILL, AHEAD),
+    ("window ends one late", CSA, HCA, SWA, DECODE, LONG, PREFILL, AHEAD),
+    ("window starts at its page", SWA, DECODE),
+    ("last query's window", CSA, HCA, SWA),
+    ("window always 128", AHEAD, UNMASKED),
+    ("mask aligned top left", CSA, SWA),
+    ("one compressed key more", CSA, HCA, DECODE, LONG),
+    ("one compressed key fewer", CSA, HCA, DECODE, LONG),
+    ("key visible a token early", CSA, HCA, PREFILL),
+    ("key visible a token late", CSA, HCA, PREFILL),
+    ("key visible from its first token", CSA, HCA),
+    ("no compressed mask", CSA, HCA, PREFILL),
+    ("compressed keys always masked", UNMASKED),
+    ("residual ignored", CSA, HCA, PREFILL),
+    ("overlap removed", CSA, HCA, DECODE),
+    ("compressed keys ignored", CSA, HCA),
+    ("first compressed key dropped", CSA, HCA, LONG),
+    ("a softmax for each cache", CSA, HCA),
+    ("indices ignored", CSA, DECODE),
+    ("indices trusted", CSA, DECODE, PREFILL),
+    ("stops at a hidden key", CSA),
+    ("entries after -1 read", CSA, DECODE, PREFILL),
+    ("padding is key 0", CSA, DECODE),
+    ("last entry dropped", CSA, DECODE),
+    ("first token's indices", CSA),
+    ("sink dropped", CSA, HCA, SWA, DECODE, LONG),
+    ("sink scaled", CSA, HCA, SWA, DECODE, LONG),
+    ("first head's sink", CSA, DECODE),
+    ("sink missing from the log-sum-exp", LSE, PADDED),
+    ("max as the log-sum-exp", LSE),
+    ("base 2", LSE),
+    ("log-sum-exp by head", LSE),
+    ("log-sum-exp of no key is -inf", PADDED),
+    ("rows without keys unwritten", PADDED, PREFILL),
+    ("tables swapped", CSA, HCA, DECODE),
+    ("one cache for both", CSA, HCA),
+    ("first request's block table", CSA, SWA),
+    ("one page size for both", with_small_compressed_pages(CSA)),
+    ("q prefix sums read without the zero", CSA, PREFILL),
+    ("ori_kv prefix sums read without the zero", PREFILL),
+    ("cmp_kv prefix sums read without the zero", PREFILL),
+    ("seqused ignored", PADDED),
+    ("last 64 values not in the key", CSA),
+    ("last 64 values not in the value", CSA),
+    ("no max subtracted", CSA, HCA, SWA, DECODE, PREFILL),
+    ("output not rescaled", CSA, HCA, DECODE),
+    ("sink in every tile", CSA, DECODE),
+]
+loaded = cache(load)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_the_inputs():
+    yield
+    loaded.cache_clear()
+
+
+def assert_caught(make_kernel, cases):
+    for case in cases:
+        for seed in SEEDS:
+            with pytest.raises(pk.Mismatch, match=r"on the (timed|hard) inputs"):
+                loaded(case, seed).check(make_kernel())
+                pytest.fail(f"passed on {case} with seed {seed}")
+
+
+@pytest.mark.parametrize(("bug", "cases"), [pytest.param(bug, cases, id=bug) for bug, *cases in BUGS])
+def test_a_bug_is_caught(bug, cases):
+    assert_caught(lambda: partial(compressed, bug=bug, style="vendor"), cases)
+
+
+@pytest.mark.parametrize(
+    "name", ["ori_kv", "cmp_kv", "cmp_sparse_indices", "ori_block_table", "cmp_block_table", "sinks"]
+)
+def test_a_kept_input_is_caught(name):
+    assert_caught(lambda: keeping(compressed, name, by_address), [CSA])
+
+
+@pytest.mark.parametrize("style", [None, "vendor", "16-bit"])
+def test_a_right_kernel_passes(style):
+    for case in dict.fromkeys(case for _, *cases in BUGS for case in cases):
+        for seed in SEEDS:
+            assert loaded(case, seed).check(partial(compressed, style=style)) < 0.1, (case, seed)

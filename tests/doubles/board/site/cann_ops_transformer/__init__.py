@@ -1,0 +1,10 @@
+"""A stand-in for CANN's cann_ops_transformer. No wheel is public, so it follows the documented signatures."""
+
+import sys
+
+if "torch_npu" not in sys.modules:
+    raise ImportError("torch_npu must be imported first")
+
+from cann_ops_transformer.attention import sparse_flash_mla, sparse_flash_mla_metadata
+
+__all__ = ["sparse_flash_mla", "sparse_flash_mla_metadata"]
