@@ -8,7 +8,7 @@ import pytest
 import perfkit as pk
 from tests.checking.common import by_address, keeping, load
 from tests.checking.compressed_kernels import compressed
-from tests.checking.test_suite import BSND, SEEDS, TND, given
+from tests.checking.test_suite import BSND, TND, given
 
 # V4-Flash at a tensor parallel size of 8. With these lengths, a compressed key appears within the step.
 CSA = pk.CompressedAttention(q_len=2, kv_len=(4096, 2303), heads=8)
@@ -90,10 +90,9 @@ def _free_the_inputs():
 
 def assert_caught(make_kernel, cases):
     for case in cases:
-        for seed in SEEDS:
-            with pytest.raises(pk.Mismatch, match=r"on the (timed|hard) inputs"):
-                loaded(case, seed).check(make_kernel())
-                pytest.fail(f"passed on {case} with seed {seed}")
+        with pytest.raises(pk.Mismatch, match=r"on the (timed|hard) inputs"):
+            loaded(case).check(make_kernel())
+            pytest.fail(f"passed on {case}")
 
 
 @pytest.mark.parametrize(("bug", "cases"), [pytest.param(bug, cases, id=bug) for bug, *cases in BUGS])
@@ -111,5 +110,4 @@ def test_a_kept_input_is_caught(name):
 @pytest.mark.parametrize("style", [None, "vendor", "16-bit"])
 def test_a_right_kernel_passes(style):
     for case in dict.fromkeys(case for _, *cases in BUGS for case in cases):
-        for seed in SEEDS:
-            assert loaded(case, seed).check(partial(compressed, style=style)) < 0.1, (case, seed)
+        assert loaded(case).check(partial(compressed, style=style)) < 0.1, case

@@ -113,6 +113,8 @@ def test_only_the_windows_pages_matter():
     assert torch.equal(pk.ops.sparse_flash_mla(**changed)[0], pk.ops.sparse_flash_mla(**inputs)[0])
     load(pk.Case.from_inputs(OP, **changed)).check(compressed)
     assert stored_bytes(pk.CompressedAttention(kv_len=2**20, mode="swa").inputs()) < 2**19
+    with pytest.raises(pk.ContractError, match=r"invalid kv_len .* int32"):
+        pk.CompressedAttention(kv_len=2**31, mode="swa").inputs()
 
 
 def test_the_defaults_follow_the_mode():

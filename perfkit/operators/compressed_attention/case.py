@@ -15,7 +15,7 @@ from typing_extensions import Self
 from perfkit.core.checker import Checker
 from perfkit.core.rules import UNLIMITED, Arguments
 from perfkit.core.sizes import ceil_div
-from perfkit.errors import is_among, require_integer
+from perfkit.errors import ContractError, is_among, require_integer
 from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.batch.case import BatchCase, Lengths
 from perfkit.operators.batch.layout import CAUSAL, UNMASKED
@@ -38,6 +38,7 @@ from perfkit.operators.compressed_attention.reference import CompressedCall
 
 DEFAULT_RATIOS = {"csa": 4, "hca": 128, "swa": 1}
 DEFAULT_TOPK = 512
+MAX_LENGTH = 2**31 - 1
 KEY_BYTES = 2 * LATENT_DIM
 FLOPS_PER_HEAD_AND_KEY = 4 * LATENT_DIM
 
@@ -244,6 +245,10 @@ class CompressedAttention(BatchCase):
         return self.batch, max(1, ceil_div(self._cache_length(cache, self.longest_kv_len), self.page_size))
 
     def _outline(self) -> dict[str, Any]:
+        # Other cases are too large for memory first, but a window is small at any length.
+        if self.longest_kv_len > MAX_LENGTH:
+            reason = f"expected at most {MAX_LENGTH} tokens, since the lengths are int32"
+            raise ContractError(self.op, "kv_len", self.longest_kv_len, reason)
         dtype = getattr(torch, self.dtype)
         masks = (WINDOWED if self.window else CAUSAL, CAUSAL) if self.causal else (UNMASKED, UNMASKED)
         arguments: dict[str, Any] = {
