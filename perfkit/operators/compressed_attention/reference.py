@@ -34,6 +34,10 @@ class CompressedCall(AttentionCall):
     For code that expects one cache, `selected` and `keys` number the compressed keys from `request.kv_len`.
     """
 
+    query_rope: Any = None
+    key_rope: Any = None
+    key_dim = LATENT_DIM
+
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.mode = arguments, mode_of(arguments)
         self.batch, compressed = batches_of(arguments)
@@ -65,6 +69,9 @@ class CompressedCall(AttentionCall):
 
     def queries(self, rows: int | slice) -> Tensor:
         return self.query[rows].float()
+
+    def stored_queries(self, rows: slice) -> Tensor:
+        return self.query[rows]
 
     def keys(self, request: Request, positions: Tensor) -> Tensor:
         """Return the keys at these positions from `selected`, as float32. A key is also its value."""
