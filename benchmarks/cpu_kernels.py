@@ -125,6 +125,18 @@ def dense_attention() -> None:
         report("speed-up over eager torch", us["eager torch"] / us["dense"])
 
 
+def compressed_attention() -> None:
+    print("tiled compressed attention, 16 queries, 640 keys each, 64 heads")
+    cases = {
+        "csa": pk.CompressedAttention(batch=16, kv_len=65536),
+        "hca": pk.CompressedAttention(batch=16, kv_len=65536, mode="hca"),
+        "sparse": pk.SparseAttention(batch=16, kv_len=16384, topk=640, heads=64),
+    }
+    us = paired_us({name: checked_call(case, "tiled") for name, case in cases.items()})
+    for mode in ("csa", "hca"):
+        report(f"{mode} time for a key / sparse attention's", us[mode] / us["sparse"], at_most=1.1)
+
+
 def extra_bytes(case: pk.Case) -> int:
     """Return the largest rise in resident memory during one call, minus the size of its outputs."""
     checked_call(type(case)(kv_len=4096), "tiled")  # type: ignore[call-arg]
@@ -169,6 +181,7 @@ def main() -> None:
     attentions = pk.grid(pk.SparseAttention, q_len=32, kv_len=32768, quant=quants)
     against_products("tiled attention, 32 queries, 32768 keys, top-k 2048, 128 heads", attentions, 0.70, 1.3)
     dense_attention()
+    compressed_attention()
     memory()
 
 

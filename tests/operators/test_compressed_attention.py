@@ -91,9 +91,21 @@ def test_any_layout_mask_and_window_agrees_with_another_implementation(case, lef
     assert counted.bytes == case.bytes or (case.mode == "csa" and counted.bytes < case.bytes)
     load(case).check(compressed)
     inputs |= {"ori_mask_mode": 4, "ori_win_left": left, "ori_win_right": right}
-    results = pk.ops.sparse_flash_mla(**inputs)
+    results = pk.ops.sparse_flash_mla(**inputs, variant="reference")
     for actual, expected in zip(results, compressed(**inputs), strict=True):
         torch.testing.assert_close(actual, expected, rtol=0.01, atol=1e-4)
+    case.check(
+        inputs, pk.ops.sparse_flash_mla(**inputs, variant=pk.Variant("tiled", key_tile=5, kv_splits=2))
+    )
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_row_that_lists_no_key_and_has_no_window_gives_zeros(variant):
+    inputs = pk.CompressedAttention(q_len=12, kv_len=8, heads=4, return_lse=True).inputs()
+    inputs["cmp_sparse_indices"].fill_(-1)
+    inputs |= {"cmp_mask_mode": 0, "cmp_residual_kv": None}
+    out, lse = pk.ops.sparse_flash_mla(**inputs, variant=variant)
+    assert not out[:4].any() and not lse[0, :4].any() and lse[0, 4:].all()
 
 
 def test_plain_lengths_replace_packed_ones():

@@ -29,8 +29,8 @@ _LEAST_SPLIT_KEYS = 128
 _PART_ROWS_PER_CORE = 512
 _KEYS_PER_LAUNCH = 2**20
 
-AddressesOf = Callable[[Request, int], np.ndarray]
-"""Returns the addresses of the keys that a query row attends to, as `Keys.addresses` does."""
+AddressesOf = Callable[[Request, int], np.ndarray | None]
+"""Returns the addresses of the keys that a query row attends to, as `Keys.addresses` does. None skips it."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,8 @@ def _launches(
     addresses: list[np.ndarray] = []
     first = keys = 0
     for request, row in call.batch.seeing_rows():
+        if (row_addresses := addresses_of(request, row)) is None:
+            continue
         if addresses and (
             row > first + len(addresses) or len(addresses) == max_rows or keys >= _KEYS_PER_LAUNCH
         ):
@@ -103,7 +105,7 @@ def _launches(
             addresses = []
         if not addresses:
             first, keys = row, 0
-        addresses.append(addresses_of(request, row))
-        keys += addresses[-1].shape[1]
+        addresses.append(row_addresses)
+        keys += row_addresses.shape[1]
     if addresses:
         yield slice(first, first + len(addresses)), addresses

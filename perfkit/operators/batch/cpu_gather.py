@@ -43,6 +43,8 @@ class Cache:
         self._strides = tuple(stride * tensor.itemsize for stride in self._tensor.stride()[:2])
 
     def addresses(self, request: Request, positions: np.ndarray) -> np.ndarray:
+        # Another cache of the same call may have given the request.
+        request = self._batch.requests[request.number]
         pages, slots = self._tensor.shape[:2]
         table = self._batch.pages_of(request).numpy()
         start = self._tensor.data_ptr()

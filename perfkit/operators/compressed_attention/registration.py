@@ -2,6 +2,7 @@
 
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
+from perfkit.operators.compressed_attention import cpu
 from perfkit.operators.compressed_attention.case import CompressedAttention
 from perfkit.operators.compressed_attention.reference import reference
 from perfkit.operators.compressed_attention.vendor import CompressedCoreLimit, make_metadata, vendor
@@ -34,6 +35,7 @@ def register_operator() -> None:
     register(
         CompressedAttention, "vendor", vendor, CompressedCoreLimit, devices=["npu"], prepare=make_metadata
     )
+    register(CompressedAttention, "tiled", cpu.tiled, cpu.CompressedTiling, devices=["cpu"])
     register_built_in(
         BuiltIn(
             case_type=CompressedAttention,
