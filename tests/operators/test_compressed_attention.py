@@ -111,8 +111,9 @@ def test_a_row_that_lists_no_key_and_has_no_window_gives_zeros(variant):
 def test_plain_lengths_replace_packed_ones():
     inputs = PACKED.inputs() | {"return_softmax_lse": True, "seqused_q": ints(1, 2)}
     inputs |= {"seqused_ori_kv": ints(200, 41), "seqused_cmp_kv": ints(50, 10), "cmp_residual_kv": ints(0, 1)}
-    out, lse = pk.ops.sparse_flash_mla(**inputs)
+    out, lse = pk.ops.sparse_flash_mla(**inputs, variant="reference")
     torch.testing.assert_close((out, lse), compressed(**inputs))
+    PACKED.check(inputs, pk.ops.sparse_flash_mla(**inputs, variant="tiled"))
     assert not out[1].any() and not lse[0, 1].any()
     assert pk.Case.from_inputs(OP, **inputs).kv_len == (200, 41)
 
