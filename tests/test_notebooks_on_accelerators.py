@@ -107,8 +107,8 @@ def test_sparse_attention(board, run):
     assert everything["op"].nunique() == 6
     kernels = tables["attentions"].query("batch == 1").set_index("variant")["kernels"]
     assert kernels["vendor"] == ("SparseFlashAttention",)
-    assert kernels["tiled(kv_splits=1)"] == ("attention_tiles",)
-    assert kernels["tiled(kv_splits=4)"] == ("attention_tiles", "attention_merge")
+    assert kernels["tiled(kv_splits=1)"] == ("attention_pack", "attention_tiles")
+    assert kernels["tiled(kv_splits=4)"] == ("attention_pack", "attention_tiles", "attention_merge")
     assert set(everything.query("name == 'dense'")["kernels"]) == {("FusedInferAttentionScore",)}
     assert "Measured here on npu:0 (Ascend950PR_9589): sparse attention is" in shown
     assert "faster than dense at context 512 to 4,096." in shown

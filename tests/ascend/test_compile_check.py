@@ -48,7 +48,7 @@ def test_default_tilings_pass_on_production_shapes(installed, soc):
     if soc == A5:
         cases += [type(case)(**case.fields() | {"quant": "fp8"}) for case in cases if case.quant]
     kernels = assert_all_pass([(case, "tiled") for case in cases], soc)
-    assert {kernel.kernel for kernel in kernels if kernel.scalar_loops} == {"attention_tiles"}
+    assert {kernel.kernel for kernel in kernels if kernel.scalar_loops} == {"attention_pack"}
 
 
 @pytest.mark.parametrize("soc", [A2, A3, A5])
@@ -212,22 +212,27 @@ def test_a_crash_is_a_verdict_only_if_it_repeats(installed, monkeypatch, crashes
     assert (check.ok, failures) == (passes, [])
 
 
-@pytest.mark.parametrize(
-    ("quant", "rows", "scalar_loads", "stores"),
-    [(None, {1024: 32, 128: 32}, 32, 32 + 4), ("int8", {512: 16, 128: 16}, 16 + 16 * 4, 148)],
-)
-def test_a_step_of_attention_has_the_counts_of_its_ir(installed, quant, rows, scalar_loads, stores):
+@pytest.mark.parametrize(("quant", "row_parts"), [(None, (1024, 128)), ("int8", (512, 128, 32))])
+def test_a_step_of_attention_has_the_counts_of_its_ir(installed, quant, row_parts):
     case = pk.SparseAttention(q_len=64, kv_len=8192, quant=quant)
-    (kernel,) = pk.compile_check(case, "tiled", A2).kernels
-    cube, vector = (step for step in kernel.loops if "split_keys" in step.loop)
-    loads = {copy.bytes: copy.repeats for copy in vector.transfers if copy.source == "GM"}
+    pack, tiles = pk.compile_check(case, Variant("tiled", kv_splits=1), A2).kernels
+    (packing,) = (step for step in pack.loops if "PACK_TILE" in step.loop)
+    loads = {copy.bytes: copy.repeats for copy in packing.transfers if copy.source == "GM"}
     # The step also loads its positions, at 4 bytes for each key.
-    loads[4 * rows[128]] -= 1
-    assert rows.items() <= loads.items()
-    assert sum(copy.repeats for copy in vector.transfers if copy.destination == "GM") == stores
-    assert (vector.scalar_loads, vector.handshakes, cube.handshakes) == (scalar_loads, 6, 6)
-    assert (cube.core, kernel.both_vector_cores) == ("cube", False)
-    assert all(step.is_complete for step in kernel.loops)
+    loads[4 * 32] -= 1
+    assert (loads, packing.scalar_loads) == (dict.fromkeys(row_parts, 32), 32)
+    assert sum(copy.repeats for copy in packing.transfers if copy.destination == "GM") == 3
+    cube, vector = (step for step in tiles.loops if "split_keys" in step.loop)
+    assert ("GM", "L1", 128 * 1024, 1) in cube.transfers
+    for step in (cube, vector):
+        assert (step.scalar_loads, step.scalar_stores, step.scalar_ub_accesses, step.handshakes) == (
+            0,
+            0,
+            0,
+            3,
+        )
+    assert (cube.core, pack.both_vector_cores, tiles.both_vector_cores) == ("cube", None, True)
+    assert all(step.is_complete for step in (*pack.loops, *tiles.loops))
 
 
 def test_the_950_splits_a_tile_over_two_vector_cores_as_a_real_launch_does(installed):

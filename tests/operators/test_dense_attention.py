@@ -92,7 +92,7 @@ def test_triton_reads_keys_once_for_a_requests_queries_and_within_a_page(fields,
     kernel = find_kernel(case, "tiled", "cuda", OP)
     with aiming_at(replace(GPU, run=steps.append)):
         kernel.at_default_tiling(**case.outline())
-    assert (steps[0].arguments["QUERY_TILE"], steps[0].arguments["KEY_TILE"]) == (query_tile, key_tile)
+    assert (steps[0].arguments["CAUSAL_QUERIES"], steps[0].arguments["KEY_TILE"]) == (query_tile, key_tile)
 
 
 def plain(bug=None, **arguments):

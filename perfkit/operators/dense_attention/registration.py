@@ -4,7 +4,6 @@ from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.kernels.core_limit import CoreLimit
 from perfkit.kernels.triton.target import TRITON_DEVICES
-from perfkit.operators.attention.triton_launch import scratch_bytes
 from perfkit.operators.dense_attention import cpu, triton_launch
 from perfkit.operators.dense_attention.case import DenseAttention
 from perfkit.operators.dense_attention.costs import MODEL
@@ -33,7 +32,7 @@ def register_operator() -> None:
         triton_launch.tiled,
         triton_launch.Tiling,
         devices=TRITON_DEVICES,
-        scratch_bytes=scratch_bytes,
+        scratch_bytes=triton_launch.scratch_bytes,
     )
     # The kernel's type in a profile also covers other kinds of attention, so its launches are not read.
     register_built_in(

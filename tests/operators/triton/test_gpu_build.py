@@ -54,7 +54,8 @@ def test_kernels_build_and_fit(tmp_path):
             assert kernel["stack_bytes"] <= 64, (case, kernel)
             assert "sin.approx" not in kernel["instructions"]
         if getattr(case, "q_len", 0) == 4096:
-            assert "wgmma" in kernels[0]["instructions"]
+            products = next(kernel for kernel in kernels if kernel["kernel"] != "attention_pack")
+            assert "wgmma" in products["instructions"]
 
     sources = "".join(
         path.read_text() for path in Path(pk.__file__).parent.glob("operators/*/triton_kernel.py")

@@ -96,7 +96,7 @@ def test_a_small_decode_batch_keeps_most_cores_busy(batch, heads, target):
     tiling, steps = launched(replace(ATTENTION, batch=batch, heads=heads), Variant("tiled"), target)
     units = batch * -(-heads // tiling["head_tile"]) * tiling["kv_splits"]
     assert units / (-(-units // target.cube_cores) * target.cube_cores) > (0.7 if target.is_npu else 0.45)
-    assert len(steps) == 1 + (tiling["kv_splits"] > 1)
+    assert len(steps) == 2 + (tiling["kv_splits"] > 1)
 
 
 def test_prefill_is_not_split():

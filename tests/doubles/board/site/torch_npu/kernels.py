@@ -1,6 +1,7 @@
 """The vendor's attention operators and perfkit's Triton kernels, computed by the CPU references."""
 
 import sys
+import traceback
 from collections import OrderedDict
 from functools import partial
 from itertools import pairwise
@@ -114,14 +115,6 @@ def _fused_attention(**arguments):
     return dense_attention(**arguments)[0], torch.zeros(1)
 
 
-def _attention_without_indices(query_tile, **arguments):
-    """perfkit launches dense attention with sparse attention's names, and `query_tile` queries in a row."""
-    for name in ("query", "query_rope"):
-        arguments[name] = arguments[name].unflatten(1, (query_tile, -1)).flatten(0, 1)
-    positions = torch.arange(int(arguments["actual_seq_lengths_kv"].max()), dtype=torch.int32)
-    return attention(**arguments, sparse_indices=positions.expand(len(arguments["query"]), 1, -1))
-
-
 @on_the_board
 def _vendor(name, *args, **kwargs):
     parameters = getattr(torch.ops.npu, name).default._schema.arguments
@@ -157,29 +150,30 @@ def _trig(angles, cosines, sines, **_):
 
 def _launch(backend, index, step):
     # A step has pointers and strides. The reference needs the operator's arguments, which its launcher has.
-    launcher = sys._getframe(1).f_locals
-    _triton(step, launcher.get("arguments"), launcher.get("query_tile"))
+    callers = {}
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        callers.setdefault(frame.f_code.co_name, frame)
+    arguments = callers["tiled"].f_locals["arguments"] if "tiled" in callers else None
+    _triton(step, arguments, callers["attend"].f_locals["outputs"] if "attend" in callers else None)
 
 
 @on_the_board
-def _triton(step, arguments, query_tile):
+def _triton(step, arguments, attention_outputs):
     name, given = step.kernel.rpartition(".")[2], step.arguments
     work, outputs = (lambda: None), []
     if name in ("polar_simd", "polar_simt"):
         work, outputs = partial(_polar, **given), [given["pairs"]]
     elif name == "polar_trig":
         work, outputs = partial(_trig, **given), [given["cosines"], given["sines"]]
-    elif name == "attention_merge" or (name == "attention_tiles" and given["splits"] == 1):
-        outputs = [given["out"], given["maxima"], given["sums"]]
-        work = partial(_write, attention, arguments, outputs)
-        if "sparse_indices" not in arguments:
-            work = partial(
-                _write, _attention_without_indices, arguments | {"query_tile": query_tile}, outputs
-            )
+    elif name.startswith("attention_"):
+        # Partial results are float32. A step that writes some rows of the result writes them all here.
+        if "out" in given and given["out"].dtype != torch.float32:
+            reference = attention if "sparse_indices" in arguments else dense_attention
+            work, outputs = partial(_write, reference, arguments, attention_outputs), attention_outputs
     elif name == "indexer_select":
         outputs = [given["indices"], given["values"]]
         work = partial(_write, indexer, arguments, outputs)
-    elif name not in ("attention_tiles", "indexer_scores"):
+    elif name != "indexer_scores":
         raise NotImplementedError(f"the stand-in has no Triton kernel {name}")
     idle_factor = max(1.0, board.chip.cube_cores / step.programs) ** 0.25
     factor = _TRITON_FACTORS.get(name, 1.0) * idle_factor
