@@ -22,12 +22,12 @@ class Tiling(PhaseTiling):
     def resolved(self, arguments: Arguments) -> "Tiling":
         op = attention_of(arguments).name
         layout = Layout(op, arguments, NAMES)
-        return self.for_sizes(op, layout.target, layout.rows, layout.heads, _max_keys(layout, arguments))
+        return self.for_sizes(op, layout.target, layout.rows, layout.heads, _max_keys(arguments))
 
 
 def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
     layout = Layout(attention_of(arguments).name, arguments, NAMES)
-    source = source_of(layout, _max_keys(layout, arguments), arguments["sparse_block_size"])
+    source = source_of(layout, _max_keys(arguments), arguments["sparse_block_size"])
     wanted: Statistics = "max_and_sum" if arguments.get("return_softmax_lse") else "none"
     out, *statistics = attend(queries_of(layout, arguments["scale_value"]), [source], tiling, wanted)
     *requests, tokens = layout.query_dims
@@ -40,12 +40,7 @@ def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:
 
 
 def scratch_bytes(case: SparseAttention, tiling: Tiling) -> int:
-    tokens = case.key_dims[-1]
-    if case.layout_kv == "PA_BSND":
-        tokens *= max(1, ceil_div(case.longest_kv_len, case.page_size))
-    # The user's own tensors may have more padding than the case describes.
-    entries = case.topk if case.given else min(case.topk, ceil_div(tokens, case.block_size))
-    return tiling.most_bytes(math.prod(case.query_dims), case.heads, entries * case.block_size)
+    return tiling.most_bytes(math.prod(case.query_dims), case.heads, _max_keys(case.outline()))
 
 
 def queries_of(layout: Layout, scale: float) -> Queries:
@@ -79,6 +74,8 @@ def source_of(layout: Layout, max_keys: int, block_size: int = 1) -> Source:
     return Source(max_keys, layout.key_arguments() | arguments)
 
 
-def _max_keys(layout: Layout, arguments: Arguments) -> int:
+def _max_keys(arguments: Arguments) -> int:
+    pages = arguments["block_table"].shape[1] if "block_table" in arguments else 1
     block_size = int(arguments["sparse_block_size"])
-    return min(arguments["sparse_indices"].shape[-1], ceil_div(layout.padded_keys, block_size)) * block_size
+    blocks = ceil_div(arguments["key"].shape[-3] * pages, block_size)
+    return min(arguments["sparse_indices"].shape[-1], blocks) * block_size

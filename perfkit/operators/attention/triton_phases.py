@@ -105,10 +105,10 @@ class PhaseTiling(CubeOptions):
         on_npu = shared | {"multibuffer": target.family != Family.ASCEND_950}
         return self.filled(op, target, on_npu, shared | {"warps": 8, "stages": 2})
 
-    def most_bytes(self, rows: int, heads: int, keys: int, packs: bool = True) -> int:
+    def most_bytes(self, rows: int, heads: int, keys: int, packs: bool = True, has_rope: bool = True) -> int:
         """Return the workspace of `attend`. An unset field counts with its largest default on any device."""
         splits = self.kv_splits or min(MAX_SPLITS, ceil_div(max(1, keys), self.key_tile or 16))
-        workspace = Workspace.of(heads, keys if packs else 0, self.key_tile or NPU_TILE[1], splits)
+        workspace = Workspace.of(heads, keys if packs else 0, self.key_tile or NPU_TILE[1], splits, has_rope)
         return min(rows * workspace.row_bytes, WORKSPACE_BYTES)
 
 

@@ -1,7 +1,7 @@
 """Where each request's queries and its two caches lie, and which keys of each cache a query sees."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from perfkit.core.rules import UNLIMITED, Arguments
 from perfkit.operators.attention.reference import NAMES
@@ -135,11 +135,13 @@ def lengths_of(arguments: Arguments, side: Side) -> list[int] | None:
     return None if arguments[side.layout] == PAGED else [padded] * count
 
 
-def _batch_of(arguments: Arguments, cache: Side) -> Batch:
+def as_sparse_arguments(arguments: Arguments, cache: Side) -> dict[str, Any]:
+    """Return the queries and one cache under sparse attention's names, with no mask and no used lengths."""
+
     def without_zero(side: Side) -> object:
         return arguments[side.prefix_sums][1:] if arguments[side.layout] == "TND" else None
 
-    renamed = {
+    return {
         "query": arguments["q"],
         "key": arguments[cache.tensor],
         "block_table": arguments.get(cache.table),
@@ -149,7 +151,10 @@ def _batch_of(arguments: Arguments, cache: Side) -> Batch:
         NAMES.lengths: without_zero(cache),
         "sparse_mode": UNMASKED,
     }
-    batch = Batch(renamed, NAMES)
+
+
+def _batch_of(arguments: Arguments, cache: Side) -> Batch:
+    batch = Batch(as_sparse_arguments(arguments, cache), NAMES)
     # A request may use only the start of its padded or packed part.
     q_lens, kv_lens = lengths_of(arguments, QUERIES), lengths_of(arguments, cache)
     batch.requests = [

@@ -2,7 +2,8 @@
 
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
-from perfkit.operators.compressed_attention import cpu
+from perfkit.kernels.triton.target import TRITON_DEVICES
+from perfkit.operators.compressed_attention import cpu, triton_launch
 from perfkit.operators.compressed_attention.case import CompressedAttention
 from perfkit.operators.compressed_attention.reference import reference
 from perfkit.operators.compressed_attention.vendor import CompressedCoreLimit, make_metadata, vendor
@@ -36,6 +37,14 @@ def register_operator() -> None:
         CompressedAttention, "vendor", vendor, CompressedCoreLimit, devices=["npu"], prepare=make_metadata
     )
     register(CompressedAttention, "tiled", cpu.tiled, cpu.CompressedTiling, devices=["cpu"])
+    register(
+        CompressedAttention,
+        "tiled",
+        triton_launch.tiled,
+        triton_launch.Tiling,
+        devices=TRITON_DEVICES,
+        scratch_bytes=triton_launch.scratch_bytes,
+    )
     register_built_in(
         BuiltIn(
             case_type=CompressedAttention,

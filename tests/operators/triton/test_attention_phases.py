@@ -57,6 +57,7 @@ def test_dense_attention_in_groups_of_rows(monkeypatch, key_tile):
         pk.SparseAttention(q_len=4096, kv_len=8192, quant="int8"),
         pk.SparseAttention(q_len=9, kv_len=2**20, topk=2**19),
         pk.DenseAttention(q_len=40, kv_len=2**17),
+        pk.CompressedAttention(q_len=3, kv_len=8192, mode="hca"),
     ],
     ids=str,
 )

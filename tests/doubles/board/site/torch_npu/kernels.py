@@ -11,6 +11,7 @@ import torch
 
 from perfkit.kernels.triton import target
 from perfkit.operators.attention.reference import reference as attention
+from perfkit.operators.compressed_attention.reference import reference as compressed_attention
 from perfkit.operators.dense_attention.reference import reference as dense_attention
 from perfkit.operators.indexer.reference import reference as indexer
 from torch_npu.tensors import (
@@ -169,6 +170,7 @@ def _triton(step, arguments, attention_outputs):
         # Partial results are float32. A step that writes some rows of the result writes them all here.
         if "out" in given and given["out"].dtype != torch.float32:
             reference = attention if "sparse_indices" in arguments else dense_attention
+            reference = compressed_attention if "ori_kv" in arguments else reference
             work, outputs = partial(_write, reference, arguments, attention_outputs), attention_outputs
     elif name == "indexer_select":
         outputs = [given["indices"], given["values"]]
