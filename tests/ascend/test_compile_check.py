@@ -75,6 +75,7 @@ def test_other_layouts_and_outputs_pass(installed, soc):
         more |= {"sinks": torch.zeros(8)} if (kind, soc) == (pk.SparseAttention, A5) else {}
         cases.append(pk.Case.from_inputs(case.op, **inputs, **more))
     cases += [pk.SparseAttention(**sizes, block_size=4)] * (soc == A2)
+    cases.append(pk.CompressedAttention(**sizes, return_lse=True))
     assert_all_pass([(case, "tiled") for case in cases], soc)
 
 

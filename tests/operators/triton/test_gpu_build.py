@@ -37,6 +37,7 @@ JOBS = [
     (pk.Indexer(kv_len=300, page_size=48), Variant("tiled", key_tile=64), "H100"),
     (pk.SparseAttention(kv_len=300, block_size=4, layout_kv="TND"), TILED, "H100"),
     (pk.DenseAttention(q_len=4, kv_len=8192, heads=16), TILED, "H100"),
+    (pk.CompressedAttention(kv_len=8192, return_lse=True), TILED, "H100"),
     (pk.Pipeline(q_len=64, kv_len=8192, quant="fp8"), TILED, "A10"),
 ]
 
