@@ -12,6 +12,8 @@ def attention(bug=None, style=None, **arguments):
     is_quantised = "key_quant_mode" in arguments
     if is_quantised:
         queries, keys = query.flatten(0, -3), _unpacked(arguments["key"], dtype, bug)
+    elif "key_rope" not in arguments:
+        queries, keys = query.flatten(0, -3), arguments["key"].view(-1, 512)
     else:
         queries = torch.cat([query, arguments["query_rope"]], -1).flatten(0, -3)
         keys = torch.cat([arguments["key"], arguments["key_rope"]], -1).view(-1, 576)
@@ -41,7 +43,7 @@ def attention(bug=None, style=None, **arguments):
     if bug == "last head of an odd count skipped":
         out[:, heads // 2 * 2 :] = 0
     out = out.view(*query.shape[:-1], 512)
-    if is_quantised:
+    if is_quantised and "return_softmax_lse" not in arguments:
         return out
     if "return_softmax_lse" not in arguments:
         return out, torch.empty(0), torch.empty(0)
@@ -94,6 +96,8 @@ def _logits(query, keys, scale, bug, style):
         return (parts[0].to(query.dtype) + parts[1].to(query.dtype)).float()
     if bug == "rope forgotten":
         return scale * product(query[:, :512], keys[:, :512])
+    if bug == "last 64 values taken for rope":
+        return scale * product(query[:, :448], keys[:, :448])
     if bug == "float8 query":
         query = query.float().clamp(-448, 448).to(torch.float8_e4m3fn)
     return scale * product(query, keys)

@@ -27,6 +27,7 @@ class Sequence(NamedTuple):
     kv_len: int
     slots: torch.Tensor
     """Where each key position lies in the flattened cache, for every position that has memory."""
+    residual: int
 
 
 def sequences(arguments, layout, kv_lens, bug=None):
@@ -51,7 +52,10 @@ def sequences(arguments, layout, kv_lens, bug=None):
             slots = (pages[:, None] * key.shape[1] + torch.arange(key.shape[1])).flatten()
         if bug == "key length rounded up to a page":
             kv_len = -(-kv_len // key.shape[1]) * key.shape[1]
-        yield Sequence(rows, kv_len, slots)
+        residuals = arguments.get("cmp_residual_k", [0] * len(q_lens))
+        yield Sequence(
+            rows, kv_len, slots, int(residuals[0 if bug == "first request's residual" else number])
+        )
 
 
 def visible_keys(arguments, sequence, row, bug=None):
@@ -61,7 +65,11 @@ def visible_keys(arguments, sequence, row, bug=None):
     if bug == "mask aligned top left":
         return min(sequence.kv_len, row - sequence.rows.start + 1)
     shift = {"mask one too wide": 1, "mask one too narrow": -1}.get(bug, 0)
-    return min(max(0, sequence.kv_len - (sequence.rows.stop - 1 - row) + shift), sequence.kv_len)
+    ratio = 1 if bug == "ratio ignored" else arguments.get("cmp_ratio", 1)
+    residual = 0 if bug in ("residual ignored", "ratio ignored") else sequence.residual
+    tokens = sequence.kv_len * ratio + residual - (sequence.rows.stop - 1 - row)
+    tokens += {"key visible one token early": 1, "key visible one token late": -1}.get(bug, 0)
+    return min(max(0, tokens // ratio + shift), sequence.kv_len)
 
 
 def keeping(kernel, name, key_of):

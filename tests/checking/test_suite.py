@@ -35,6 +35,9 @@ INDEXER_RAGGED = pk.Indexer(**RAGGED, heads=8, topk=32)
 INDEXER_VALUES = given(replace(INDEXER_RAGGED, **BSND), return_value=True)
 INDEXER_INT8, INDEXER_FP8 = (replace(INDEXER, quant=quant) for quant in ("int8", "fp8"))
 INDEXER_HIFLOAT8 = pk.Indexer(q_len=2, kv_len=3000, heads=8, quant="hifloat8")
+COMPRESSED = replace(INDEXER, q_len=(6, 5), kv_len=(2800, 2602), ratio=4)
+COMPRESSED_MTP = pk.Indexer(q_len=2, kv_len=4001, heads=16, topk=64, ratio=4, quant="int8")
+COMPRESSED_128 = replace(INDEXER, q_len=8, kv_len=128 * 300 + 3, ratio=128, quant="fp8")
 
 ATTENTION = pk.SparseAttention(q_len=(4, 2), kv_len=(700, 650), heads=8, topk=128, page_size=16)
 DECODE = pk.SparseAttention(kv_len=1000, heads=8, topk=128)
@@ -45,6 +48,8 @@ STATISTICS = given(replace(ATTENTION, **BSND), return_softmax_lse=True)
 SINKS = given(ATTENTION, sinks=torch.zeros(8))
 ATTENTION_INT8, ATTENTION_FP8 = (replace(ATTENTION, quant=quant) for quant in ("int8", "fp8"))
 ATTENTION_HIFLOAT8 = pk.SparseAttention(q_len=2, kv_len=150, heads=4, quant="hifloat8")
+NO_ROPE = replace(ATTENTION, rope=False)
+INT8_STATISTICS = given(ATTENTION_INT8, return_softmax_lse=True)
 
 PIPELINE = pk.Pipeline(q_len=(3, 2), kv_len=(400, 350), heads=8, index_heads=8, topk=64)
 
@@ -132,9 +137,14 @@ BUGGY = [
         indexer,
         ("no causal mask", INDEXER, INDEXER_INT8, INDEXER_HIFLOAT8),
         ("always causal", replace(INDEXER, causal=False)),
-        ("mask one too wide", INDEXER, INDEXER_FP8, replace(INDEXER, **TND)),
-        ("mask one too narrow", INDEXER, INDEXER_DECODE),
+        ("mask one too wide", INDEXER, COMPRESSED, INDEXER_FP8, replace(INDEXER, **TND)),
+        ("mask one too narrow", INDEXER, INDEXER_DECODE, replace(INDEXER_DECODE, kv_len=4003, ratio=4)),
         ("mask aligned top left", INDEXER),
+        ("ratio ignored", COMPRESSED, COMPRESSED_MTP),
+        ("residual ignored", COMPRESSED, COMPRESSED_MTP, COMPRESSED_128),
+        ("first request's residual", COMPRESSED),
+        ("key visible one token early", COMPRESSED, COMPRESSED_128, replace(COMPRESSED_MTP, kv_len=4000)),
+        ("key visible one token late", COMPRESSED, COMPRESSED_MTP, COMPRESSED_128),
         ("masked with 0", INDEXER, INDEXER_INT8),
         ("padded with 0", INDEXER_RAGGED),
         ("query lengths ignored", replace(INDEXER, **BSND)),
@@ -172,14 +182,14 @@ BUGGY = [
         attention,
         ("no causal mask", ATTENTION, PREFILL, ATTENTION_INT8, ATTENTION_HIFLOAT8, STATISTICS),
         ("always causal", replace(ATTENTION, causal=False)),
-        ("mask one too wide", ATTENTION, PREFILL, BLOCKS, replace(ATTENTION_FP8, **TND)),
-        ("mask one too narrow", ATTENTION, DECODE, BLOCKS, replace(DECODE, heads=1)),
+        ("mask one too wide", ATTENTION, NO_ROPE, PREFILL, BLOCKS, replace(ATTENTION_FP8, **TND)),
+        ("mask one too narrow", ATTENTION, NO_ROPE, DECODE, BLOCKS, replace(DECODE, heads=1)),
         ("mask aligned top left", ATTENTION),
         ("indices trusted", DECODE, replace(ATTENTION, causal=False, **BSND)),
         ("key length rounded up to a page", DECODE),
         ("hidden keys clamped", ATTENTION),
         ("stops at a hidden key", ATTENTION),
-        ("padding is key 0", ATTENTION, DECODE, ATTENTION_INT8, SINKS),
+        ("padding is key 0", ATTENTION, NO_ROPE, DECODE, ATTENTION_INT8, SINKS),
         ("padding is a key of zeros", ATTENTION, DECODE),
         ("padding wraps to the last key", DECODE),
         ("last entry dropped", ATTENTION),
@@ -187,13 +197,14 @@ BUGGY = [
         ("block numbers read as positions", BLOCKS),
         ("blocks not trimmed at the edge", BLOCKS),
         ("no max subtracted", ATTENTION, replace(DECODE, heads=1, dtype="float16"), ATTENTION_FP8),
-        ("max starts at 0", ATTENTION, DECODE),
+        ("max starts at 0", ATTENTION, DECODE, NO_ROPE),
         ("max taken before the mask", ATTENTION),
         ("masked with -100", ATTENTION),
         ("logits clamped in place of the max", ATTENTION, DECODE),
         ("scale from the head size", ATTENTION),
         ("rope forgotten", ATTENTION),
-        ("float8 query", ATTENTION),
+        ("last 64 values taken for rope", NO_ROPE),
+        ("float8 query", ATTENTION, NO_ROPE),
         ("last head of an odd count skipped", replace(ATTENTION, heads=5)),
         ("rows without keys unwritten", ATTENTION_RAGGED, replace(ATTENTION, **BSND)),
         ("TND key offset forgotten", replace(ATTENTION, **TND)),
@@ -202,7 +213,7 @@ BUGGY = [
         ("e4m3 read as e5m2", ATTENTION_FP8),
         ("rope always bfloat16", replace(ATTENTION_INT8, dtype="float16")),
         ("sinks ignored", SINKS),
-        ("log-sum-exp as the max", STATISTICS),
+        ("log-sum-exp as the max", STATISTICS, INT8_STATISTICS),
     ),
     *bugs(
         attention,
@@ -231,8 +242,10 @@ BUGGY = [
 INDEXER_CASES = [
     *(INDEXER, INDEXER_DECODE, INDEXER_INT8, INDEXER_FP8, INDEXER_HIFLOAT8),
     *(replace(INDEXER_RAGGED, dtype="float16", **TND), replace(INDEXER, heads=1, causal=False, **BSND)),
+    *(COMPRESSED, COMPRESSED_MTP),
 ]
 ATTENTION_CASES = [
+    *(NO_ROPE, INT8_STATISTICS),
     *(ATTENTION, PREFILL, BLOCKS, ATTENTION_INT8, ATTENTION_FP8, ATTENTION_HIFLOAT8, STATISTICS),
     *(replace(ATTENTION_RAGGED, dtype="float16", **TND), replace(DECODE, heads=1, causal=False, **BSND)),
 ]

@@ -194,7 +194,7 @@ RULES = {
         ({}, {"value": resize(-1, 256)}, "value", SHAPE, "512", None),
         ({}, {"value": torch.neg}, "value", SHAPE, "the key tensor", None),
         ({"block_size": 32}, {}, "sparse_block_size", 32, "divisor of the page size 16", None),
-        ({}, {"return_softmax_lse": True}, "return_softmax_lse", True, "PA_BSND", A2),
+        ({}, {"return_softmax_lse": 1}, "return_softmax_lse", 1, "False or True", None),
     ],
     "qsfa": [
         *ATTENTION_RULES,

@@ -13,10 +13,11 @@ from typing_extensions import Self
 from perfkit.core.checker import Checker
 from perfkit.core.rules import Arguments
 from perfkit.core.sizes import ceil_div
+from perfkit.errors import ContractError
 from perfkit.operators.attention.checker import AttentionChecker
 from perfkit.operators.attention.contract import ABSORBED_MLA, ATTENTION, QUANT_ATTENTION, QUANT_ATTRIBUTES
 from perfkit.operators.attention.hard import hard_attention_values
-from perfkit.operators.attention.reference import NAMES, AttentionCall
+from perfkit.operators.attention.reference import NAMES, AttentionCall, has_rope
 from perfkit.operators.batch.case import BatchCase
 from perfkit.operators.batch.layout import Batch
 from perfkit.operators.batch.quant import LATENT_DIM, PACKED_BYTES, ROPE_DIM, STORAGE, pack_kv
@@ -46,6 +47,7 @@ class SparseAttention(BatchCase):
         heads: The number of query heads.
         topk, block_size: The entries in a row of `sparse_indices`, and the keys that one entry selects.
         selection: `"random"` keys, the most `"recent"`, or a random set `"shared"` by a request's queries.
+        rope: Whether queries and keys have a rope part. False is only for a 16-bit cache.
         dtype: `"bfloat16"` or `"float16"`.
         quant: `"int8"`, `"fp8"` or `"hifloat8"` selects the quantised operator.
         causal: True is `sparse_mode=3`, and False is `sparse_mode=0`.
@@ -60,11 +62,16 @@ class SparseAttention(BatchCase):
     heads: int = 128
     selection: str = "random"
     block_size: int = 1
+    rope: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._among("selection", ("random", "recent", "shared"))
         self._integer("block_size", 1)
+        self._among("rope", (True, False))
+        if self.quant and not self.rope:
+            reason = "expected True with quant, since the rows of an 8-bit cache have a rope part"
+            raise ContractError(type(self).__name__, "rope", self.rope, reason)
 
     @classmethod
     def describing(cls, arguments: Arguments) -> Self:
@@ -73,26 +80,35 @@ class SparseAttention(BatchCase):
             topk=arguments["sparse_indices"].shape[-1],
             dtype=arguments["query"].dtype,
             block_size=arguments["sparse_block_size"],
+            rope=has_rope(arguments),
         )
 
     def columns(self) -> dict[str, Any]:
         return super().columns() | ({"selection": "given"} if self.given else {})
 
     @property
+    def key_dim(self) -> int:
+        return KEY_DIM if self.rope else LATENT_DIM
+
+    @property
+    def flops_per_head_and_key(self) -> int:
+        return 2 * (self.key_dim + LATENT_DIM)
+
+    @property
     def cache_bytes_per_token(self) -> int:
-        return PACKED_BYTES if self.quant else 2 * KEY_DIM
+        return PACKED_BYTES if self.quant else 2 * self.key_dim
 
     @property
     def flops(self) -> int:
         """The FLOPs of both matrix products, over the selected keys."""
         pairs = sum(group.pairs * group.requests for group in self.selected)
-        return self.heads * FLOPS_PER_HEAD_AND_KEY * pairs
+        return self.heads * self.flops_per_head_and_key * pairs
 
     @property
     def bytes(self) -> int:
         """The bytes read and written. A key counts once, even if several queries select it."""
         keys = sum(group.distinct_keys * group.requests for group in self.selected)
-        per_query = 2 * self.heads * (KEY_DIM + LATENT_DIM) + 4 * self.topk
+        per_query = 2 * self.heads * (self.key_dim + LATENT_DIM) + 4 * self.topk
         return self.query_tokens * per_query + keys * self.cache_bytes_per_token
 
     @property
@@ -148,6 +164,7 @@ class SparseAttention(BatchCase):
             key = self._blank(STORAGE[self.quant], *keys, PACKED_BYTES)
         else:
             key = self._blank(dtype, *keys, LATENT_DIM)
+        if self.rope and not self.quant:
             arguments["key_rope"] = self._blank(dtype, *keys, ROPE_DIM)
             arguments["query_rope"] = self._blank(dtype, *queries, ROPE_DIM)
         indices = self._blank(torch.int32, *self.query_dims, 1, self.topk)
@@ -171,8 +188,10 @@ class SparseAttention(BatchCase):
         if self.quant:
             key = pack_kv(key, key_rope, self.quant)
             arguments = {"query": torch.cat([query, query_rope], -1)}
-        else:
+        elif self.rope:
             arguments = {"query": query, "query_rope": query_rope, "key_rope": key_rope}
+        else:
+            arguments = {"query": query}
         arguments |= {"key": key, "value": key} | self._attributes()
         arguments |= self._layout_arguments(NAMES, generator)
         rng = np.random.default_rng(generator.initial_seed())

@@ -1,4 +1,7 @@
-"""The attention operators' arguments and rules, in the vendor's order of checking."""
+"""The attention operators' arguments and rules, in the vendor's order of checking.
+
+They include the forms that only vllm-ascend's builds have, which `vendor.py` refuses.
+"""
 
 import math
 from collections.abc import Callable
@@ -38,24 +41,23 @@ def _check_16_bit(rules: Rules) -> None:
     rules.dtype("key", (dtype,))
     rules.dtype("value", (dtype,))
     rules.attribute("sparse_block_size", POWERS_OF_TWO, on_950=(1,))
-    rules.attribute("return_softmax_lse", (False, True))
 
     layout.optional_inputs()
-    for name in ("query_rope", "key_rope"):
-        rules.present(name, "in MLA mode")
+    ropes = {"query_rope": "query", "key_rope": "key"}
+    if all(rules.arguments[name] is None for name in ropes):
+        ropes = {}
+    for name in ropes:
+        rules.present(name, "beside the other rope tensor")
         rules.dtype(name, (dtype,))
 
     rules.size("query", -2, "head count", POWERS_OF_TWO, on_950=range(1, 129))
     rules.size("query", -1, "head size", (LATENT_DIM,))
     rules.size("key", -1, "head size", (LATENT_DIM,))
-    if layout.paged and rules.arguments["return_softmax_lse"]:
-        reason = "expected False for the key layout PA_BSND, got True"
-        rules.rule_out("return_softmax_lse", True, {Family.A2_A3: reason})
 
     _check_combinations(rules, layout)
     rules.shape("value", rules.shape_of("key"))
-    rules.shape("query_rope", (*rules.shape_of("query")[:-1], ROPE_DIM))
-    rules.shape("key_rope", (*rules.shape_of("key")[:-1], ROPE_DIM))
+    for name, latent in ropes.items():
+        rules.shape(name, (*rules.shape_of(latent)[:-1], ROPE_DIM))
     if rules.check_contents:
         _check_contents(rules, layout)
         check_value_is_key(rules, AttentionCall)
@@ -96,6 +98,7 @@ def _check_each_argument(rules: Rules) -> LayoutRules:
     rules.not_empty("sparse_indices")
     layout.mask()
     check_scale(rules, "scale_value")
+    rules.attribute("return_softmax_lse", (False, True))
     return layout
 
 
@@ -156,12 +159,18 @@ def check_value_is_key(rules: Rules, call_of: Callable[[Arguments], AttentionCal
             rules.fail("value", rules.shape_of("value"), reason)
 
 
-_DEFAULTS = {**NAMES.defaults, "sparse_block_size": 1, "attention_mode": 0, "sinks": None}
+_DEFAULTS = {
+    **NAMES.defaults,
+    "sparse_block_size": 1,
+    "attention_mode": 0,
+    "sinks": None,
+    "return_softmax_lse": False,
+}
 
 ATTENTION = Operator(
     "sparse_flash_attention",
     ("query", "key", "value", "sparse_indices", "scale_value"),
-    {**_DEFAULTS, "query_rope": None, "key_rope": None, "return_softmax_lse": False},
+    {**_DEFAULTS, "query_rope": None, "key_rope": None},
     _check_16_bit,
     WINDOW_ARGUMENTS,
 )

@@ -15,8 +15,8 @@ from perfkit.ascend.model.costs import (
 )
 from perfkit.chips import Family
 from perfkit.core.sizes import ceil_div
-from perfkit.operators.attention.case import FLOPS_PER_HEAD_AND_KEY, SparseAttention
-from perfkit.operators.attention.plan import ROW_BYTES, plan_attention, selected_keys
+from perfkit.operators.attention.case import SparseAttention
+from perfkit.operators.attention.plan import plan_attention, selected_keys
 from perfkit.operators.batch.costs import query_sizes
 from perfkit.operators.batch.plan import require_plannable
 from perfkit.operators.batch.quant import LATENT_DIM
@@ -25,7 +25,8 @@ from perfkit.operators.batch.quant import LATENT_DIM
 def _terms(plan: Plan, case: SparseAttention) -> list[Term]:
     rates = RATES[plan.chip.family]
     work = core_work(plan)
-    products = round_up(work["heads"], 16) * work["keys"] * FLOPS_PER_HEAD_AND_KEY / CUBE_FLOPS
+    row_bytes = 2 * case.key_dim
+    products = round_up(work["heads"], 16) * work["keys"] * case.flops_per_head_and_key / CUBE_FLOPS
     # Five passes over a step's scores, and two to rescale the output.
     passes = ceil_div(work["heads"], 2) * (5 * work["keys"] + 2 * LATENT_DIM * work["steps"])
     softmax = passes / rates.lanes + work["steps"] * rates.start_cycles
@@ -49,12 +50,12 @@ def _terms(plan: Plan, case: SparseAttention) -> list[Term]:
         # Cube and vector cores share no buffer. Each step goes through the workspace, and each side waits for
         # the other. The cube reads the gathered keys from there, once for each product.
         terms.append(core_term(plan, "cube", "handing over steps", work["steps"], "step_cycles"))
-        reads = work["keys"] * (ROW_BYTES + 2 * LATENT_DIM) / rates.read_bytes
+        reads = work["keys"] * (row_bytes + 2 * LATENT_DIM) / rates.read_bytes
         terms.append(core_term(plan, "cube", "loading keys", reads, "transfer_slowdown"))
     if cores_per_token > 1 and plan.fields["template"] == "V":
         # A core writes out its part of each step, waits for the others, and reads theirs.
         exchange = (
-            work["keys"] * ROW_BYTES / rates.read_bytes + work["steps"] * cores_per_token * rates.start_cycles
+            work["keys"] * row_bytes / rates.read_bytes + work["steps"] * cores_per_token * rates.start_cycles
         )
         terms.append(core_term(plan, "transfer", "exchanging keys", exchange))
     if case.quant:

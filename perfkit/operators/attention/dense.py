@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from perfkit.kernels.products import dot_rows
-from perfkit.operators.attention.case import FLOPS_PER_HEAD_AND_KEY, SparseAttention
+from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.attention.cpu_gather import KeyReader, key_reader
 from perfkit.operators.attention.reference import Attended, AttentionCall
 from perfkit.operators.batch.layout import Request
@@ -31,7 +31,7 @@ def dense(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
 
 
 def dense_flops(case: SparseAttention) -> int:
-    return case.heads * FLOPS_PER_HEAD_AND_KEY * case.visible_pairs
+    return case.heads * case.flops_per_head_and_key * case.visible_pairs
 
 
 def dense_scratch_bytes(case: SparseAttention, tiling: None) -> int:

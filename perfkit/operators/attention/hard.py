@@ -10,13 +10,13 @@ from torch import Tensor
 from perfkit.core.rules import Arguments
 from perfkit.core.sizes import ceil_div
 from perfkit.core.tensors import POOL_SIZE, repeated
-from perfkit.operators.attention.reference import NAMES, AttentionCall
+from perfkit.operators.attention.reference import NAMES, AttentionCall, has_rope
 from perfkit.operators.batch.layout import Batch, Request
 from perfkit.operators.batch.quant import LATENT_DIM, QUANT_OF, ROPE_DIM, SCALE_GROUP, pack_kv
 
 # The number of different keys. It is prime, so that the keys do not repeat with any page size.
 _POOL_KEYS = 2039
-# The last rope value is the same in all keys, so a query can shift all its logits at once.
+# A key's last value is the same in all keys, so a query can shift all its logits at once.
 _COMMON_COLUMN, _COMMON_VALUE = -1, 4.0
 # The value before it is one of a few levels, so a query can make large logits that are equal or far apart.
 _LEVEL_COLUMN, _LEVELS, _LOGIT_PER_LEVEL = -2, 5, 70.0
@@ -50,7 +50,7 @@ def hard_attention_values(
 
 
 def no_directions(call: AttentionCall) -> Tensor:
-    return torch.zeros(call.batch.row_count, _HEAD_KINDS, LATENT_DIM + ROPE_DIM, dtype=torch.float32)
+    return torch.zeros(call.batch.row_count, _HEAD_KINDS, call.key_dim, dtype=torch.float32)
 
 
 def hard_queries(call: AttentionCall, directions: Tensor, generator: torch.Generator) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def hard_queries(call: AttentionCall, directions: Tensor, generator: torch.Gener
     if call.sinks is None:
         directions[:, 2, _COMMON_COLUMN] = _NEGATIVE_SHIFT / _COMMON_VALUE
     query = _queries(call, directions, generator).view(*call.batch.query_dims, call.heads, -1)
-    if call.quant:
+    if call.query_rope is None:
         return {"query": query}
     return {"query": query[..., :LATENT_DIM], "query_rope": query[..., LATENT_DIM:]}
 
@@ -78,11 +78,16 @@ def hard_keys(inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
     rope[:, _LEVEL_COLUMN] = torch.randint(_LEVELS, (count,), generator=generator)
     if quant := QUANT_OF.get(key.dtype):
         values = {"key": repeated(pack_kv(latent, rope, quant).view(torch.uint8), key.shape).view(key.dtype)}
-    else:
+    elif has_rope(inputs):
         values = {
             "key": repeated(latent.to(dtype), key.shape),
             "key_rope": repeated(rope, inputs["key_rope"].shape),
         }
+    else:
+        latent[:, _COMMON_COLUMN] = _COMMON_VALUE
+        # The levels are also values now, so none may be 0.
+        latent[:, _LEVEL_COLUMN] = rope[:, _LEVEL_COLUMN] - _LEVELS / 2
+        values = {"key": repeated(latent.to(dtype), key.shape)}
     # `value` is the key. The quantised operator also takes its latent part, or a tensor that is not read.
     value = values["key"][..., : inputs["value"].shape[-1]] if inputs["value"].ndim else None
     if value is not None and value.shape == inputs["value"].shape:
@@ -120,7 +125,7 @@ def _row_length(number: int, max_entries: int, rng: np.random.Generator) -> int:
 
 
 def _queries(call: AttentionCall, directions: Tensor, generator: torch.Generator) -> Tensor:
-    """Return `[rows, heads, 576]` queries. A head gets one of its row's directions, or noise if that is 0."""
+    """Return the queries by row and head. A head gets one of its row's directions, or noise if that is 0."""
     dtype = call.query.dtype
     rows = torch.arange(call.batch.row_count)
     dot_per_logit = math.copysign(1 / max(abs(call.scale), _SMALLEST_SCALE), call.scale)

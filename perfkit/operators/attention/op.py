@@ -38,7 +38,8 @@ def sparse_flash_attention(
 
     Args:
         query, query_rope: `[..., heads, 512]` and `[..., heads, 64]`, in float16 or bfloat16.
-        key, key_rope: `[..., 1, 512]` and `[..., 1, 64]`, in the query's dtype.
+        key, key_rope: `[..., 1, 512]` and `[..., 1, 64]`, in the query's dtype. For attention with no rope
+            part, leave out both rope tensors.
         value: Pass `key`, since absorbed MLA takes its values from the keys.
         sparse_indices: int32 `[..., 1, topk]`, by position in the request. A row is read up to its first -1.
         sparse_block_size: The keys that one entry of `sparse_indices` selects.
@@ -85,10 +86,11 @@ def kv_quant_sparse_flash_attention(
     key_dtype: str | int | None = None,
     value_dtype: str | int | None = None,
     sinks: Tensor | None = None,
+    return_softmax_lse: bool = False,
     variant: str | Variant | None = None,
     soc: str | None = None,
     check_contents: bool = True,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Return attention over the selected keys of an 8-bit cache.
 
     Args:
@@ -96,6 +98,7 @@ def kv_quant_sparse_flash_attention(
         key, value: Pass the `[..., 1, 656]` rows from `pk.pack_kv` for both.
         key_quant_mode, value_quant_mode, attention_mode: Pass 2 for each.
         key_dtype, value_dtype: `"hifloat8"` or `torch_npu.hifloat8` for a uint8 cache, otherwise None.
+        return_softmax_lse: Return the output, each head's largest logit and its sum of weights.
         key_dequant_scale, value_dequant_scale: Must be None, since the scales are in the rows.
         quant_scale_repo_mode, tile_size, rope_head_dim, pre_tokens, next_tokens: Keep the defaults.
         sparse_indices, sparse_block_size, scale_value, sinks: As in `sparse_flash_attention`.

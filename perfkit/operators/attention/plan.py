@@ -24,7 +24,8 @@ from perfkit.core.sizes import ceil_div
 from perfkit.core.tiling import knob
 from perfkit.core.variant import Variant
 from perfkit.errors import ContractError
-from perfkit.operators.attention.case import KEY_DIM, SparseAttention
+from perfkit.operators.attention.case import SparseAttention
+from perfkit.operators.attention.vendor import form_beyond_cann
 from perfkit.operators.batch.plan import (
     layout_key,
     padded_keys,
@@ -34,7 +35,6 @@ from perfkit.operators.batch.plan import (
 )
 from perfkit.operators.batch.quant import LATENT_DIM
 
-ROW_BYTES = 2 * KEY_DIM
 ADDRESS_BUFFER_BYTES = 248 * 1024
 
 
@@ -48,6 +48,7 @@ class AttentionTiling:
 
 def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, arguments: Arguments) -> Plan:
     on_950 = chip.family is Family.ASCEND_950
+    row_bytes = 2 * case.key_dim
     head_tile = min(64, case.heads) if on_950 else case.heads
     key_tile = 128 if on_950 else min(512, padded_keys(arguments))
     default = AttentionTiling(chip.cube_cores, head_tile, key_tile)
@@ -59,14 +60,16 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
             f"{case.heads} heads need {cores_per_token} cores for a token, and {tiling.cores} are available"
         )
         raise ContractError(case.op, argument, getattr(tiling, argument), reason)
-    buffers = fitted_buffers(_buffer_bytes(tiling, on_950), ("key_tile", "head_tile"), variant, chip, case.op)
+    buffers = fitted_buffers(
+        _buffer_bytes(tiling, row_bytes, on_950), ("key_tile", "head_tile"), variant, chip, case.op
+    )
     gathers = bool(case.quant) or case.block_size <= 4
     vectorised = on_950 and _vectorises_addresses(case, arguments)
     if on_950:
         workspace_bytes = 0
         # The quantised kernel gathers straight into L1, unless another core needs the same keys.
         if cores_per_token > 1 or not case.quant:
-            workspace_bytes += 3 * tiling.key_tile * ROW_BYTES * (tiling.cores // cores_per_token)
+            workspace_bytes += 3 * tiling.key_tile * row_bytes * (tiling.cores // cores_per_token)
         if vectorised:
             workspace_bytes += 8 * case.topk * padded_tokens(arguments)
     else:
@@ -78,10 +81,18 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
     keys = selected_keys(case)
     cores = _split_over_cores(case, keys, tiling, cores_per_token, chip)
     most_keys = ceil_div(int(keys.max(initial=0)), tiling.kv_splits)
+    notes = () if case.given else short_context_notes(case, case.topk * case.block_size)
+    if missing := form_beyond_cann(arguments, chip.family):
+        notes += (
+            f"CANN's kernel has no {missing.name}. The plan assumes that vllm-ascend's is tiled like it.",
+        )
     return Plan(
         case=case,
         variant=variant,
         chip=chip,
+        # It is another kernel, so timings with a rope part do not calibrate it.
+        build=None if case.rope else "no rope",
+        is_assumed=not case.rope,
         block_dim=tiling.cores,
         tiling_key=(
             *(int(tiling.kv_splits > 1), *layout_key(case), int(gathers), int(case.heads > 64)),
@@ -95,7 +106,7 @@ def plan_attention(case: SparseAttention, variant: Variant, chip: Chip, argument
         work_column="keys",
         buffers=buffers,
         steps=full_steps(cores["keys"], tiling.key_tile, most_keys),
-        notes=() if case.given else short_context_notes(case, case.topk * case.block_size),
+        notes=notes,
     )
 
 
@@ -106,16 +117,16 @@ def selected_keys(case: SparseAttention) -> Counts:
     return np.minimum(query_tiles(case, 1)[1], min(case.topk * case.block_size, case.longest_kv_len))
 
 
-def _buffer_bytes(tiling: AttentionTiling, on_950: bool) -> dict[str, int]:
+def _buffer_bytes(tiling: AttentionTiling, row_bytes: int, on_950: bool) -> dict[str, int]:
     """Return the least bytes that a step needs in each buffer. A vector core takes half of the heads."""
     heads, keys = tiling.head_tile, tiling.key_tile
     probabilities = 2 * heads * keys
     vector_heads = ceil_div(heads, 2)
     if not on_950:
         # Keys and outputs pass through the workspace, so L1 takes the keys 128 at a time.
-        return {"L1": (heads + min(keys, 128)) * ROW_BYTES + probabilities, "UB": 4 * vector_heads * keys}
+        return {"L1": (heads + min(keys, 128)) * row_bytes + probabilities, "UB": 4 * vector_heads * keys}
     return {
-        "L1": (heads + keys) * ROW_BYTES + probabilities,
+        "L1": (heads + keys) * row_bytes + probabilities,
         "L0C": 4 * heads * max(keys, LATENT_DIM),
         "UB": 4 * vector_heads * (keys + LATENT_DIM),
     }
@@ -132,9 +143,9 @@ def _core_workspace_bytes(case: SparseAttention, tiling: AttentionTiling, argume
     """Return one A2/A3 core's bytes for scores, outputs, and four buffers of gathered keys."""
     rows = round_up(min(case.heads * arguments["query"].shape[-3], 128), 16)
     scores = 12 * rows * round_up(tiling.key_tile, 32)
-    gathered = 4 * max(512, tiling.key_tile) * ROW_BYTES
+    gathered = 4 * max(512, tiling.key_tile) * 2 * case.key_dim
     return int(
-        scores + gathered + (16 * KEY_DIM * rows + 5120 if case.quant else 8 * LATENT_DIM * rows + 6144)
+        scores + gathered + (16 * case.key_dim * rows + 5120 if case.quant else 8 * LATENT_DIM * rows + 6144)
     )
 
 

@@ -10,7 +10,7 @@ from perfkit.core.checker import Output
 from perfkit.core.rules import Arguments
 from perfkit.core.sizes import ceil_div
 from perfkit.operators.batch.layout import Batch, KeyNames, Request
-from perfkit.operators.batch.quant import LATENT_DIM, QUANT_OF, unpack_kv
+from perfkit.operators.batch.quant import LATENT_DIM, QUANT_OF, ROPE_DIM, unpack_kv
 
 NAMES = KeyNames("layout_kv", "actual_seq_lengths_kv")
 
@@ -21,6 +21,11 @@ class Attended(NamedTuple):
     out: Tensor
     max: Tensor
     sum: Tensor
+
+
+def has_rope(arguments: Arguments) -> bool:
+    """Return whether the keys have a rope part. An 8-bit cache has it within its rows."""
+    return arguments.get("key_rope") is not None or arguments["key"].dtype in QUANT_OF
 
 
 class AttentionCall:
@@ -36,7 +41,10 @@ class AttentionCall:
         self.sinks: Tensor | None = arguments.get("sinks")
         self.returns_statistics = arguments.get("return_softmax_lse", False)
         self.quant = QUANT_OF.get(self.key.dtype)
-        if not self.quant:
+        self.key_dim = LATENT_DIM + ROPE_DIM if has_rope(arguments) else LATENT_DIM
+        self.query_rope: Tensor | None = None
+        self.key_rope: Tensor | None = None
+        if arguments.get("key_rope") is not None:
             self.query_rope = batch.by_row(arguments["query_rope"])
             self.key_rope = batch.by_page(arguments["key_rope"])
 
@@ -62,7 +70,7 @@ class AttentionCall:
     def queries(self, rows: int | slice) -> Tensor:
         """Return the queries' latent and rope parts side by side, as float32."""
         query = self.query[rows]
-        return (query if self.quant else torch.cat([query, self.query_rope[rows]], -1)).float()
+        return (query if self.query_rope is None else torch.cat([query, self.query_rope[rows]], -1)).float()
 
     def stored_queries(self, rows: slice) -> Tensor:
         query = self.query[rows]
@@ -71,8 +79,10 @@ class AttentionCall:
     def keys(self, request: Request, positions: Tensor) -> Tensor:
         """Return the keys' latent and rope parts side by side, as float32. The latent part is the value."""
         locations = self.batch.locate(request, positions)
-        if not self.quant:
+        if self.key_rope is not None:
             return torch.cat([self.key[locations], self.key_rope[locations]], -1).float()
+        if not self.quant:
+            return self.key[locations].float()
         # Copied as bytes, because rope and scale bytes can look like float8 NaNs.
         packed = self.key.view(torch.uint8)[locations].view(self.key.dtype)
         return torch.cat(unpack_kv(packed, self.query.dtype), -1).float()
@@ -98,7 +108,7 @@ class AttentionCall:
         out = Output("attention_out", (*dims, self.heads, LATENT_DIM), self.query.dtype)
         shape = (*requests, 1, tokens, self.heads) if self.returns_statistics else (0,)
         statistics = [Output(name, shape, torch.float32) for name in ("softmax_max", "softmax_sum")]
-        return [out] if self.quant else [out, *statistics]
+        return [out] if self.quant and not self.returns_statistics else [out, *statistics]
 
     def blank(self, rows: int) -> Attended:
         """Return results of zeros, by row. A row with no key keeps them."""
@@ -110,7 +120,7 @@ class AttentionCall:
             tensor.new_empty(0) if output.shape == (0,) else tensor.view(output.shape)
             for tensor, output in zip(attended, self.outputs, strict=False)
         ]
-        return shaped[0] if self.quant else tuple(shaped)
+        return shaped[0] if len(shaped) == 1 else tuple(shaped)
 
     def reference(self) -> Tensor | tuple[Tensor, ...]:
         result = self.blank(self.batch.row_count)

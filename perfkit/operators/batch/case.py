@@ -73,11 +73,20 @@ class BatchCase(Case):
         return self.operators[1 if self.quant else 0]
 
     @property
+    def key_lengths(self) -> Lengths:
+        """The keys that the cache holds for each request. The sizes below count these."""
+        return self.kv_len
+
+    @property
     def length_pairs(self) -> Counter[tuple[int, int]]:
-        """How many requests have each `(q_len, kv_len)`. This stays small for a huge, uniform batch."""
-        if isinstance(self.q_len, int) and isinstance(self.kv_len, int):
-            return Counter({(self.q_len, self.kv_len): self.batch})
-        return Counter(zip(self._per_request(self.q_len), self._per_request(self.kv_len), strict=True))
+        """How many requests have each pair of query and key lengths."""
+        return self._paired_with_q_len(self.key_lengths)
+
+    def _paired_with_q_len(self, lengths: Lengths) -> Counter[tuple[int, int]]:
+        # This stays small for a huge, uniform batch.
+        if isinstance(self.q_len, int) and isinstance(lengths, int):
+            return Counter({(self.q_len, lengths): self.batch})
+        return Counter(zip(self._per_request(self.q_len), self._per_request(lengths), strict=True))
 
     @property
     def query_tokens(self) -> int:
@@ -152,10 +161,10 @@ class BatchCase(Case):
 
         arguments = self._layout_outline(names)
         arguments[QUERY_LENGTHS] = length_tensor(self.q_len, self.layout_query)
-        arguments[names.lengths] = length_tensor(self.kv_len, self.layout_kv)
+        arguments[names.lengths] = length_tensor(self.key_lengths, self.layout_kv)
         if self.layout_kv == "PA_BSND":
             page_starts = torch.arange(arguments["block_table"].shape[1]) * self.page_size
-            used = page_starts < torch.tensor(self._per_request(self.kv_len))[:, None]
+            used = page_starts < torch.tensor(self._per_request(self.key_lengths))[:, None]
             pages = torch.randperm(self.key_dims[0], generator=generator, dtype=torch.int32)
             arguments["block_table"] = torch.zeros(used.shape, dtype=torch.int32).masked_scatter(used, pages)
         return arguments
@@ -193,7 +202,7 @@ class BatchCase(Case):
         return {
             "batch": len(batch.requests),
             "q_len": compact([len(request.rows) for request in batch.requests]),
-            "kv_len": compact([request.kv_len for request in batch.requests]),
+            "kv_len": compact([request.tokens for request in batch.requests]),
             "heads": arguments["query"].shape[-2],
             "quant": QUANT_OF.get(arguments["key"].dtype),
             "causal": batch.causal,

@@ -21,10 +21,15 @@ WINDOW_ARGUMENTS = ("pre_tokens", "next_tokens")
 
 
 class KeyNames(NamedTuple):
-    """The indexers and the attention operators name the key side's arguments differently."""
+    """The indexers and the attention operators name the key side's arguments differently.
+
+    Only an operator whose keys may be compressed has the last two.
+    """
 
     layout: str
     lengths: str
+    ratio: str = ""
+    residuals: str = ""
 
     @property
     def defaults(self) -> Arguments:
@@ -42,24 +47,35 @@ class KeyNames(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """One sequence. `rows` are the positions of its query tokens among all rows, padding included."""
+    """One sequence. `rows` are the positions of its query tokens among all rows, padding included.
+
+    A compressed key stands for `ratio` tokens. The last `residual` tokens have no key yet.
+    """
 
     number: int
     rows: range
     first_key: int
     kv_len: int
     causal: bool
+    ratio: int = 1
+    residual: int = 0
+
+    @property
+    def tokens(self) -> int:
+        """The length before compression."""
+        return self.kv_len * self.ratio + self.residual
 
     def visible(self, row: int) -> int:
         """Return how many keys the query at `row` sees. With a causal mask, the last query sees all."""
-        return max(0, self.kv_len - (self.rows.stop - 1 - row)) if self.causal else self.kv_len
+        later_rows = self.rows.stop - 1 - row
+        return max(0, (self.tokens - later_rows) // self.ratio) if self.causal else self.kv_len
 
     @property
     def seeing_rows(self) -> range:
         """The rows that see at least one key."""
         if self.kv_len == 0:
             return range(0)
-        return self.rows[-self.kv_len :] if self.causal else self.rows
+        return self.rows[-(self.tokens - self.ratio + 1) :] if self.causal else self.rows
 
 
 class Batch:
@@ -86,9 +102,11 @@ class Batch:
         else:
             lengths = _lengths(arguments.get(names.lengths), len(rows), key.shape[1])
             keys = [range(length) for length in lengths]
+        self.ratio = int(arguments.get(names.ratio) or 1)
+        residuals = _lengths(arguments.get(names.residuals), len(rows), 0)
         self.requests = [
-            Request(number, row_range, key_range.start, len(key_range), self.causal)
-            for number, (row_range, key_range) in enumerate(zip(rows, keys, strict=True))
+            Request(number, row_range, key_range.start, len(key_range), self.causal, self.ratio, residual)
+            for number, (row_range, key_range, residual) in enumerate(zip(rows, keys, residuals, strict=True))
         ]
 
     def seeing_rows(self) -> Iterator[tuple[Request, int]]:
@@ -129,5 +147,5 @@ def _ranges_of(prefix_sums: Tensor) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([0, *prefix_sums.tolist()])]
 
 
-def _lengths(lengths: Tensor | None, count: int, padded: int) -> list[int]:
-    return [padded] * count if lengths is None else lengths.tolist()
+def _lengths(lengths: Tensor | None, count: int, default: int) -> list[int]:
+    return [default] * count if lengths is None else lengths.tolist()

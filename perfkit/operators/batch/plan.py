@@ -48,12 +48,15 @@ def layout_key(case: BatchCase) -> tuple[int, ...]:
     return int(case.layout_kv == "PA_BSND"), LAYOUT_CODES[case.layout_query], LAYOUT_CODES[case.layout_kv]
 
 
-def query_tiles(case: BatchCase, size: int) -> tuple[Counts, Counts, Counts]:
-    """Return, for each tile of `size` queries: its tokens, the keys that its last slot sees, and kv_len."""
+def query_tiles(case: BatchCase, size: int, ratio: int = 1) -> tuple[Counts, Counts, Counts]:
+    """Return, for each tile of `size` queries: its tokens, the keys that its last slot sees, and all keys.
+
+    A key stands for `ratio` tokens.
+    """
     q_lens, kv_lens = (np.broadcast_to(lengths, case.batch) for lengths in (case.q_len, case.kv_len))
     counts = ceil_div(q_lens, size)
     q_len, kv_len = q_lens.repeat(counts), kv_lens.repeat(counts)
     first_tile = (counts.cumsum() - counts).repeat(counts)
     remaining = q_len - (np.arange(len(q_len)) - first_tile) * size
     visible = np.clip(kv_len - remaining + size, 0, kv_len) if case.causal else kv_len
-    return np.minimum(remaining, size), visible, kv_len
+    return np.minimum(remaining, size), visible // ratio, kv_len // ratio

@@ -1,7 +1,7 @@
 """The indexer case."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from typing_extensions import Self
 from perfkit.core.checker import Checker
 from perfkit.core.rules import Arguments
 from perfkit.core.tensors import POOL_SIZE, repeated
-from perfkit.operators.batch.case import BatchCase
+from perfkit.operators.batch.case import BatchCase, Lengths
 from perfkit.operators.batch.layout import Batch
 from perfkit.operators.batch.quant import STORAGE, quantise
 from perfkit.operators.indexer.checker import TopKChecker
@@ -24,7 +24,8 @@ class Indexer(BatchCase):
     """A case of LightningIndexer, or of its quantised form.
 
     Args:
-        kv_len: The keys of each request, its queries included. A tuple gives one length for each request.
+        kv_len: The tokens of each request, its queries included. A tuple gives one length for each request.
+        ratio: The tokens that one compressed key stands for. A request has `kv_len // ratio` keys.
         q_len: The query tokens of each request, in the same way.
         batch: The number of requests. A tuple of lengths also sets it.
         heads: The number of query heads.
@@ -41,12 +42,38 @@ class Indexer(BatchCase):
     operators = (INDEXER, QUANT_INDEXER)
 
     heads: int = 64
+    ratio: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._integer("ratio", 1)
 
     @classmethod
     def describing(cls, arguments: Arguments) -> Self:
         fields = cls._fields_of(arguments, NAMES)
         dtype = arguments["weights" if fields["quant"] else "query"].dtype
-        return cls(**fields, topk=arguments["sparse_count"], dtype=dtype)
+        # Quantised inputs with float32 weights have no 16-bit tensor.
+        dtype = cls.dtype if dtype == torch.float32 else dtype
+        return cls(**fields, topk=arguments["sparse_count"], dtype=dtype, ratio=arguments.get(NAMES.ratio, 1))
+
+    @property
+    def key_lengths(self) -> Lengths:
+        if isinstance(self.kv_len, int):
+            return self.kv_len // self.ratio
+        return tuple(length // self.ratio for length in self.kv_len)
+
+    @property
+    def visible_pairs(self) -> int:
+        def pairs_of_first(tokens: int) -> int:
+            keys, residual = divmod(max(0, tokens), self.ratio)
+            return self.ratio * keys * (keys - 1) // 2 + keys * (residual + 1)
+
+        if not self.causal:
+            return super().visible_pairs
+        return sum(
+            (pairs_of_first(tokens) - pairs_of_first(tokens - q_len)) * count
+            for (q_len, tokens), count in self._paired_with_q_len(self.kv_len).items()
+        )
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -82,16 +109,26 @@ class Indexer(BatchCase):
             if self.quant:
                 scale_dtype = torch.float16 if self.quant == "int8" else torch.float32
                 arguments[f"{side}_dequant_scale"] = self._blank(scale_dtype, *dims)
+        if self._has_residuals:
+            arguments[NAMES.residuals] = self._blank(torch.int32, self.batch)
         return arguments | {"weights": self._blank(self._weights_dtype, *sides["query"])}
+
+    @property
+    def _has_residuals(self) -> bool:
+        return self.ratio > 1 and self.causal
 
     @property
     def _weights_dtype(self) -> torch.dtype:
         if self.quant is None:
             return getattr(torch, self.dtype)
-        return torch.float16 if self.quant == "int8" else torch.bfloat16
+        if self.quant == "int8":
+            return torch.float16
+        return torch.float32 if self.ratio > 1 else torch.bfloat16
 
     def _attributes(self) -> dict[str, Any]:
         attributes: dict[str, Any] = {"sparse_count": self.topk}
+        if self.ratio > 1:
+            attributes[NAMES.ratio] = self.ratio
         if self.quant:
             attributes |= {"query_quant_mode": 0, "key_quant_mode": 0}
         if self.quant == "hifloat8":
@@ -104,6 +141,9 @@ class Indexer(BatchCase):
         weights = self._random(generator, *self.query_dims, self.heads)
         arguments = {"query": query, "key": key, "weights": weights, **self._attributes()}
         arguments |= self._layout_arguments(NAMES, generator)
+        if self._has_residuals:
+            residuals = [length % self.ratio for length in self._per_request(self.kv_len)]
+            arguments[NAMES.residuals] = torch.tensor(residuals, dtype=torch.int32)
         _align_newest_keys(IndexerCall(arguments))
         return self._quantised(arguments)
 
@@ -150,15 +190,20 @@ def _shrink_later_keys(batch: Batch, key: Tensor) -> None:
 
 
 def _align_newest_keys(call: IndexerCall) -> None:
-    """Make the key of each query token score high for that query and for the previous query.
+    """Make each of the newest keys score high for the first query that sees it, and for the previous query.
 
     With random keys, a kernel whose mask is off by one would nearly always select the right set. With these,
     it either drops the newest visible key or selects the first masked key.
     """
     for request in call.batch.requests:
-        count = min(len(request.rows), request.kv_len)
-        rows = slice(request.rows.stop - count, request.rows.stop)
+        masked = replace(request, causal=True)
+        if not (seeing := masked.seeing_rows):
+            continue
+        rows = slice(seeing.start, seeing.stop)
         directions = torch.einsum("rh,rhd->rd", call.weights[rows], call.queries(rows))
         directions[1:] += directions[:-1].clone()
-        locations = call.batch.locate(request, torch.arange(request.kv_len - count, request.kv_len))
+        visible = torch.tensor([masked.visible(row) for row in seeing])
+        positions = visible.unique() - 1
+        directions = directions[torch.searchsorted(visible, positions + 1)]
+        locations = call.batch.locate(request, positions)
         call.key[locations] = (HEAD_DIM**0.5 * torch.nn.functional.normalize(directions)).to(call.key.dtype)

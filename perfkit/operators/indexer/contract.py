@@ -1,16 +1,23 @@
 """The indexers' arguments and rules, in the vendor's order of checking."""
 
+from collections.abc import Collection
+
 import torch
 
+from perfkit.chips import Family
 from perfkit.core.rules import Arguments, Operator, Rules
 from perfkit.errors import is_among
 from perfkit.operators.batch.contract import LayoutRules, check_declared_dtype
-from perfkit.operators.batch.layout import WINDOW_ARGUMENTS, KeyNames
+from perfkit.operators.batch.layout import CAUSAL, QUERY_LENGTHS, WINDOW_ARGUMENTS, KeyNames
 from perfkit.operators.batch.quant import HALF_DTYPES, QUANT_OF
+from perfkit.operators.indexer.cann_names import from_cann_names
 
-NAMES = KeyNames("layout_key", "actual_seq_lengths_key")
+NAMES = KeyNames("layout_key", "actual_seq_lengths_key", "cmp_ratio", "cmp_residual_k")
 HEAD_DIM = 128
 
+# On A2 and A3, and on a 950.
+_HEADS = range(1, 65), (8, 16, 24, 32, 64)
+_HEADS_WITH_RATIO = (64,), range(1, 65)
 _TOPK = range(1, 2049)
 _LARGE_TOPK = range(3072, 8193, 1024)
 # For each 8-bit dtype: the weights' dtypes, and the scales' dtype that goes with each.
@@ -19,6 +26,11 @@ _SCALE_DTYPES = {
     torch.float8_e4m3fn: {torch.bfloat16: torch.float32, torch.float16: torch.float16},
     torch.uint8: {torch.bfloat16: torch.float32},
 }
+_DEFAULTS = {**NAMES.defaults, "sparse_count": 2048, NAMES.ratio: None, NAMES.residuals: None}
+
+
+def is_compressed(arguments: Arguments) -> bool:
+    return not is_among(arguments.get(NAMES.ratio), (None, 1))
 
 
 def _check_16_bit(rules: Rules) -> None:
@@ -37,15 +49,22 @@ def _check_16_bit(rules: Rules) -> None:
     rules.dtype("key", (dtype,))
     rules.dtype("weights", (dtype, torch.float32), on_950=(dtype,))
 
-    _check_sizes(rules, layout)
+    _check_sizes(rules, layout, *_HEADS)
+    _check_compression(rules)
     layout.strides("key")
     if rules.check_contents:
         layout.contents()
 
 
 def _check_quantised(rules: Rules) -> None:
+    """With a ratio, the limits are those of cann_ops_transformer's indexer, which is another kernel."""
     layout = LayoutRules(rules, NAMES)
-    rules.attribute("sparse_count", _TOPK)
+    has_ratio = is_compressed(rules.arguments)
+    rules.attribute("sparse_count", _TOPK, on_950=range(1, 8193) if has_ratio else None)
+    if has_ratio and not layout.paged:
+        key_layout = rules.arguments[NAMES.layout]
+        reason = f"expected 'PA_BSND' with compressed keys, got {key_layout!r}"
+        rules.rule_out(NAMES.layout, key_layout, {Family.A2_A3: reason})
     layout.mask()
     rules.attribute("query_quant_mode", (0,))
     rules.attribute("key_quant_mode", (0,))
@@ -56,14 +75,18 @@ def _check_quantised(rules: Rules) -> None:
     check_declared_dtype(rules, "query")
     check_declared_dtype(rules, "key")
     topk = rules.arguments["sparse_count"]
-    if dtype == torch.uint8 and topk != 2048:
+    if dtype == torch.uint8 and topk != 2048 and not has_ratio:
         rules.fail("sparse_count", topk, f"expected 2048 with hifloat8, got {topk}")
-    rules.dtype("weights", _SCALE_DTYPES[dtype])
-    scale_dtype = _SCALE_DTYPES[dtype][rules.tensor("weights").dtype]
+    scale_dtypes = (
+        {torch.float32: torch.float32} if has_ratio and dtype != torch.int8 else _SCALE_DTYPES[dtype]
+    )
+    rules.dtype("weights", scale_dtypes)
+    scale_dtype = scale_dtypes[rules.tensor("weights").dtype]
     rules.dtype("query_dequant_scale", (scale_dtype,))
     rules.dtype("key_dequant_scale", (scale_dtype,))
 
-    _check_sizes(rules, layout)
+    _check_sizes(rules, layout, *(_HEADS_WITH_RATIO if has_ratio else _HEADS))
+    _check_compression(rules)
     rules.shape("query_dequant_scale", rules.shape_of("query")[:-1])
     rules.shape("key_dequant_scale", rules.shape_of("key")[:-1])
     layout.strides("key")
@@ -72,11 +95,30 @@ def _check_quantised(rules: Rules) -> None:
         layout.contents()
 
 
-def _check_sizes(rules: Rules, layout: LayoutRules) -> None:
+def _check_compression(rules: Rules) -> None:
+    arguments, name = rules.arguments, NAMES.residuals
+    ratio = arguments[NAMES.ratio]
+    if ratio is not None:
+        rules.attribute(NAMES.ratio, [2**power for power in range(8)], on_950=range(1, 129))
+    if not (is_compressed(arguments) and arguments["sparse_mode"] == CAUSAL):
+        rules.absent(name, "unless cmp_ratio is above 1 and sparse_mode is 3")
+        return
+    rules.present(name, f"of each request's tokens modulo {ratio}, since sparse_mode is 3")
+    rules.dtype(name, (torch.int32,))
+    rules.shape(name, rules.shape_of(QUERY_LENGTHS if arguments["layout_query"] == "TND" else "query")[:1])
+    if rules.check_contents:
+        for entry, residual in enumerate(rules.tensor(name).tolist()):
+            if not 0 <= residual < ratio:
+                rules.fail(name, residual, f"expected 0 to {ratio - 1}, got {residual} at entry {entry}")
+
+
+def _check_sizes(
+    rules: Rules, layout: LayoutRules, heads: Collection[int], heads_on_950: Collection[int]
+) -> None:
     layout.optional_inputs()
     layout.ranks()
     layout.key_heads()
-    rules.size("query", -2, "head count", range(1, 65), on_950=(8, 16, 24, 32, 64))
+    rules.size("query", -2, "head count", heads, on_950=heads_on_950)
     rules.size("query", -1, "head size", (HEAD_DIM,))
     rules.size("key", -1, "head size", (HEAD_DIM,))
     layout.page_size()
@@ -84,17 +126,22 @@ def _check_sizes(rules: Rules, layout: LayoutRules) -> None:
     rules.shape("weights", rules.shape_of("query")[:-1])
 
 
+class _QuantIndexer(Operator):
+    def completed(self, arguments: Arguments) -> Arguments:
+        return super().completed(from_cann_names(arguments) if "q" in arguments else arguments)
+
+
 INDEXER = Operator(
     "lightning_indexer",
     ("query", "key", "weights"),
-    {**NAMES.defaults, "sparse_count": 2048, "return_value": False},
+    {**_DEFAULTS, "return_value": False},
     _check_16_bit,
     WINDOW_ARGUMENTS,
 )
-QUANT_INDEXER = Operator(
+QUANT_INDEXER = _QuantIndexer(
     "quant_lightning_indexer",
     (*INDEXER.required, "query_dequant_scale", "key_dequant_scale", "query_quant_mode", "key_quant_mode"),
-    {**NAMES.defaults, "sparse_count": 2048, "query_dtype": None, "key_dtype": None},
+    {**_DEFAULTS, "query_dtype": None, "key_dtype": None},
     _check_quantised,
     WINDOW_ARGUMENTS,
 )

@@ -24,6 +24,8 @@ def lightning_indexer(
     pre_tokens: int = UNLIMITED,
     next_tokens: int = UNLIMITED,
     return_value: bool = False,
+    cmp_ratio: int | None = None,
+    cmp_residual_k: Tensor | None = None,
     variant: str | Variant | None = None,
     soc: str | None = None,
     check_contents: bool = True,
@@ -43,6 +45,9 @@ def lightning_indexer(
         sparse_mode: 3 is causal, and the last query sees all keys. 0 has no mask.
         pre_tokens, next_tokens: Keep the defaults.
         return_value: Also return the scores. Not with `"PA_BSND"`.
+        cmp_ratio: The tokens that one compressed key stands for, up to 128. Key lengths still count keys.
+        cmp_residual_k: int32, each request's tokens modulo `cmp_ratio`. Only a causal mask with a ratio
+            above 1 takes it, and needs it.
         variant, soc, check_contents: The kernel, the chip whose rules apply, and whether to check lengths
             and pages. See `pk.ops`.
     """
@@ -69,6 +74,8 @@ def quant_lightning_indexer(
     next_tokens: int = UNLIMITED,
     query_dtype: str | int | None = None,
     key_dtype: str | int | None = None,
+    cmp_ratio: int | None = None,
+    cmp_residual_k: Tensor | None = None,
     variant: str | Variant | None = None,
     soc: str | None = None,
     check_contents: bool = True,
@@ -79,10 +86,13 @@ def quant_lightning_indexer(
         query, key: `[..., heads, 128]` and `[..., 1, 128]` in one 8-bit format, as from `pk.quantise`.
         query_dequant_scale, key_dequant_scale: One scale for each vector. They are float16 if `weights` is
             float16, and otherwise float32.
-        weights: `[..., heads]`. float16 for int8, bfloat16 for hifloat8, and either for fp8.
+        weights: `[..., heads]`. float16 for int8, bfloat16 for hifloat8, and either for fp8. With a
+            ratio, fp8 and hifloat8 take float32.
         query_quant_mode, key_quant_mode: Pass 0 for both.
         query_dtype, key_dtype: `"hifloat8"` or `torch_npu.hifloat8` for uint8 tensors, otherwise None.
-        sparse_count: The positions to select: 1 to 2048. hifloat8 needs 2048.
+        sparse_count: The positions to select: 1 to 2048. hifloat8 needs 2048. With a ratio, a 950 takes
+            1 to 8192.
+        cmp_ratio, cmp_residual_k: As in `lightning_indexer`.
         layout_query, layout_key, sparse_mode, pre_tokens, next_tokens: As in `lightning_indexer`.
         actual_seq_lengths_query, actual_seq_lengths_key, block_table: As in `lightning_indexer`.
         variant, soc, check_contents: The kernel, the chip whose rules apply, and whether to check lengths

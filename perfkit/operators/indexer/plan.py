@@ -46,6 +46,10 @@ ENTRY_BYTES = 8
 SCORE_BYTES = 2 * 512 * 512 * 4
 LIST_BYTES = 262144 + 2048
 _SPLIT_NOTE = "Upstream has a switch that splits a row's keys. The plan assumes that it is off."
+_RATIO_NOTE = (
+    "This is the plan of the indexer without a ratio, on the compressed keys. With a ratio, upstream splits "
+    "the work in a metadata call, which is not modelled or counted. Nor is the compressor."
+)
 
 
 @dataclass(frozen=True)
@@ -67,12 +71,17 @@ def plan_indexer(case: Indexer, variant: Variant, chip: Chip, arguments: Argumen
     weights = () if case.quant else (int(arguments["weights"].dtype == torch.float32),)
     core_bytes = _core_workspace_bytes(case, tiling, default, chip, padded_keys(arguments))
     is_split_unknown = case.quant and chip.family is Family.ASCEND_950 and not tiling.split_keys
+    notes = short_context_notes(case, case.topk) + ((_SPLIT_NOTE,) if is_split_unknown else ())
+    is_compressed = case.ratio > 1
     return Plan(
         case=case,
         variant=variant,
         chip=chip,
+        # It is another kernel, so timings of the indexer without a ratio do not calibrate it.
+        build="compressed keys" if is_compressed else None,
+        is_assumed=is_compressed,
         block_dim=tiling.cores,
-        tiling_key=(*dtypes, *layout_key(case), *weights),
+        tiling_key=None if is_compressed else (*dtypes, *layout_key(case), *weights),
         workspace_bytes=tiling.cores * core_bytes,
         fields=asdict(tiling) | {"units": int(cores["units"].sum()), "padded_keys": padded_keys(arguments)},
         tiling=asdict(tiling),
@@ -81,7 +90,7 @@ def plan_indexer(case: Indexer, variant: Variant, chip: Chip, arguments: Argumen
         work_column="pairs",
         buffers=buffers,
         steps=full_steps(cores["keys"], tiling.key_tile, case.longest_kv_len),
-        notes=short_context_notes(case, case.topk) + ((_SPLIT_NOTE,) if is_split_unknown else ()),
+        notes=(*notes, _RATIO_NOTE) if is_compressed else notes,
     )
 
 
@@ -126,7 +135,7 @@ def _core_workspace_bytes(
 
 def _split_over_cores(case: Indexer, tiling: IndexerTiling, chip: Chip) -> pd.DataFrame:
     """Return each core's work. A row is a query tile with all its keys."""
-    tokens, visible, kv_len = query_tiles(case, tiling.query_tile)
+    tokens, visible, kv_len = query_tiles(case, tiling.query_tile, case.ratio)
     tokens, keys = tokens[kv_len > 0], np.maximum(visible[kv_len > 0], 1)
     tiles = ceil_div(keys, tiling.key_tile)
     units = tiles if tiling.split_keys else np.ones_like(tiles)

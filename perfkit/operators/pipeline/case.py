@@ -67,6 +67,7 @@ class Pipeline(BatchCase):
         indexer = Indexer.describing(arguments["indexer"])
         query = arguments["attention"]["query"]
         fields = indexer.fields()
+        del fields["ratio"]
         fields |= {"heads": query.shape[-2], "dtype": query.dtype, "index_heads": indexer.heads}
         return cls(**fields)
 

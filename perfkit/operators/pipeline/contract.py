@@ -6,7 +6,8 @@ import torch
 
 from perfkit.core.rules import Arguments, Operator, Rules
 from perfkit.operators.attention.contract import attention_of
-from perfkit.operators.indexer.contract import indexer_of
+from perfkit.operators.attention.reference import has_rope
+from perfkit.operators.indexer.contract import NAMES, indexer_of, is_compressed
 
 
 def with_blank_indices(indexer: Arguments, attention: Arguments) -> Arguments:
@@ -22,8 +23,14 @@ def _contract(rules: Rules) -> None:
             rules.fail(name, type(rules.arguments[name]), "expected a dict of that stage's arguments")
     indexer, attention = rules.arguments["indexer"], rules.arguments["attention"]
     rules.stage(indexer_of(indexer), indexer)
+    if is_compressed(indexer):
+        rules.fail(
+            NAMES.ratio, indexer[NAMES.ratio], "expected 1, since this attention has a key for each token"
+        )
     attention = with_blank_indices(indexer, attention)
     rules.stage(attention_of(attention), attention)
+    if not has_rope(attention):
+        rules.fail("query_rope", None, "expected a tensor, since a pipeline's attention has a rope part")
 
 
 PIPELINE = Operator("pipeline", ("indexer", "attention"), {}, _contract)

@@ -1,0 +1,140 @@
+"""The indexer on compressed keys."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import perfkit as pk
+from tests.golden import judge_indexer, read
+
+A2, A5 = "Ascend910B3", "Ascend950PR_9589"
+TND = {"layout_query": "TND", "layout_kv": "TND"}
+BSND = {"layout_query": "BSND", "layout_kv": "BSND"}
+CASE = pk.Indexer(q_len=(5, 2), kv_len=(403, 130), ratio=4, topk=16, quant="int8", page_size=16)
+
+
+def run(case, inputs, **options):
+    return getattr(pk.ops, case.op)(**inputs, **options)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.fixture
+def golden(shared):
+    return next(golden for golden in read(shared / "golden-v4") if golden["name"] == "qli_paged_ratio4")
+
+
+@pytest.mark.parametrize("variant", ["reference", "tiled"])
+def test_the_golden_vector(golden, variant):
+    case = pk.Case.from_inputs(golden["op"], **golden["kwargs"], metadata=torch.zeros(1024))
+    lengths = 4 * golden["kwargs"]["seqused_k"] + golden["kwargs"]["cmp_residual_k"]
+    assert (case.ratio, case.kv_len, case.topk) == (4, tuple(lengths.tolist()), 512)
+    for soc in (A2, A5):
+        judge_indexer(golden, run(case, case.inputs(), variant=variant, soc=soc))
+    case.check(case.inputs(), golden["expected"]["sparse_indices"])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "blamed"),
+    [
+        ("quant_mode", 3, "quant_mode"),
+        ("quant_mode", 1, "k"),
+        ("return_value", 1, "return_value"),
+        ("output_idx_offset", ints(1), "output_idx_offset"),
+        ("cu_seqlens_q", ints(1, 2, 15), "cu_seqlens_q"),
+        ("seqused_q", ints(1, 1, 1), "seqused_q"),
+        ("mask_mode", None, "cmp_residual_k"),
+    ],
+)
+def test_what_cann_ops_transformers_names_add_is_refused(golden, name, value, blamed):
+    with pytest.raises(pk.ContractError) as raised:
+        pk.Case.from_inputs(golden["op"], **golden["kwargs"] | {name: value})
+    assert raised.value.argument == blamed
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 70)), min_size=1, max_size=3),
+    st.sampled_from([2, 3, 4, 16]),
+    st.booleans(),
+    st.sampled_from([{}, TND, BSND]),
+    st.sampled_from([None, "int8", "fp8", "hifloat8"]),
+)
+def test_a_query_sees_the_groups_that_are_complete_at_its_token(requests, ratio, causal, layout, quant):
+    q_len, kv_len = zip(*requests, strict=True)
+    case = pk.Indexer(
+        q_len=q_len, kv_len=kv_len, ratio=ratio, causal=causal, heads=8, topk=40, quant=quant, **layout
+    )
+    visible = [
+        max(0, tokens - later * causal) // ratio
+        for queries, tokens in requests
+        for later in reversed(range(queries))
+    ]
+    inputs = case.inputs()
+    for values in (inputs, case.hard_inputs(inputs)):
+        result = run(case, values)
+        case.check(values, result)
+        counts = ((result if quant else result[0]) >= 0).sum(-1).flatten().tolist()
+        assert [count for count in counts if count] == [count for count in visible if count]
+    assert case.flops == 2 * 8 * 128 * sum(visible)
+    shapes = [
+        {name: getattr(value, "shape", value) for name, value in each.items()}
+        for each in (inputs, case.outline())
+    ]
+    assert shapes[0] == shapes[1]
+    described = pk.Case.from_inputs(case.op, **inputs)
+    assert (described.ratio, described.flops, described.bytes) == (ratio, case.flops, case.bytes)
+
+
+@pytest.mark.parametrize(
+    ("fields", "changes", "soc", "blamed", "words"),
+    [
+        ({}, {"cmp_residual_k": None}, None, "cmp_residual_k", "modulo 4"),
+        ({}, {"cmp_residual_k": ints(3, 4)}, None, "cmp_residual_k", "0 to 3, got 4 at entry 1"),
+        ({"quant": None}, {"cmp_residual_k": ints(-1, 0)}, None, "cmp_residual_k", "0 to 3"),
+        ({}, {"cmp_residual_k": ints(3)}, None, "cmp_residual_k", "shape (2,)"),
+        ({}, {"cmp_residual_k": torch.tensor([3, 2])}, None, "cmp_residual_k", "int32"),
+        ({}, {"cmp_ratio": 1}, None, "cmp_residual_k", "expected None"),
+        ({}, {"sparse_mode": 0}, None, "cmp_residual_k", "expected None"),
+        ({}, {"cmp_ratio": 4.0}, None, "cmp_ratio", "1 to 128"),
+        ({}, {"cmp_ratio": 0}, None, "cmp_ratio", "1 to 128"),
+        ({"ratio": 256}, {}, None, "cmp_ratio", "1 to 128"),
+        ({"ratio": 3}, {}, A2, "cmp_ratio", "2, 4, 8"),
+        ({"heads": 5}, {}, A2, "query", "head count 64"),
+        ({"topk": 5000}, {}, A2, "sparse_count", "1 to 2048"),
+        (TND, {}, A2, "layout_key", "PA_BSND"),
+    ],
+)
+def test_a_broken_rule(fields, changes, soc, blamed, words):
+    case = replace(CASE, **fields)
+    with pytest.raises(pk.ContractError) as raised:
+        run(case, case.inputs() | changes, soc=soc)
+    assert raised.value.argument == blamed
+    assert words in raised.value.reason
+    if soc:
+        case.check(case.inputs(), run(case, case.inputs(), soc=A5))
+
+
+@pytest.mark.parametrize("soc", [A2, A5])
+def test_the_work_is_that_of_the_compressed_length(soc):
+    compressed = pk.Indexer(batch=8, kv_len=131075, ratio=4, topk=512, quant="int8")
+    plain = replace(compressed, kv_len=32768, ratio=1)
+    assert (compressed.flops, compressed.bytes) == (plain.flops, plain.bytes)
+    prediction = pk.predict(compressed, soc=soc)
+    assert prediction.time_us == pytest.approx(pk.predict(plain, soc=soc).time_us)
+    assert "no timing of quant_lightning_indexer (compressed keys)" in prediction.caveat
+    assert "compressor" in prediction.plan.notes[-1]
+    # A tile is as long as its last query's keys.
+    pairs = pk.plan(replace(compressed, batch=1, q_len=4096, kv_len=4096), soc=soc).cores["pairs"].sum()
+    assert 1 <= pairs / sum(token // 4 for token in range(1, 4097)) < 1.01
+
+
+def test_a_pipeline_refuses_a_ratio():
+    inputs = pk.Pipeline(kv_len=64, heads=8).inputs()
+    inputs["indexer"] |= {"cmp_ratio": 4, "cmp_residual_k": ints(0)}
+    with pytest.raises(pk.ContractError, match="cmp_ratio"):
+        pk.Case.from_inputs("pipeline", **inputs)
