@@ -68,7 +68,21 @@ def table_of(records: Sequence[Record]) -> pd.DataFrame:
         for record in records
         for position, row in zip(record.places, record.rows, strict=True)
     ]
-    return results_table(row for _, row in sorted(numbered, key=lambda pair: pair[0]))
+    return results_table(_with_added_fields([row for _, row in sorted(numbered, key=lambda pair: pair[0])]))
+
+
+def _with_added_fields(rows: Sequence[Row]) -> list[Row]:
+    """Give older rows the fields that their operator has gained since, if newer rows show the defaults."""
+    defaults: dict[str, Row] = defaultdict(dict)
+    for text, case_json in {(str(row["case"]), str(row.get("case_json"))) for row in rows}:
+        fields = json_object(case_json).get("fields")
+        if isinstance(fields, dict):
+            # A case's text leaves out only the fields that are at their defaults.
+            defaults[text.partition("(")[0]] |= {
+                name: fields[name] for name in fields if f"{name}=" not in text
+            }
+    # The order of a row's own columns must stay, and so must their values.
+    return [row | defaults[str(row["case"]).partition("(")[0]] | row for row in rows]
 
 
 class Store:
