@@ -136,6 +136,8 @@ class Operator:
     """Arguments that only the contract looks at. Kernels do not get them."""
     library: str = "torch_npu"
     """The Python package that has the vendor's function."""
+    other_kernel_types: tuple[str, ...] = ()
+    """Types besides `kernel_type` that the vendor's kernel may have in a profile."""
 
     @property
     def kernel_type(self) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from perfkit.core.built_in import built_ins
 from perfkit.core.case import Case
-from perfkit.errors import ContractError, Refused
+from perfkit.errors import ContractError, Refused, require_integer
 from perfkit.profiles.columns import SUPER_KERNEL, mapped, operators
 
 OP = "Profile.cases"
@@ -37,6 +37,8 @@ class CapturedLaunch(NamedTuple):
     input_dtypes: list[str]
     output_shapes: list[tuple[int, ...]]
     given_lengths: dict[str, GivenLengths]
+    ratio: int | None = None
+    """The tokens that one key stands for, in launches whose keys may be compressed."""
 
     def missing_shapes(self, inputs: str) -> ContractError:
         """Return the error for a launch whose shapes lack these inputs."""
@@ -48,12 +50,16 @@ class CapturedLaunch(NamedTuple):
         return OtherOperatorError(OP, f"a launch named {self.type} is another operator: {reason}")
 
 
-def cases_of(kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths) -> list[Case]:
+def cases_of(
+    kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths, ratio: int | None
+) -> list[Case]:
     """Return one case for each distinct launch of a built-in operator."""
     if kernels["type"].isna().all():
         advice = "use Level1 in torch_npu, or --task-time=l1 in msprof"
         raise Refused(OP, f"the capture has no operator types and shapes: {advice}")
-    found = list(built_in_launches(kernels, kv_len, q_len))
+    if ratio is not None:
+        ratio = require_integer(OP, "ratio", ratio, 1)
+    found = list(built_in_launches(kernels, kv_len, q_len, ratio))
     if assumed_count := sum(bool(assumed) for _, assumed, _ in found):
         message = f"A profile has no sequence lengths, so {assumed_count} case(s) assume them"
         warnings.warn(f"{message}. Pass kv_len= and q_len=", stacklevel=3)
@@ -61,7 +67,7 @@ def cases_of(kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths) -
 
 
 def built_in_launches(
-    kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths
+    kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths, ratio: int | None = None
 ) -> Iterator[tuple[Case, list[str], pd.DataFrame]]:
     """Yield each distinct launch's case, its assumed lengths and its rows. Warns of any that is left out."""
     rows = kernels.assign(type=mapped(kernels["type"], _built_in_type))
@@ -75,12 +81,14 @@ def built_in_launches(
             warnings.warn(f"{row['type']} is left out: the capture has no shapes for it", stacklevel=4)
             continue
         try:
-            yield *_case_of_row(row, kv_len, q_len), group
+            yield *_case_of_row(row, kv_len, q_len, ratio), group
         except OtherOperatorError as error:
             warnings.warn(f"{error}. It is left out", stacklevel=4)
 
 
-def _case_of_row(row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths) -> tuple[Case, list[str]]:
+def _case_of_row(
+    row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths, ratio: int | None
+) -> tuple[Case, list[str]]:
     """Return the case of a built-in operator's launch, and the names of the lengths that were assumed."""
     readers = _readers()
     kernel_type = row["type"]
@@ -90,6 +98,7 @@ def _case_of_row(row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths) -> t
         row["input_dtypes"].split(";"),
         _shapes(row["output_shapes"]),
         {"q_len": q_len, "kv_len": kv_len},
+        ratio,
     )
     case, assumed = readers[kernel_type](launch)
     name = f"{kernel_type} (assumed {' and '.join(assumed)})" if assumed else kernel_type
@@ -123,10 +132,11 @@ def _words(name: str) -> list[str]:
 def _readers() -> dict[str, Callable[[CapturedLaunch], tuple[Case, list[str]]]]:
     """Return the function that reads a launch, for each kernel type."""
     return {
-        operator.kernel_type: built_in.read_launch
+        kernel_type: built_in.read_launch
         for built_in in built_ins()
         if built_in.read_launch is not None
         for operator in built_in.case_type.operators
+        for kernel_type in (operator.kernel_type, *operator.other_kernel_types)
     }
 
 

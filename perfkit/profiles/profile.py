@@ -154,16 +154,19 @@ class Profile:
             raise ContractError("Profile.compare", "baseline", type(baseline), reason)
         return compare_summaries(self.tasks, baseline.tasks, min_effect)
 
-    def cases(self, kv_len: "GivenLengths" = None, q_len: "GivenLengths" = None) -> "list[Case]":
+    def cases(
+        self, kv_len: "GivenLengths" = None, q_len: "GivenLengths" = None, ratio: int | None = None
+    ) -> "list[Case]":
         """Return the launches of built-in operators as cases. A length not given is assumed, and marked.
 
         Args:
             kv_len: The real key length, which a profile does not record.
             q_len: The real query length of each request.
+            ratio: The tokens that one compressed key stands for. `kv_len` counts tokens before compression.
         """
         from perfkit.profiles.cases import cases_of  # Only this method needs torch.
 
-        return cases_of(self.kernels, kv_len, q_len)
+        return cases_of(self.kernels, kv_len, q_len, ratio)
 
     def __repr__(self) -> str:
         tables = {name: table for name, table in vars(self).items() if len(table)}

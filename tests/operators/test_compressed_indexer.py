@@ -1,5 +1,6 @@
 """The indexer on compressed keys."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import perfkit as pk
 from tests.golden import judge_indexer, read
+from tests.profiles.test_serving import profile, task
 
 A2, A5 = "Ascend910B3", "Ascend950PR_9589"
 TND = {"layout_query": "TND", "layout_kv": "TND"}
@@ -138,3 +140,92 @@ def test_a_pipeline_refuses_a_ratio():
     inputs["indexer"] |= {"cmp_ratio": 4, "cmp_residual_k": ints(0)}
     with pytest.raises(pk.ContractError, match="cmp_ratio"):
         pk.Case.from_inputs("pipeline", **inputs)
+
+
+def test_the_vendor_calls_cann_ops_transformer(board):
+    cases = [CASE, replace(CASE, quant="fp8", **TND), replace(CASE, causal=False, **BSND)]
+    lacking = [replace(CASE, quant=quant) for quant in (None, "hifloat8")]
+    rows = board.run(lambda: pk.check(cases + lacking, "vendor", "npu"))
+    assert rows["status"].tolist() == ["ok"] * 3 + ["skipped"] * 2, rows["reason"].tolist()
+    assert all("use int8 or fp8" in reason for reason in rows["reason"][3:])
+
+    def on_the_npu(case, **more):
+        return run(case, case.inputs("npu") | more).cpu()
+
+    CASE.check(CASE.inputs(), board.run(on_the_npu, CASE))
+    plain = replace(CASE, ratio=1)
+    plain.check(plain.inputs(), board.run(lambda: on_the_npu(plain, cmp_ratio=1)))
+
+
+def test_the_vendors_time_leaves_out_the_metadata(board):
+    board.set(
+        kernel_us={"quant_lightning_indexer_v2": 30, "quant_lightning_indexer_v2_metadata": 108}, noise=0
+    )
+    variants = ["vendor", pk.Variant("vendor", cores=4)]
+    rows = board.run(lambda: pk.sweep(CASE, variants, "npu", effort=pk.Effort(max_rounds=10)))
+    assert rows["status"].tolist() == ["ok", "ok"], rows["reason"].tolist()
+    assert rows["time_us"][0] == pytest.approx(30)
+
+
+def test_a_captured_launch_gives_a_case_with_the_ratio_that_the_user_gives(shared):
+    captured = pk.read_profile(shared / "faults/profiles/v4-indexer-as-v32")
+    (case,) = captured.cases(kv_len=4096, ratio=4)
+    assert (case.ratio, case.q_len, case.page_size, case.topk) == (4, 4096, 32, 512)
+    assert case.visible_pairs == sum((row + 1) // 4 for row in range(4096))
+    with pytest.warns(UserWarning, match="assume"):
+        assert [case.kv_len for case in captured.cases(ratio=4)] == [4096]
+    with pytest.raises(pk.ContractError, match="1024 compressed keys, got 2048"):
+        captured.cases(kv_len=8192, ratio=4)
+    with pytest.raises(pk.ContractError, match="ratio"):
+        captured.cases(ratio=0)
+
+
+def launch(kind, shapes, dtypes):
+    row = task(kind, "MIX_AIC", 0, 9, input_shapes=shapes, input_dtypes=dtypes, output_shapes="4,1,512")
+    return profile(row)
+
+
+# The documented order: five tensors, B + 1 prefix sums, key lengths, residuals, table and metadata.
+V2_SHAPES = "4,64,128;64,16,1,128;4,64;4,64;64,16,1;3;2;2;2,20;1024"
+INTEGERS = ";int32" * 5
+INT8 = "int8;int8;float16;float16;float16" + INTEGERS
+FP8 = "float8_e4m3fn;float8_e4m3fn;float32;float32;float32" + INTEGERS
+
+
+@pytest.mark.parametrize("kind", ["QuantLightningIndexerV2", "VllmAscendQuantLightningIndexerV2"])
+@pytest.mark.parametrize(("dtypes", "quant"), [(INT8, "int8"), (FP8, "fp8")])
+def test_the_second_versions_type_is_known(kind, dtypes, quant):
+    (case,) = launch(kind, V2_SHAPES, dtypes).cases(kv_len=1283, q_len=2, ratio=4)
+    assert (case.batch, case.kv_len, case.ratio, case.quant) == (2, 1283, 4, quant)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "words"),
+    [
+        (V2_SHAPES.replace("64,16,1;", "64,16,1,2,2;"), "one scale for each"),
+        ("4,64,128;600,1,128;4,64;4,64;600,1;3;3;2;1024", "number of requests"),
+    ],
+)
+def test_a_row_that_does_not_show_its_case_gives_none(shapes, words):
+    with pytest.warns(UserWarning, match=words):
+        assert launch("QuantLightningIndexerV2", shapes, FP8).cases(kv_len=100, ratio=4) == []
+
+
+def test_a_ratio_does_not_apply_to_an_indexer_without_metadata(shared):
+    captured = pk.read_profile(shared / "profiles/dsa-910c-rows")
+    with pytest.warns(UserWarning, match="assume"):
+        assert captured.cases(ratio=4) == captured.cases() != []
+
+
+def test_rows_from_before_the_field_existed_get_its_default(tmp_path):
+    store, plain = tmp_path / "results.jsonl", pk.Indexer(kv_len=40, heads=8, topk=4)
+    pk.sweep(
+        [plain, replace(plain, ratio=4)], "reference", "cpu", effort=pk.Effort(max_rounds=10), store=store
+    )
+    record = json.loads(store.read_text().splitlines()[0])
+    (row,) = record["rows"]
+    assert row["case"] == "Indexer(kv_len=40, heads=8, topk=4)"
+    del row["ratio"], row["case_json"]
+    older = record | {"version": 1, "call": "older", "keys": ["older"]}
+    store.write_text(f"{json.dumps(older)}\n{store.read_text()}")
+    assert pk.load(store)["ratio"].tolist() == [1, 1, 4]

@@ -1,12 +1,20 @@
 """The forms of attention that vllm-ascend's builds have and CANN's lack."""
 
 import math
+import re
+import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import perfkit as pk
+from perfkit.core import registry
+from perfkit.errors import Unavailable
+from perfkit.operators.attention.vendor import vendor
+from tests.doubles.board import ROOT
+from tests.profiles.test_serving import profile, task
 
 A3 = "Ascend910_9391"
 SMALL = pk.SparseAttention(q_len=(3, 1), kv_len=(70, 20), heads=4, topk=32, page_size=16)
@@ -92,27 +100,70 @@ def test_a_short_context_gets_a_note():
     assert note in pk.plan(pk.Indexer(kv_len=2048, topk=512, ratio=4), soc=A3).notes
 
 
-def another_build(**arguments):
-    """Computes on the host, and launches one kernel of the stand-in."""
-    import torch_npu
+VLLM_ASCEND_UTILS = """
+import torch
+import torch_npu
+from torch_npu.kernels import SCHEMAS, _vendor
 
-    on_host = {name: value.cpu() if torch.is_tensor(value) else value for name, value in arguments.items()}
-    is_quantised = "key_quant_mode" in arguments
-    operator = pk.ops.kv_quant_sparse_flash_attention if is_quantised else pk.ops.sparse_flash_attention
-    torch_npu.run_for(30)
-    return tuple(tensor.to("npu") for tensor in operator(**on_host, variant="reference"))
+libraries = []
 
 
-def test_on_an_npu_only_the_vendor_refuses(board):
+def enable_custom_op():
+    if not libraries:
+        name = "npu_sparse_flash_attention"
+        libraries.append(torch.library.Library("_C_ascend", "DEF"))
+        libraries[0].define(name + SCHEMAS[name])
+        libraries[0].impl(name, lambda *args, **kwargs: _vendor(name, *args, **kwargs), "PrivateUse1")
+"""
+
+
+def test_the_manuals_variant_runs_what_the_vendor_refuses(board, tmp_path):
     board.set(chip=A3)
-    cases = [NO_ROPE, with_statistics(SMALL), with_statistics(replace(SMALL, quant="int8"))]
-    rows = board.run(lambda: pk.check(cases, ["vendor", another_build], "npu"))
-    assert rows["status"].tolist() == ["skipped", "ok"] * 3, rows["reason"].tolist()
-    for reason, form in zip(rows["reason"][::2], ["rope", "paged keys", "8-bit cache"], strict=True):
+    (tmp_path / "vllm_ascend").mkdir()
+    (tmp_path / "vllm_ascend/__init__.py").write_text("")
+    (tmp_path / "vllm_ascend/utils.py").write_text(VLLM_ASCEND_UTILS)
+    manual = (ROOT / "docs/operators.md").read_text()
+    example = re.search(r"(def vllm_attention.*?)pk\.sweep", manual, re.DOTALL)[1]
+    cases = [NO_ROPE, with_statistics(SMALL)]
+
+    def sweep():
+        with mock.patch("sys.path", [*sys.path, str(tmp_path)]):
+            exec(example, {"__name__": "__main__", "pk": pk, "torch": torch})
+            try:
+                return pk.sweep(cases, ["vendor", "vllm"], "npu", effort=pk.Effort(max_rounds=10))
+            finally:
+                # The board's process also serves other tests.
+                registry.KERNELS.pop()
+
+    rows = board.run(sweep)
+    assert rows["status"].tolist() == ["skipped", "ok"] * 2, rows["reason"].tolist()
+    for reason, form in zip(rows["reason"][::2], ["rope", "paged keys"], strict=True):
         assert form in reason
         assert "vllm-ascend's build" in reason
+
+
+def test_the_vendor_has_no_statistics_for_an_8_bit_cache():
+    with pytest.raises(Unavailable, match=r"8-bit cache.*vllm-ascend's build"):
+        vendor(**with_statistics(replace(SMALL, quant="int8")).inputs())
 
 
 def test_the_vendor_gives_paged_statistics_on_a_950(board):
     case = with_statistics(SMALL)
     assert board.run(lambda: pk.check(case, "vendor", "npu"))["status"].tolist() == ["ok"]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dtypes", "rope"),
+    [
+        ("", "", False),
+        (";;", ";bfloat16;bfloat16", False),
+        (";4,8,64;64,16,1,64", ";bfloat16;bfloat16", True),
+    ],
+)
+def test_a_captured_launch_shows_whether_it_has_a_rope_part(shapes, dtypes, rope):
+    row = {
+        "input_shapes": f"4,8,512;64,16,1,512;64,16,1,512;4,1,64;4,20;4;4{shapes}",
+        "input_dtypes": f"bfloat16;bfloat16;bfloat16;int32;int32;int32;int32{dtypes}",
+    }
+    (case,) = profile(task("SparseFlashAttention", "MIX_AIC", 0, 9, **row)).cases(kv_len=300)
+    assert case.rope is rope

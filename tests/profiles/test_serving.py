@@ -162,7 +162,8 @@ def test_a_renamed_operator_gives_its_case(kind):
     [
         ("QuantLightningIndexer", V4_INDEXER, "DeepSeek-V4"),
         ("VllmQuantLightningIndexer", V4_INDEXER, "DeepSeek-V4"),
-        ("QuantLightningIndexerV2", INDEXER, "named like QuantLightningIndexer"),
+        ("QuantLightningIndexerV2", INDEXER, "pass ratio="),
+        ("QuantSparseLightningIndexer", INDEXER, "named like QuantLightningIndexer"),
         ("SuperKernel", INDEXER, "without super kernels"),
     ],
 )

@@ -15,7 +15,11 @@ _USERS_FRAME = 6
 
 
 def read_batch(
-    case_type: type[BatchCase], launch: CapturedLaunch, indices: list[tuple[int, ...]], dtype_input: int
+    case_type: type[BatchCase],
+    launch: CapturedLaunch,
+    indices: list[tuple[int, ...]],
+    dtype_input: int,
+    **more: Any,
 ) -> tuple[BatchCase, list[str]]:
     """Return a launch's case, and the names of the lengths that were assumed.
 
@@ -24,6 +28,7 @@ def read_batch(
         launch: Its first two inputs are the query and the key.
         indices: A list with the shape of the top-k indices, or an empty list if that was not recorded.
         dtype_input: The position of the input that has the case's `dtype`.
+        more: Other fields of the case.
     """
     shapes, dtypes = launch.input_shapes, launch.input_dtypes
     # An absent optional input may have an empty slot or no slot, so these two are found by dtype and rank.
@@ -43,7 +48,7 @@ def read_batch(
         "batch": batch,
         # The assumption: requests share the query tensor and the cache evenly, up to a table row's length.
         "q_len": _even_split(tokens, batch),
-        "kv_len": max(1, min(max_kv_len, math.prod(key[:-2]) // batch)),
+        "kv_len": max(1, min(max_kv_len, math.prod(key[:-2]) // batch)) * more.get("ratio", 1),
         "heads": query[-2],
         "topk": indices[0][-1],
         "dtype": dtypes[dtype_input],
@@ -52,15 +57,15 @@ def read_batch(
     }
     fields |= {"page_size": key[1]} if table else {"layout_kv": layout}
     given = _given_lengths(launch, batch, tokens)
-    fields |= given
+    fields |= given | more
     case = case_type(**fields)
 
-    for name, size, limit in (
-        ("q_len", case.query_tokens, tokens),
-        ("kv_len", case.longest_kv_len, max_kv_len),
+    for name, size, limit, unit in (
+        ("q_len", case.query_tokens, tokens, "tokens"),
+        ("kv_len", case.longest_kv_len, max_kv_len, "compressed keys" if "ratio" in more else "tokens"),
     ):
         if size > limit:
-            reason = f"expected what fits the captured {launch.type}'s {limit} tokens, got {size}"
+            reason = f"expected what fits the captured {launch.type}'s {limit} {unit}, got {size}"
             raise ContractError(OP, name, getattr(case, name), reason)
     if 2 * case.query_tokens < tokens:
         message = f"q_len fills {case.query_tokens} of a captured {launch.type}'s {tokens} tokens"

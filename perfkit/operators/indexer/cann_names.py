@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from perfkit.core.rules import Arguments
@@ -18,10 +19,25 @@ TENSORS = {
     "k_descale": "key_dequant_scale",
 }
 QUANT_MODES = {STORAGE["int8"]: 2, STORAGE["fp8"]: 1}
-PAGED = "PA_BBND"
+_PAGED = "PA_BBND"
 _RENAMED = TENSORS | {"topk": "sparse_count", "mask_mode": "sparse_mode"}
 # They describe how the work is split, and do not change the result.
 _HINTS = ("metadata", "max_seqlen_q")
+_SIDES = (("q", "layout_query", QUERY_LENGTHS), ("k", "layout_key", "actual_seq_lengths_key"))
+
+
+def shared_keywords(arguments: Arguments) -> dict[str, Any]:
+    """Return the layouts, lengths and mask of a `pk.ops` call, for both of the package's functions."""
+    keywords = {name: arguments.get(name) for name in ("cmp_ratio", "cmp_residual_k")}
+    for side, layout_name, lengths_name in _SIDES:
+        layout = arguments[layout_name]
+        keywords[f"layout_{side}"] = _PAGED if layout == "PA_BSND" else layout
+        if layout == "TND":
+            sums = arguments[lengths_name]
+            keywords[f"cu_seqlens_{side}"] = torch.cat([sums.new_zeros(1), sums])
+        else:
+            keywords[f"seqused_{side}"] = arguments.get(lengths_name)
+    return keywords | {"mask_mode": arguments["sparse_mode"]}
 
 
 def from_cann_names(arguments: Arguments) -> dict[str, Any]:
@@ -37,12 +53,9 @@ def from_cann_names(arguments: Arguments) -> dict[str, Any]:
     if dtype not in QUANT_MODES or QUANT_MODES[dtype] != mode:
         raise ContractError(_OP, "k", dtype, f"expected the dtype of quant_mode {mode}, got {dtype}")
     require_among(_OP, "return_value", given.pop("return_value", 0), (0, False))
-    for side, layout_name, lengths_name in (
-        ("q", "layout_query", QUERY_LENGTHS),
-        ("k", "layout_key", "actual_seq_lengths_key"),
-    ):
+    for side, layout_name, lengths_name in _SIDES:
         layout = given.pop(f"layout_{side}", "BSND")
-        given[layout_name] = "PA_BSND" if is_among(layout, [PAGED]) else layout
+        given[layout_name] = "PA_BSND" if is_among(layout, [_PAGED]) else layout
         lengths = given.pop(f"seqused_{side}", None)
         if is_among(layout, ["TND"]):
             lengths = _prefix_sums(side, given.pop(f"cu_seqlens_{side}", None), lengths)

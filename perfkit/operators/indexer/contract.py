@@ -144,6 +144,7 @@ QUANT_INDEXER = _QuantIndexer(
     {**_DEFAULTS, "query_dtype": None, "key_dtype": None},
     _check_quantised,
     WINDOW_ARGUMENTS,
+    other_kernel_types=("QuantLightningIndexerV2",),
 )
 
 

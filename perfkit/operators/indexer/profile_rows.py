@@ -1,19 +1,42 @@
 """Reading the indexer's case from a launch in a profile."""
 
+from typing import Any
+
 from perfkit.core.case import Case
 from perfkit.operators.batch.profile_rows import QUANT_OF_DTYPE, read_batch
 from perfkit.operators.indexer.case import Indexer
+from perfkit.operators.indexer.contract import QUANT_INDEXER
 from perfkit.profiles.cases import CapturedLaunch
 
 METADATA_SHAPE = (1024,)
 
 
 def read_launch(launch: CapturedLaunch) -> tuple[Case, list[str]]:
-    if _has_metadata(launch):
-        raise launch.other_operator("it takes metadata, as DeepSeek-V4's indexer of compressed keys does")
     # With quantised keys, only the weights still have the 16-bit dtype.
     is_quantised = any(dtype in QUANT_OF_DTYPE for dtype in launch.input_dtypes[1:2])
-    return read_batch(Indexer, launch, indices=launch.output_shapes[:1], dtype_input=2 if is_quantised else 0)
+    takes_ratio = launch.type in QUANT_INDEXER.other_kernel_types or _has_metadata(launch)
+    fields = _fields_with_ratio(launch, is_quantised) if takes_ratio else {}
+    return read_batch(Indexer, launch, launch.output_shapes[:1], 2 if is_quantised else 0, **fields)
+
+
+def _fields_with_ratio(launch: CapturedLaunch, is_quantised: bool) -> dict[str, Any]:
+    shapes, dtypes = launch.input_shapes, launch.input_dtypes
+    if launch.ratio is None:
+        reason = "it is DeepSeek-V4's, whose ratio a profile does not record; pass ratio= to Profile.cases"
+        raise launch.other_operator(reason)
+    has_scale_for_each_key = is_quantised and len(shapes) > 4 and shapes[4] == shapes[1][:-1]
+    if launch.type.startswith(QUANT_INDEXER.kernel_type) and not has_scale_for_each_key:
+        raise launch.other_operator("it does not have 8-bit keys with one scale for each")
+    has_table = any(
+        len(shape) == 2 and dtype == "int32" for shape, dtype in zip(shapes, dtypes, strict=False)
+    )
+    if len(shapes[0]) == 3 and not has_table:
+        # Some builds' prefix sums start with 0, and others' do not.
+        raise launch.other_operator("it has no block table that shows the number of requests")
+    # With float32 weights no input has a 16-bit dtype, and the case's has no effect on the call.
+    return {"ratio": launch.ratio} | (
+        {"dtype": Indexer.dtype} if is_quantised and dtypes[2:3] == ["float32"] else {}
+    )
 
 
 def _has_metadata(launch: CapturedLaunch) -> bool:

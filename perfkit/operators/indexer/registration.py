@@ -12,7 +12,7 @@ from perfkit.operators.indexer.costs import MODEL
 from perfkit.operators.indexer.profile_rows import read_launch
 from perfkit.operators.indexer.reference import reference
 from perfkit.operators.indexer.upstream import BUILDS
-from perfkit.operators.indexer.vendor import vendor
+from perfkit.operators.indexer.vendor import prepare, vendor
 
 EXAMPLES = Examples(
     smallest=smallest_cases(Indexer),
@@ -25,7 +25,7 @@ EXAMPLES = Examples(
 
 def register_operator() -> None:
     register(Indexer, "reference", reference)
-    register(Indexer, "vendor", vendor, CoreLimit, devices=["npu"])
+    register(Indexer, "vendor", vendor, CoreLimit, devices=["npu"], prepare=prepare)
     register(Indexer, "tiled", cpu.tiled, cpu.IndexerTiling, devices=["cpu"], scratch_bytes=cpu.scratch_bytes)
     register(
         Indexer,

@@ -6,5 +6,11 @@ if "torch_npu" not in sys.modules:
     raise ImportError("torch_npu must be imported first")
 
 from cann_ops_transformer.attention import sparse_flash_mla, sparse_flash_mla_metadata
+from cann_ops_transformer.indexer import quant_lightning_indexer, quant_lightning_indexer_metadata
 
-__all__ = ["sparse_flash_mla", "sparse_flash_mla_metadata"]
+__all__ = [
+    "quant_lightning_indexer",
+    "quant_lightning_indexer_metadata",
+    "sparse_flash_mla",
+    "sparse_flash_mla_metadata",
+]
