@@ -31,6 +31,9 @@ def has_rope(arguments: Arguments) -> bool:
 class AttentionCall:
     """One call's arguments by row and by page, whatever their layout."""
 
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
+
     def __init__(self, arguments: Arguments) -> None:
         self.arguments = arguments
         batch = self.batch = Batch(arguments, NAMES)
@@ -42,8 +45,6 @@ class AttentionCall:
         self.returns_statistics = arguments.get("return_softmax_lse", False)
         self.quant = QUANT_OF.get(self.key.dtype)
         self.key_dim = LATENT_DIM + ROPE_DIM if has_rope(arguments) else LATENT_DIM
-        self.query_rope: Tensor | None = None
-        self.key_rope: Tensor | None = None
         if arguments.get("key_rope") is not None:
             self.query_rope = batch.by_row(arguments["query_rope"])
             self.key_rope = batch.by_page(arguments["key_rope"])
@@ -69,12 +70,11 @@ class AttentionCall:
 
     def queries(self, rows: int | slice) -> Tensor:
         """Return the queries' latent and rope parts side by side, as float32."""
-        query = self.query[rows]
-        return (query if self.query_rope is None else torch.cat([query, self.query_rope[rows]], -1)).float()
+        return self.stored_queries(rows).float()
 
-    def stored_queries(self, rows: slice) -> Tensor:
+    def stored_queries(self, rows: int | slice) -> Tensor:
         query = self.query[rows]
-        return query if self.quant else torch.cat([query, self.query_rope[rows]], -1)
+        return query if self.query_rope is None else torch.cat([query, self.query_rope[rows]], -1)
 
     def keys(self, request: Request, positions: Tensor) -> Tensor:
         """Return the keys' latent and rope parts side by side, as float32. The latent part is the value."""

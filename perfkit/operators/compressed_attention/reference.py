@@ -70,7 +70,7 @@ class CompressedCall(AttentionCall):
     def queries(self, rows: int | slice) -> Tensor:
         return self.query[rows].float()
 
-    def stored_queries(self, rows: slice) -> Tensor:
+    def stored_queries(self, rows: int | slice) -> Tensor:
         return self.query[rows]
 
     def keys(self, request: Request, positions: Tensor) -> Tensor:
