@@ -96,7 +96,7 @@ def parse_space(texts: list[str] | None) -> dict[str, list[Any]] | None:
             space[name] = ast.literal_eval(f"[{values.removeprefix('[').removesuffix(']')}]")
         except (SyntaxError, ValueError, TypeError):
             space[name] = []
-        if not (name.isidentifier() and space[name]):
+        if not (name.removeprefix("options.").isidentifier() and space[name]):
             reason = "expected a field and Python values, such as rows=16,64,256 or \"mode='fast','exact'\""
             raise ContractError("tune", "space", text, reason)
     return space or None

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import math
 import os
 import sys
 import zlib
@@ -20,6 +21,8 @@ from perfkit.files import with_home
 
 BUILDS = ("simd", "simt")
 UNNAMED = "<unnamed>"
+OPTIONS = "options"
+"""The one tiling field that takes a dict. Its entry `x` is `options.x` in a tuning's table and in a plot."""
 
 
 class BuildResult(NamedTuple):
@@ -35,6 +38,13 @@ class BuildResult(NamedTuple):
     remark: str = ""
 
 
+class _Options(tuple[tuple[str, Any], ...]):
+    """A dict's sorted items, which can be hashed and cannot be changed."""
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Variant:
     """An implementation with tiling overrides: `Variant("simd", tile=4096)` or `Variant(fused, rows=16)`.
@@ -45,7 +55,7 @@ class Variant:
         build: Which of upstream's builds a `vendor` variant is.
         env: Environment variables for the process that runs it. The repr shows `...` for their values.
         tiling: Fields of the kernel's tiling class, or else keyword arguments of its function. One that is
-            left out, or None, keeps its default.
+            left out, or None, keeps its default. Only `options` may be a dict.
     """
 
     name: str
@@ -76,6 +86,8 @@ class Variant:
         require_among("Variant", "build", build, (None, *BUILDS))
         if build and name != "vendor":
             raise ContractError("Variant", "build", build, f"expected None, since {name!r} is not 'vendor'")
+        if isinstance(tiling.get(OPTIONS), Mapping):
+            tiling[OPTIONS] = _checked_options(tiling[OPTIONS])
         for field, value in tiling.items():
             try:
                 hash(value)
@@ -97,7 +109,7 @@ class Variant:
 
     @property
     def tiling(self) -> dict[str, Any]:
-        return dict(self._overrides)
+        return {name: dict(value) if type(value) is _Options else value for name, value in self._overrides}
 
     @property
     def env(self) -> dict[str, str]:
@@ -114,16 +126,20 @@ class Variant:
         """Return this variant with more overrides, and the default label for them.
 
         Args:
-            tiling: The fields to set. None removes an override.
+            tiling: The fields to set. None removes an override. `options.x` sets one entry of `options`.
         """
         for field in tiling.keys() & {"name", "label", "build", "env"}:
             reason = "expected a field of the tiling instead"
             raise ContractError("Variant", field, _without_values(tiling[field]), reason)
+        tiling = self.tiling | tiling
+        for field in [field for field in tiling if field.startswith(f"{OPTIONS}.")]:
+            options = dict(tiling.get(OPTIONS) or {}) | {field.partition(".")[2]: tiling.pop(field)}
+            tiling[OPTIONS] = {name: value for name, value in options.items() if value is not None} or None
         return Variant(
             self.name if self.function is None else self.function,
             build=self.build,
             env=dict(self._env),
-            **self.tiling | tiling,
+            **tiling,
         )
 
     def __repr__(self) -> str:
@@ -146,6 +162,24 @@ class Variant:
         env = [f"env=<{zlib.crc32(repr(self._env).encode()):08x}>"] if self._env else []
         settings = ", ".join([*self._settings(), *env])
         return f"{self.name}({settings})" if settings else self.name
+
+
+def flat_tiling(tiling: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a tiling with a field `options.x` for each entry of its `options`."""
+    if not isinstance(tiling.get(OPTIONS), Mapping):
+        return dict(tiling)
+    others = {name: value for name, value in tiling.items() if name != OPTIONS}
+    return others | {f"{OPTIONS}.{name}": value for name, value in tiling[OPTIONS].items()}
+
+
+def _checked_options(given: Mapping[Any, Any]) -> _Options | None:
+    options = {name: _as_python(value) for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        is_plain = type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+        if not (isinstance(name, str) and name.isidentifier() and is_plain):
+            reason = f"expected an option's name with one number, text or bool, got {type(value).__name__}"
+            raise ContractError("Variant", OPTIONS, name, reason)
+    return _Options(sorted(options.items())) or None
 
 
 def _as_python(value: Any) -> Any:

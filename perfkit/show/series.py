@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from perfkit.core.results import provenance, require_columns
+from perfkit.core.variant import flat_tiling
 from perfkit.display import text
 from perfkit.errors import ContractError, as_list, is_real, require_among
 from perfkit.plain import json_object
@@ -144,7 +145,7 @@ def points(
     rows = _without_other_operators(results, keys).dropna(subset=y).reset_index(drop=True)
     if len(rows):
         if "tiling" in rows:
-            tilings = pd.DataFrame(list(rows["tiling"]))
+            tilings = pd.DataFrame(map(flat_tiling, rows["tiling"]))
             rows = rows.join(tilings[[name for name in tilings if name in (*keys, *by) and name not in rows]])
         require_columns(op, rows, [*keys, *by])
         for key in keys:

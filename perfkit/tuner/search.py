@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from perfkit.core.results import Row, Status
-from perfkit.core.variant import Variant
+from perfkit.core.variant import OPTIONS, Variant, flat_tiling
 from perfkit.errors import Refused
 from perfkit.stats.codes import VerdictCode
 from perfkit.stats.host_time import loses_on_the_host
@@ -34,7 +34,7 @@ from perfkit.tuner.race import (
 )
 from perfkit.tuner.refusals import Refusals
 from perfkit.tuner.runner import Runner
-from perfkit.tuner.space import Point, Space
+from perfkit.tuner.space import UNSET, Point, Space
 from perfkit.tuner.tuning import Inconclusive
 
 # Where each race costs an export, it may have this many times the usual newcomers.
@@ -46,6 +46,8 @@ LATER_SHARE, LATER_S, LATER_SAMPLES = 0.25, 3, 100
 CLOSE = 1.2
 # A tiling counts as the best if no other can be faster by this factor.
 NEAR_BEST = 1.03
+# The backend's options may have this last share of the time for races.
+OPTIONS_SHARE = 0.25
 # A wide interval after this many rounds is reported as noise, and after fewer as too small a budget.
 ENOUGH_ROUNDS = 30
 
@@ -66,6 +68,9 @@ class Search:
         self._undisturbed: set[Variant] = set()
         self._has_full_race = False
         self._refused: list[Point] = []
+        # The scores of tilings whose last option gained nothing. They cannot lead, or win.
+        self._no_gain: dict[Variant, float] = {}
+        self.tried_options: dict[str, Sequence[Any]] = {}
 
     def start(self) -> list[dict[str, Any]]:
         """Time the default, and return its tiling for each case on which it works."""
@@ -74,9 +79,18 @@ class Search:
         return [row["tiling"] for row in self._rows[self._default] if row["status"] == Status.OK]
 
     def races(
-        self, space: Space, defaults: Sequence[Mapping[str, Any]], refusals: Refusals, rng: random.Random
+        self,
+        space: Space,
+        options: Mapping[str, Sequence[Any]],
+        defaults: Sequence[Mapping[str, Any]],
+        refusals: Refusals,
+        rng: random.Random,
     ) -> Iterable[float]:
-        """Race newcomers against the leader while there is time. Yields the share of the budget used."""
+        """Race newcomers against the leader while there is time. Yields the share of the budget used.
+
+        `options` would multiply the space by thousands. So they are tried last, on the leader, and only if no
+        small step in the space improves it.
+        """
         default_points = {space.point_of(tiling) for tiling in defaults}
         points: dict[Variant, Point] = {}
         if len(default_points) == 1 and (point := default_points.pop()) is not None:
@@ -87,11 +101,18 @@ class Search:
             # After the first race, begin another only if there is time for its export.
             least_s = self._runner.export_s
             ranked = [points[variant] for variant in self._ranked() if variant in points]
+            is_late = left_s < OPTIONS_SHARE * self._racing_s()
+            is_settled = ranked and space.is_surrounded(ranked[0], {*points.values(), *self._refused})
+            if is_late and is_settled and self._race_options(options, left_s):
+                yield min(1.0, self._spent_s / self._budget_s)
+                continue
             propose = partial(space.next_points, ranked, count=NEWCOMERS, exploring=exploring, rng=rng)
             chosen = self._choose(space, propose, {*points.values()}, refusals)
             newcomers, exploring = {space.variant(point): point for point in chosen}, EXPLORING
             if not newcomers:
                 self._has_full_race = True
+                if self._race_options(options, left_s):
+                    continue
                 return
             self._run(RACE, [*self._ranked()[:1], *newcomers], left_s)
             points |= {variant: point for variant, point in newcomers.items() if variant in self._rows}
@@ -122,12 +143,16 @@ class Search:
         """Return a row for each tiling tried, fastest first, with the search's estimate of its speed-up."""
         base = self._scores.get(self._default, math.nan)
         rows = []
-        for variant in dict.fromkeys([*self._ranked(), *self._rows]):
+        scores = self._scores | self._no_gain
+        for variant in dict.fromkeys([*sorted(scores, key=scores.__getitem__), *self._rows]):
             trials = self._rows[variant]
-            fields = {name: _common(row["tiling"].get(name) for row in trials) for name in space.axes}
+            names = [*space.axes, *self.tried_options]
+            unset = {name: UNSET for name in names if name.startswith(f"{OPTIONS}.")}
+            tilings = [unset | flat_tiling(row["tiling"]) for row in trials]
+            fields = {name: _common(tiling.get(name) for tiling in tilings) for name in names}
             worst = next((row for row in trials if row["status"] != Status.OK), trials[0])
             outcome = {"status": worst["status"], "reason": worst["reason"]}
-            speedup = math.exp(base - self._scores.get(variant, math.nan))
+            speedup = math.exp(base - scores.get(variant, math.nan))
             rows.append({"variant": variant.label, **fields, "speedup": speedup, **outcome})
         return pd.DataFrame(rows)
 
@@ -154,6 +179,30 @@ class Search:
             for _ in range(MOST_NEWCOMER_SETS - 1):
                 chosen += propose({*tried, *chosen, *self._refused})
         return chosen or [point for point in self._refused if point not in tried][:NEWCOMERS]
+
+    def _race_options(self, options: Mapping[str, Sequence[Any]], left_s: float) -> bool:
+        """Race the leader against copies that each set one more option. Return False if none is left."""
+        if not self._scores:
+            return False
+        leader = self._ranked()[0]
+        changed = {
+            variant: name
+            for name, values in options.items()
+            for value in values
+            if name not in flat_tiling(leader.tiling)
+            and (variant := leader.with_tiling(**{name: value})) not in self._rows
+        }
+        if not changed:
+            return False
+        newcomers = list(changed)[: None if self._runner.export_s else NEWCOMERS]
+        timed = self._run(RACE, [leader, *newcomers], left_s)
+        for variant in filter(self._rows.__contains__, newcomers):
+            self.tried_options[changed[variant]] = options[changed[variant]]
+            # Many options change nothing. Such copies of the leader would fill the final, and win by chance.
+            limit = self._scores.get(leader, math.inf) - math.log(NEAR_BEST)
+            if variant in timed and self._scores[variant] > limit:
+                self._no_gain[variant] = self._scores.pop(variant)
+        return any(variant in self._rows for variant in newcomers)
 
     def _challenger(self, final: Timed) -> Variant:
         """Return the final's winner. If that is the default, return a close second, to test that too."""

@@ -11,7 +11,7 @@ from perfkit import chips
 from perfkit.core.case import Case
 from perfkit.core.kernel import Kernel
 from perfkit.core.tiling import has_default, require_fields
-from perfkit.core.variant import Variant
+from perfkit.core.variant import OPTIONS, Variant, flat_tiling
 from perfkit.errors import ContractError, is_among, is_integer, is_real
 from perfkit.kernels.core_limit import CoreLimit
 
@@ -24,6 +24,8 @@ SpaceArgument = Mapping[str, Any] | Iterable[Variant] | None
 FEW_CHOICES, OCTAVES = 12, 5
 MAX_AXIS = 100_000
 PARENTS = 3
+UNSET = "unset"
+"""Stands in a tuning's table for an option that is left to the backend."""
 
 
 class Space:
@@ -45,6 +47,7 @@ class Space:
         return self._base.with_tiling(**{name: values[index] for (name, values), index in pairs})
 
     def point_of(self, tiling: Mapping[str, Any]) -> Point | None:
+        tiling = flat_tiling(tiling)
         if any(tiling.get(name) not in values for name, values in self.axes.items()):
             return None
         return tuple(values.index(tiling.get(name)) for name, values in self.axes.items())
@@ -66,6 +69,10 @@ class Space:
         near = sorted(costs, key=costs.__getitem__)[: count - exploring]
         far = (point for point in self._shuffled(rng) if point not in tried and point not in near)
         return near + list(itertools.islice(far, count - len(near)))
+
+    def is_surrounded(self, point: Point, tried: Collection[Point]) -> bool:
+        """Return whether all points that are one step from this one, along one axis, have been tried."""
+        return all(neighbour in tried for neighbour, steps in self._around(point) if steps == 0)
 
     def _around(self, parent: Point) -> Iterator[tuple[Point, float]]:
         """Yield moves of 1, 2, 4... along one axis, and of 1 along two, since a product of tiles must fit."""
@@ -100,12 +107,16 @@ class Space:
 
 def users_space(space: SpaceArgument, base: Variant, kernel: Kernel) -> Space:
     if isinstance(space, Mapping) and space:
-        axes = {name: _first_values(values) for name, values in space.items()}
+        axes = {name: _first_values(values) for name, values in flat_tiling(space).items()}
         for name, values in axes.items():
             if not 0 < len(values) <= MAX_AXIS:
                 reason = f"expected 1 to {MAX_AXIS:,} values, got {'more' if values else 'none'}"
                 raise ContractError("tune", "space", name, reason)
-            require_fields(kernel.fields([str(name)]), base.with_tiling(**{str(name): 0}), "tune")
+            if name == OPTIONS and any(isinstance(value, Mapping) for value in values):
+                reason = "expected each option's values, as in {'options': {'unit_flag': [False, True]}}"
+                raise ContractError("tune", "space", name, reason)
+            probe = base.with_tiling(**{str(name): 0})
+            require_fields(kernel.fields(probe.tiling), probe, "tune")
             for value in values:
                 base.with_tiling(**{name: value})
         return Space(base, axes)
@@ -118,11 +129,12 @@ def users_space(space: SpaceArgument, base: Variant, kernel: Kernel) -> Space:
     ):
         reason = f"expected a dict of each field's values, or a list of variants of {base.name!r}"
         raise ContractError("tune", "space", space, reason)
-    listed = [base.with_tiling(**variant.tiling) for variant in listed]
+    listed = [base.with_tiling(**flat_tiling(variant.tiling)) for variant in listed]
     for variant in listed:
         require_fields(kernel.fields(variant.tiling), variant, "tune")
-    names = dict.fromkeys(name for variant in listed for name in variant.tiling)
-    return Space(base, {name: [variant.tiling.get(name) for variant in listed] for name in names}, listed)
+    tilings = [flat_tiling(variant.tiling) for variant in listed]
+    names = dict.fromkeys(name for tiling in tilings for name in tiling)
+    return Space(base, {name: [tiling.get(name) for tiling in tilings] for name in names}, listed)
 
 
 def with_required_fields(default: Variant, kernel: Kernel, space: Space) -> Variant:
@@ -170,6 +182,15 @@ def default_space(
         reason = "expected an unset field to search: a pk.knob, or one with an int or a bool as its default"
         raise ContractError("tune", "variant", base, f"{reason}. Or pass space=")
     return Space(base, axes)
+
+
+def option_axes(kernel: Kernel, base: Variant, installed: Collection[str]) -> dict[str, tuple[Any, ...]]:
+    """Return the values to try of each backend option that suits the kernel, and that `base` leaves unset."""
+    return {
+        f"{OPTIONS}.{name}": values
+        for name, values in getattr(kernel.tiling, "searched_options", {}).items()
+        if name in installed and name not in base.tiling.get(OPTIONS, ())
+    }
 
 
 def _first_values(values: Any) -> list[Any]:

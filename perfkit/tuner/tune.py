@@ -1,5 +1,6 @@
 """Searching for a variant's best tiling."""
 
+import math
 import random
 from collections.abc import Iterable
 
@@ -23,6 +24,7 @@ from perfkit.tuner.space import (
     SpaceArgument,
     core_limit_space,
     default_space,
+    option_axes,
     users_space,
     with_required_fields,
 )
@@ -118,13 +120,15 @@ def tune(
             or core_limit_space(kernel, default, cases, chip_name)
             or default_space(kernel.fields(), default, tilings)
         )
+        options = {}
+        if not given and session.kind == "npu" and hasattr(kernel.tiling, "searched_options"):
+            options = option_axes(kernel, default, session.triton_options())
         refusals = Refusals(session, cases, kernel, chip_name)
-        for share in search.races(searched, tilings, refusals, random.Random(seed)):
+        for share in search.races(searched, options, tilings, refusals, random.Random(seed)):
             bar.update(int(100 * share) - bar.n)
         verdict = search.finish()
         bar.update(100 - bar.n)
     trials = recorder.table()
     trials = trials[trials["reason_code"] != ReasonCode.NOT_TRIED].reset_index(drop=True)
-    return Tuning(
-        **verdict, default=default, tilings=search.table(searched), trials=trials, size=searched.size
-    )
+    size = searched.size * math.prod(len(values) + 1 for values in search.tried_options.values())
+    return Tuning(**verdict, default=default, tilings=search.table(searched), trials=trials, size=size)

@@ -220,6 +220,8 @@ def _saved_value(name: str, value: Any) -> Any:
     """Mask a value. Masked text is marked, so that a `~` which the user typed loads as `~`."""
     if isinstance(value, tuple):
         return [_saved_value(name, item) for item in value]
+    if isinstance(value, dict):
+        return {"entries": {key: _saved_value(name, item) for key, item in value.items()}}
     if not isinstance(value, str) or masked(value) == value:
         return value
     if unmasked(masked(value)) != value:
@@ -236,6 +238,8 @@ def _loaded(saved: dict[str, Any], env: Mapping[str, Any] | None) -> Variant:
 def _loaded_value(value: Any) -> Any:
     if isinstance(value, list):
         return tuple(_loaded_value(item) for item in value)
+    if isinstance(value, dict) and "entries" in value:
+        return {key: _loaded_value(item) for key, item in value["entries"].items()}
     return unmasked(value["masked"]) if isinstance(value, dict) else value
 
 

@@ -179,6 +179,10 @@ class Session:
         """Return the free memory of the device and of its host, or nothing if no worker can tell."""
         return self._ask_a_worker(Worker.free_bytes) or ()
 
+    def triton_options(self) -> tuple[str, ...]:
+        """Return the launch options of the Triton backend that the workers have."""
+        return self._ask_a_worker(Worker.triton_options) or ()
+
     def saw_others(self) -> bool | None:
         """Return whether another program used the device since the last call, or None if that is unknown."""
         return self._ask_a_worker(Worker.saw_others)

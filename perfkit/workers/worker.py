@@ -35,6 +35,7 @@ from perfkit.devices.sampling import (
 )
 from perfkit.devices.sharing import Watch
 from perfkit.errors import require_among
+from perfkit.kernels.triton.tiling import backend_options
 from perfkit.plain import plain
 from perfkit.snapshot.contents import Snapshot
 from perfkit.snapshot.imports import Imported, describe_imports
@@ -249,6 +250,9 @@ class Worker:
 
     def file_digests(self, paths: Collection[str]) -> dict[str, str]:
         return {path: dependencies.path_digest(path) for path in paths}
+
+    def triton_options(self) -> tuple[str, ...]:
+        return backend_options(self.device.kind)
 
     def free_bytes(self) -> tuple[int, int]:
         """Return the free memory of the device and of its host."""

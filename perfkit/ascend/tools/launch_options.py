@@ -71,6 +71,9 @@ def translated(op: str, given: dict[str, Any], chip: Chip) -> Options:
         "multibuffer": not is_950,
     }
     options = defaults | SIMT_DEFAULTS | given
+    if is_950 and given.get("num_stages") == 1:
+        # The releases that support the 950 do this.
+        options["multibuffer"] = False
     is_simt = bool(options.get("force_simt_only")) or options.get("compile_mode") == "simt_only"
     if is_simt:
         flag_names = SIMT_FLAGS
@@ -83,9 +86,13 @@ def translated(op: str, given: dict[str, Any], chip: Chip) -> Options:
         if is_950:
             flags += ["--disable-ffts", "--enable-print-memory-allocated-size"]
     flags += [f"--{flag}={options[name]}" for name, flag in flag_names.items() if name in options]
+    # An option that asks for what happens anyway is not reported.
+    implied = SIMT_DEFAULTS | {"num_ctas": 1}
+    if not is_simt:
+        implied["num_stages"] = 2 if options["multibuffer"] else 1
     ignored = tuple(
         name
         for name, value in given.items()
-        if name not in (*flag_names, *FRONT_END) and value != (SIMT_DEFAULTS | {"num_ctas": 1}).get(name, 0)
+        if name not in (*flag_names, *FRONT_END) and value != implied.get(name, 0)
     )
     return Options({name: options[name] for name in FRONT_END if name in options}, flags, ignored, is_simt)

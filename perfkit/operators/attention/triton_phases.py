@@ -243,7 +243,7 @@ def _merge(parts: list[Any], splits: int, results: list[Any], rows: int, tiling:
 
 
 def _run(target: Target, phase: str, programs: int, tiling: PhaseTiling, arguments: dict[str, Any]) -> None:
-    target.run(Step(f"{_KERNELS}.attention_{phase}", programs, tiling.options(target), arguments))
+    target.run(Step(f"{_KERNELS}.attention_{phase}", programs, tiling.launch_options(target), arguments))
 
 
 def _new_results(query: Tensor, rows: int, dtype: torch.dtype, statistics: Statistics) -> list[Any]:

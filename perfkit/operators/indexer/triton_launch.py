@@ -77,9 +77,13 @@ def tiled(*, tiling: Tiling, **arguments: Any) -> Tensor | tuple[Tensor, Tensor]
     for first in range(0, layout.rows, rows_at_once):
         stop = min(first + rows_at_once, layout.rows)
         group = {"scores": scores, "first_row": first, "stop_row": stop, "score_stride": score_stride}
-        target.run(Step(f"{_KERNELS}.indexer_scores", tiling.cores, tiling.options(target), group | scoring))
+        target.run(
+            Step(f"{_KERNELS}.indexer_scores", tiling.cores, tiling.launch_options(target), group | scoring)
+        )
         programs = min(stop - first, target.vector_programs(tiling.cores))
-        target.run(Step(f"{_KERNELS}.indexer_select", programs, tiling.options(target), group | selecting))
+        target.run(
+            Step(f"{_KERNELS}.indexer_select", programs, tiling.launch_options(target), group | selecting)
+        )
     if "key_quant_mode" in arguments:
         return indices
     return indices, query.new_empty(0) if values is None else values

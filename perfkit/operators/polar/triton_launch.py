@@ -1,7 +1,7 @@
 """Tiling and launching the two polar kernels."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from perfkit.core.sizes import ceil_div
 from perfkit.core.tiling import knob
 from perfkit.errors import Unavailable
 from perfkit.kernels.triton.target import Step, target_of
-from perfkit.kernels.triton.tiling import PROGRAM_COUNTS, SimdOptions, padded, powers_of_two
+from perfkit.kernels.triton.tiling import SimdOptions, TritonTiling, padded, powers_of_two
 from perfkit.operators.polar.broadcast import axes_of, write_polar
 from perfkit.operators.polar.contract import Shape, broadcast_shape
 
@@ -41,8 +41,7 @@ class SimdTiling(SimdOptions):
 
 
 @dataclass(frozen=True)
-class SimtTiling:
-    cores: int = knob(PROGRAM_COUNTS)
+class SimtTiling(TritonTiling):
     threads: int = knob(powers_of_two(WARP, 2048))
     merge_axes: bool = knob((False, True), False)
 
@@ -56,14 +55,15 @@ class SimtTiling:
             reason = f"{target.name} runs at most {GPU_MAX_THREADS} threads in a program"
             raise Unavailable("polar", "threads", threads, reason)
         elements = math.prod(broadcast_shape(arguments["abs"].shape, arguments["angle"].shape))
-        return SimtTiling(self.cores or max(1, min(target.vector_cores, elements)), threads, self.merge_axes)
+        self.check_options("polar", target, {"num_warps": "threads"})
+        return replace(self, cores=self.cores or max(1, min(target.vector_cores, elements)), threads=threads)
 
 
 def simd(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimdTiling) -> Tensor:
     target = target_of(abs)
 
     def launch(name: str, **arguments: Any) -> None:
-        target.run(Step(f"{_KERNELS}.{name}", tiling.cores, tiling.options(target), arguments))
+        target.run(Step(f"{_KERNELS}.{name}", tiling.cores, tiling.launch_options(target), arguments))
 
     def kernel(lengths: Tensor, angles: Tensor, result: Tensor) -> None:
         boxes = _boxes(abs.shape, angle.shape, tiling.tile, target.is_npu)
@@ -96,6 +96,7 @@ def simt(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimtT
         options: dict[str, Any] = {"num_warps": tiling.threads // WARP}
         if target.is_npu:
             options["compile_mode"] = "simt_only"
+        options |= tiling.options or {}
         pairs = torch.view_as_real(result)
         arguments = {"lengths": lengths, "angles": angles, "pairs": pairs, "strides": strides}
         split = {"per_core": per_core, "spare": spare, "RANK": strides.shape[1], "THREADS": tiling.threads}

@@ -121,6 +121,8 @@ def are_literals(keywords: dict[str, Any]) -> bool:
 def _is_literal(value: Any) -> bool:
     if isinstance(value, tuple | list):
         return all(map(_is_literal, value))
+    if isinstance(value, dict):
+        return _is_literal(list(value.items()))
     if isinstance(value, float):
         return math.isfinite(value)
     return value is None or isinstance(value, int | str | torch.dtype)

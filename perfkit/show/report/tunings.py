@@ -6,7 +6,7 @@ from functools import partial
 import pandas as pd
 
 from perfkit.core.results import NOT_AN_NPU
-from perfkit.core.variant import Variant, function_path
+from perfkit.core.variant import OPTIONS, Variant, function_path
 from perfkit.plain import plain
 from perfkit.privacy import masked
 from perfkit.show import plot
@@ -15,7 +15,7 @@ from perfkit.show.report.calls import arguments, options_of
 from perfkit.show.report.parts import Figure, Part, Table, count
 from perfkit.show.report.privacy import Mask
 from perfkit.show.report.recorded import ENV_MARK, are_literals, variants_in
-from perfkit.tuner.space import ordered
+from perfkit.tuner.space import UNSET, ordered
 from perfkit.tuner.tuning import Tuning
 
 
@@ -95,4 +95,10 @@ def _space_of(tuning: Tuning, tilings: pd.DataFrame) -> str:
         for name, values in space.items()
         if values
     }
-    return f", space={space!r}" if space and are_literals(space) else ""
+    options = {
+        name.partition(".")[2]: [None if value == UNSET else value for value in space.pop(name)]
+        for name in list(space)
+        if name.startswith(f"{OPTIONS}.")
+    }
+    axes = space | ({OPTIONS: options} if options else {})
+    return f", space={axes!r}" if axes and are_literals(axes) else ""

@@ -50,7 +50,11 @@ def schedule(steps):
 def test_every_field_changes_the_launch_or_is_refused(case, name, target):
     default, steps = launched(case, Variant(name), target)
     assert schedule(launched(case, Variant(name, **default), target)[1]) == schedule(steps)
-    for field in find_kernel(type(case), name, "npu", case.op).tiling.__dataclass_fields__.values():
+    for field in find_kernel(type(case), name, "npu", case.op).fields():
+        if field.name == "options":
+            changed = launched(case, Variant(name, options={"debug": True}), target)[1]
+            assert [step.options for step in changed] == [step.options | {"debug": True} for step in steps]
+            continue
         other = next(value for value in field.metadata["choices"] if value != default.get(field.name))
         if field.name in default:
             tiling, changed = launched(case, Variant(name, **{field.name: other}), target)
@@ -71,7 +75,12 @@ def test_an_npu_always_gets_its_mode_and_warps_and_a_gpu_no_ascend_option():
     }
     for case, name in [(POLAR, "simd"), (INDEXER, "tiled"), (ATTENTION, "tiled")]:
         for step in launched(case, Variant(name), A2)[1]:
-            assert step.options == {"compile_mode": "simd", "num_warps": 4, "multibuffer": True}
+            assert step.options == {
+                "compile_mode": "simd",
+                "num_warps": 4,
+                "multibuffer": True,
+                "num_stages": 2,
+            }
             assert step.programs <= (20 if step.kernel.endswith(("scores", "tiles")) else 40)
         for step in launched(case, Variant(name), GPU)[1]:
             assert set(step.options) <= {"num_warps", "num_stages"}
