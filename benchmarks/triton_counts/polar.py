@@ -16,7 +16,7 @@ from perfkit.kernels.triton.tiling import padded
 from perfkit.operators.polar import cpu_trig
 
 Count = tuple[str, float | bool | None, str, bool]
-BROADCASTS = {"a row of 64 angles": pk.Polar((65536, 64), (64,)), "one angle": pk.Polar(2**24, ())}
+BROADCASTS = {"a row of 64 angles": pk.Polar((65536, 64), (64,)), "one angle": pk.Polar((2**24,), ())}
 RANK_3 = pk.Polar((4096, 8, 64), (4096, 1, 64))
 LEAST_FILL = 0.85
 # On chip, a row is padded to 32 bytes.

@@ -84,14 +84,14 @@ def tune_where_unit_flag_helps(store):
     kernels = sys.modules["torch_npu.kernels"]
     real_launch = kernels._triton
     compiler = SimpleNamespace(NPUOptions=dataclasses.make_dataclass("NPUOptions", NPU_OPTIONS))
+    backends = {"triton.backends.ascend.compiler": compiler}
     quick = {"cache": "warm", "timer": "event", "isolate": False, "progress": False}
     tiling.backend_options.cache_clear()
     with (
-        mock.patch.dict(sys.modules, {"triton.backends.ascend.compiler": compiler}),
+        mock.patch.object(tiling, "importlib", SimpleNamespace(import_module=backends.__getitem__)),
         mock.patch.object(kernels, "_triton", launch),
         mock.patch("perfkit.tuner.refusals.toolchain.is_installed", lambda: False),
     ):
-        tiling.backend_options("npu")
         fixed = pk.sweep(SMALL, "tiled", "npu", **quick)["tiling"][0] | {"multibuffer": None}
         tuning = pk.tune(SMALL, Variant("tiled", **fixed), "npu", store, budget_s=60, **quick)
     tiling.backend_options.cache_clear()
