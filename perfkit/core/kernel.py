@@ -95,6 +95,17 @@ class Kernel:
             keywords = self._with_folder(keywords, variant, op)
         return Launch(partial(self.function, **keywords) if keywords else self.function, used)
 
+    def has_fixed_launch(self, variant: Variant) -> bool:
+        """Return whether `launch` depends only on a call's signature and on torch's thread count.
+
+        A tiling class with `resolved` says so with `ignores_contents = True`.
+        """
+        if not self.built_in or self.builder or variant.build:
+            return False
+        if self.tiling and issubclass(self.tiling, OuterTiling):
+            return not variant.tiling
+        return getattr(self.tiling, "ignores_contents", not hasattr(self.tiling, "resolved"))
+
     def at_default_tiling(self, **arguments: Any) -> Any:
         return self.launch(Variant(self.name), self.name, arguments).function(**arguments)
 

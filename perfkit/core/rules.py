@@ -24,10 +24,17 @@ class Rules:
     """
 
     def __init__(self, op: str, arguments: Arguments, families: Collection[Family], contents: bool) -> None:
-        self.op, self.arguments, self.check_contents = op, arguments, contents
+        self.op, self.arguments, self._contents = op, arguments, contents
+        self.has_read_contents = False
         self._families = list(families)
         self._ruled_out_by: dict[Family, str] = {}
         self._device: torch.device | None = None
+
+    @property
+    def check_contents(self) -> bool:
+        """Whether to check the tensors' values. A rule must ask this before it lets a value decide."""
+        self.has_read_contents = self._contents
+        return self._contents
 
     def fail(self, argument: str, value: Any, reason: str) -> NoReturn:
         raise ContractError(self.op, argument, value, reason)
@@ -114,14 +121,15 @@ class Rules:
         choices: Collection[Any],
         on_950: Collection[Any] | None,
     ) -> None:
+        if is_among(actual, choices) and (not on_950 or is_among(actual, on_950)):
+            return
         allowed = {Family.A2_A3: choices, Family.ASCEND_950: on_950 or choices}
         reasons = {
             family: f"expected {what}{format_choices(options)}, got {actual!r}"
             for family, options in allowed.items()
             if not is_among(actual, options)
         }
-        if reasons:
-            self.rule_out(name, value, reasons)
+        self.rule_out(name, value, reasons)
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,11 +165,19 @@ class Operator:
 
     def check(self, arguments: Arguments, soc: str | None = None, contents: bool = True) -> dict[str, Any]:
         """Raise `ContractError` on the first broken rule. Returns the arguments as kernels take them."""
+        return self.for_kernel(self.passed_rules(arguments, soc, contents).arguments)
+
+    def passed_rules(self, arguments: Arguments, soc: str | None, contents: bool) -> Rules:
+        """Run the contract, and return the `Rules` that it used."""
         require_among(self.name, "check_contents", contents, (True, False))
         complete = self.completed(arguments)
         soc = soc_holding(complete[self.required[0]]) if soc is None else soc
         families = list(Family) if soc is None else [family_of(soc, self.name)]
-        self.contract(Rules(self.name, complete, families, contents))
+        rules = Rules(self.name, complete, families, contents)
+        self.contract(rules)
+        return rules
+
+    def for_kernel(self, complete: Arguments) -> dict[str, Any]:
         # A kernel need not name the arguments that are None or False.
         return {
             name: value

@@ -25,4 +25,4 @@ def polar(
         variant, soc: The kernel, and the chip whose rules apply. See `pk.ops`.
         check_contents: Has no effect, since polar accepts all values.
     """
-    return call_operator(Polar, POLAR, **locals())
+    return call_operator(Polar, POLAR, variant, soc, check_contents, abs=abs, angle=angle, out=out)
