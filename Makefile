@@ -40,6 +40,7 @@ lab: install
 
 bench: install
 	$(RUN) benchmarks.cpu_kernels
+	$(RUN) benchmarks.cpu_polar
 	$(RUN) benchmarks.read_profile
 	$(RUN) benchmarks.device_kernels
 	$(RUN) benchmarks.triton_counts

@@ -1,7 +1,6 @@
 """Compares the CPU kernels with their baselines. Every ratio is from paired samples of one run."""
 
 import multiprocessing
-import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -9,41 +8,17 @@ from functools import partial
 from typing import Any
 
 import numba
-import numpy as np
 import psutil
 import torch
 
 import perfkit as pk
 from benchmarks.ratios import checked_call, paired_us, report
 from perfkit.devices import find_device
-from perfkit.devices.sampling import copy_call
 from perfkit.kernels.products import dot_rows
-from perfkit.operators.polar.cpu_trig import rotate
 
 CPU = find_device("cpu")
 SIDE = 2048
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
-
-
-def polar() -> None:
-    print("simd polar, 2^24 elements, out= given")
-    case = pk.Polar((2**24,), (2**24,), preallocate=True)
-    variants = {"simd": "simd", "torch.polar": "vendor", "torch cos and sin": "reference"}
-    us = paired_us(
-        {name: checked_call(case, variant) for name, variant in variants.items()}
-        | {"copy": copy_call(case.bytes, CPU)}
-    )
-    report("time / copy of the same bytes", us["simd"] / us["copy"], at_most=2)
-    report("speed-up over torch.polar", us["torch.polar"] / us["simd"])
-    report("speed-up over torch cos and sin", us["torch cos and sin"] / us["simd"])
-
-    # Code loaded from Numba's cache has no assembly, so compile it again.
-    compiled = numba.njit(rotate.py_func)
-    compiled(*(np.zeros(2 * size, np.float32) for size in (1, 1, 2)))
-    assembly = compiled.inspect_asm(compiled.signatures[0])
-    registers = re.findall(r"vfn?m(?:add|sub)\d+ps\b.*%([xyz]mm)|fml[as]\s+v\d+\.(4s)", assembly)
-    counts = {name: sum(name in match for match in registers) for name in ("zmm", "ymm", "xmm", "4s")}
-    print(f"  vector multiply-adds in the assembly, by register: {counts}")
 
 
 def eager_indexer(inputs: dict[str, Any], dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
@@ -172,7 +147,6 @@ def memory() -> None:
 def main() -> None:
     versions = f"torch {torch.__version__}, numba {numba.__version__}"
     print(f"Measured on cpu ({CPU.chip}, {torch.get_num_threads()} threads), {versions}")
-    polar()
     decode(pk.Indexer(batch=8, kv_len=8192), eager_indexer)
     decode(pk.SparseAttention(batch=8, kv_len=8192), eager_attention)
     quants = [None, "int8", "fp8"]

@@ -10,20 +10,22 @@ import numpy as np
 import pytest
 
 import perfkit
-from perfkit.kernels.cpu import floats, jit
+from perfkit.kernels.cpu import jit
 from perfkit.operators.attention import cpu_gather as attention_gather
-from perfkit.operators.batch import cpu_gather as gather
 from perfkit.operators.polar import cpu_simd as polar_simd
 from perfkit.operators.polar import cpu_trig as trig
+from perfkit.operators.polar import cpu_vectors
 
 PROGRAM = """
 import sys, pathlib, numpy as np
 from perfkit.operators.polar.cpu_trig import rotate
 if len(sys.argv) > 1:
-    path = pathlib.Path("perfkit/kernels/cpu/floats.py")
-    path.write_text(path.read_text().replace("np.uint32(bits).view(np.float32)", sys.argv[1]))
+    path = pathlib.Path("perfkit/operators/polar/cpu_vectors.py")
+    call = "builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), operands)"
+    edited = f"result_type({sys.argv[1]}) if 'fma' in name else {call}"
+    path.write_text(path.read_text().replace(call, edited))
 pairs = np.empty(2, np.float32)
-rotate(np.ones(1, np.float32), np.zeros(1, np.float32), pairs)
+rotate(np.ones(1, np.float32), np.zeros(1, np.float32), pairs, False)
 print(pairs[0], "loaded" if rotate.stats.cache_hits else "compiled")
 """
 
@@ -50,7 +52,7 @@ def run(tmp_path):
 
 
 def test_an_edit_of_a_helper_counts_from_the_next_import(run):
-    assert run("np.float32(7)") == "1.0 compiled"
+    assert run("7.0") == "1.0 compiled"
     assert run() == "7.0 compiled"
     assert run() == "7.0 loaded"
 
@@ -66,7 +68,8 @@ def test_a_kernel_runs_with_no_folder_to_cache_in(run, tmp_path):
     [
         (attention_gather._unpack, attention_gather, "SCALE_GROUP", 64),
         (polar_simd._run_tiles, trig, "_SINE", (np.float32(0),) * 3),
-        (polar_simd._run_tiles, floats.fma, "_defn", gather._prefetch._defn),
+        (polar_simd._run_tiles, cpu_vectors.copy_vector, "_defn", cpu_vectors.fill_vector._defn),
+        (polar_simd._run_tiles, trig._Steps, "write", trig._Steps.reduce),
         (polar_simd._run_tiles, trig.rotate, "targetoptions", {"fastmath": True}),
     ],
 )

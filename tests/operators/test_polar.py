@@ -10,6 +10,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 import perfkit as pk
 from perfkit.kernels.cpu.cores import CORE_COUNTS
 from perfkit.operators.polar.broadcast import axes_of
+from perfkit.operators.polar.cpu_trig import STREAMED_ELEMENTS
 
 VARIANTS = ["reference", "vendor", "simd", "simt", pk.Variant("simd", reuse_trig=True)]
 cores = st.sampled_from(CORE_COUNTS[:4])
@@ -103,3 +104,31 @@ def test_the_callers_thread_count_is_kept():
     before = torch.get_num_threads()
     pk.ops.polar(torch.ones(3), torch.ones(3), variant=pk.Variant("simd", cores=1))
     assert torch.get_num_threads() == before
+
+
+@pytest.mark.parametrize(
+    "variant", [pk.Variant("simd", tile=1003), pk.Variant("simt", threads=1003)], ids=str
+)
+def test_a_streamed_output_that_starts_inside_a_cache_line(variant):
+    abs, angle = torch.rand(STREAMED_ELEMENTS // 1024 + 1, 1), torch.randn(1024)
+    angle[::100] = 1e30
+    whole = torch.zeros(len(abs) * 1024 + 20, dtype=torch.complex64)
+    out = pk.ops.polar(abs, angle, out=whole[3:-17].view(-1, 1024), variant=variant)
+    halves = [pk.ops.polar(half, angle) for half in abs.chunk(2)]
+    assert torch.equal(out, torch.cat(halves))
+    assert not whole[:3].any() and not whole[-17:].any()
+
+
+@given(st.data(), st.integers(1, 3000), st.booleans())
+def test_staging_of_rows_wider_than_a_vector(data, tile, reuse_trig):
+    sizes = data.draw(st.lists(st.sampled_from([2, 3, 8, 9, 17]), min_size=1, max_size=4))
+    abs, angle = (torch.rand([size if data.draw(st.booleans()) else 1 for size in sizes]) for _ in range(2))
+    variant = pk.Variant("simd", tile=tile, reuse_trig=reuse_trig)
+    assert_accurate(pk.ops.polar(abs, angle, variant=variant), abs, angle)
+
+
+def test_a_tensor_without_memory_is_refused():
+    empty = torch.ones(4)
+    empty.untyped_storage().resize_(0)
+    with pytest.raises(pk.ContractError, match="no memory"):
+        pk.ops.polar(empty, torch.ones(4))

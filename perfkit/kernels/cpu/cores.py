@@ -13,6 +13,7 @@ CORE_COUNTS = range(1, numba.config.NUMBA_NUM_THREADS + 1)
 
 # Numba's fallback thread pool aborts the process if two threads enter it together.
 _POOL_LOCK = threading.RLock()
+_NOT_TRACED = nullcontext()
 
 
 def default_cores() -> int:
@@ -25,6 +26,9 @@ def using_cores(cores: int) -> Iterator[None]:
     with _POOL_LOCK:
         # Read torch's count first: starting Numba's pool changes it when they share an OpenMP runtime.
         saved_counts = torch.get_num_threads(), numba.get_num_threads()
+        if saved_counts == (cores, cores) and torch.get_num_threads() == cores:
+            yield
+            return
         _set_threads(cores, cores)
         try:
             yield
@@ -34,8 +38,8 @@ def using_cores(cores: int) -> Iterator[None]:
 
 def traced(name: str) -> AbstractContextManager[object]:
     """Add a Numba kernel to a capture, since torch's profiler records only torch's operators."""
-    is_profiling = torch.autograd._profiler_enabled()
-    return torch.profiler.record_function(OWN_PREFIX + name) if is_profiling else nullcontext()
+    is_profiling = torch.autograd.profiler._is_profiler_enabled
+    return torch.profiler.record_function(OWN_PREFIX + name) if is_profiling else _NOT_TRACED
 
 
 def _set_threads(for_torch: int, for_numba: int) -> None:

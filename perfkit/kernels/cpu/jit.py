@@ -62,6 +62,10 @@ def _digest(function: FunctionType, callers: tuple[FunctionType, ...]) -> str:
             return describe(value._defn)
         if isinstance(value, FunctionType):
             return _digest(value, (*callers, function)) if _in_perfkit(value.__module__) else value.__name__
+        if isinstance(value, type) and _in_perfkit(value.__module__):
+            return describe(
+                tuple(member for member in vars(value).values() if isinstance(member, FunctionType))
+            )
         if isinstance(value, ModuleType):
             return describe(_values(vars(value), names)) if _in_perfkit(value.__name__) else value.__name__
         if isinstance(value, CodeType):

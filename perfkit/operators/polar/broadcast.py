@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,22 +44,25 @@ def merged_shapes(abs: Shape, angle: Shape) -> tuple[Shape, Shape]:
 
 
 def write_polar(
-    kernel: Callable[[Tensor, Tensor, Tensor], None], abs: Tensor, angle: Tensor, out: Tensor | None
+    kernel: Callable[..., None], abs: Tensor, angle: Tensor, out: Tensor | None, *more: Any
 ) -> Tensor:
-    """Call `kernel` on contiguous inputs and output. As with the vendor, a strided tensor costs a copy."""
+    """Call `kernel(abs, angle, out, *more)` on contiguous tensors. As with the vendor, others cost a copy."""
+    if abs.is_neg() or not abs.is_contiguous():
+        abs = abs.resolve_neg().contiguous()
+    if angle.is_neg() or not angle.is_contiguous():
+        angle = angle.resolve_neg().contiguous()
     if out is not None and out.is_contiguous() and not out.is_conj() and not _overlaps(out, abs, angle):
         result = out
     else:
-        result = abs.new_empty(broadcast_shape(abs.shape, angle.shape), dtype=torch.complex64)
+        result = abs.new_empty(size=broadcast_shape(abs.shape, angle.shape), dtype=torch.complex64)
     if result.numel():
-        kernel(abs.resolve_neg().contiguous(), angle.resolve_neg().contiguous(), result)
+        kernel(abs, angle, result, *more)
     return result if out is None or result is out else out.copy_(result)
 
 
-def _overlaps(out: Tensor, *inputs: Tensor) -> bool:
-    """Return whether `out` overlaps a contiguous input. Other inputs are safe, since they are copied."""
-    start = out.data_ptr()
-    return any(start - tensor.nbytes < tensor.data_ptr() < start + out.nbytes for tensor in inputs)
+def _overlaps(out: Tensor, abs: Tensor, angle: Tensor) -> bool:
+    start, size = out.data_ptr(), out.nbytes
+    return -abs.nbytes < abs.data_ptr() - start < size or -angle.nbytes < angle.data_ptr() - start < size
 
 
 def _strides(sizes: Shape) -> np.ndarray:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from perfkit.core.rules import Arguments
-from perfkit.kernels.cpu.cores import default_cores
-from perfkit.operators.polar.broadcast import write_polar
+from perfkit.errors import Refused
+from perfkit.kernels.cpu.cores import default_cores, traced, using_cores
 from perfkit.operators.polar.contract import broadcast_shape
 
 
@@ -18,15 +18,20 @@ def cores_for(arguments: Arguments, elements_per_core: int) -> int:
     return max(1, min(default_cores(), elements // elements_per_core))
 
 
-def run_flat(
-    kernel: Callable[[np.ndarray, np.ndarray, np.ndarray], None],
-    abs: Tensor,
-    angle: Tensor,
-    out: Tensor | None,
-) -> Tensor:
-    """Call `kernel` on flat float32 arrays."""
+def run_on_cores(
+    name: str, cores: int, on_one: Callable[..., None], on_many: Callable[..., None], *arguments: Any
+) -> None:
+    """Call `on_one(0, *arguments)` or `on_many(*arguments)`. A single core needs no thread pool."""
+    with traced(name):
+        if cores == 1:
+            on_one(0, *arguments)
+            return
+        with using_cores(cores):
+            on_many(*arguments)
 
-    def on_arrays(*tensors: Tensor) -> None:
-        kernel(*(tensor.numpy(force=True).reshape(-1).view(np.float32) for tensor in tensors))
 
-    return write_polar(on_arrays, abs, angle, out)
+def data_address(tensor: Tensor) -> int:
+    """Return where a tensor's data is. Passing this to Numba takes a tenth of the time of an array."""
+    if address := tensor.data_ptr():
+        return address
+    raise Refused("polar", f"a {type(tensor).__name__} with no memory of its own cannot be used")

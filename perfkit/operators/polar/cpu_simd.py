@@ -2,19 +2,34 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
 
 import numpy as np
-from numba import int64, prange
+import torch
+from numba import int64, njit, prange
 from torch import Tensor
 
 from perfkit.core.rules import Arguments
 from perfkit.core.tiling import knob
-from perfkit.kernels.cpu.cores import CORE_COUNTS, traced, using_cores
+from perfkit.kernels.cpu.addresses import array_at
+from perfkit.kernels.cpu.cores import CORE_COUNTS
 from perfkit.kernels.cpu.jit import cached_njit
-from perfkit.operators.polar.broadcast import axes_of
+from perfkit.operators.polar.broadcast import axes_of, write_polar
 from perfkit.operators.polar.case import Polar
-from perfkit.operators.polar.cpu_host import cores_for, run_flat
-from perfkit.operators.polar.cpu_trig import rotate
+from perfkit.operators.polar.contract import MAX_RANK, Shape, broadcast_shape
+from perfkit.operators.polar.cpu_host import cores_for, data_address, run_on_cores
+from perfkit.operators.polar.cpu_trig import STREAMED_ELEMENTS, rotate
+from perfkit.operators.polar.cpu_vectors import (
+    WIDTH,
+    borrowed,
+    copy_vector,
+    fill_vector,
+    finish_stores,
+    keep_alive,
+)
+
+_ONE = torch.from_numpy(np.ones(1, np.float32))
 
 
 @dataclass(frozen=True)
@@ -22,24 +37,51 @@ class SimdTiling:
     cores: int = knob(CORE_COUNTS)
     tile: int = knob(range(1, 2**24 + 1), 8192)
     reuse_trig: bool = knob((False, True), False)
+    ignores_contents: ClassVar = True
 
     def resolved(self, arguments: Arguments) -> "SimdTiling":
-        return SimdTiling(self.cores or cores_for(arguments, 16384), self.tile, self.reuse_trig)
+        return SimdTiling(self.cores or cores_for(arguments, 32768), self.tile, self.reuse_trig)
 
 
 def simd(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimdTiling) -> Tensor:
-    def kernel(lengths: np.ndarray, angles: np.ndarray, pairs: np.ndarray) -> None:
-        with using_cores(tiling.cores), traced("polar_simd"):
-            if tiling.reuse_trig:
-                # A first pass with a length of 1 gives each angle's cosine and sine.
-                units = np.empty(2 * len(angles), np.float32)
-                one_axis = axes_of((1,), angles.shape, True)
-                _run_tiles(np.ones(1, np.float32), angles, units, *one_axis, tiling.cores, tiling.tile, False)
-                angles = units
-            axes = axes_of(abs.shape, angle.shape, True)
-            _run_tiles(lengths, angles, pairs, *axes, tiling.cores, tiling.tile, tiling.reuse_trig)
+    return write_polar(_launch_twice if tiling.reuse_trig else _launch, abs, angle, out, tiling)
 
-    return run_flat(kernel, abs, angle, out)
+
+def _launch(abs: Tensor, angle: Tensor, out: Tensor, tiling: SimdTiling, trig_is_done: bool = False) -> None:
+    run_on_cores(
+        "polar_simd",
+        tiling.cores,
+        _run_core,
+        _run_tiles,
+        data_address(abs),
+        data_address(angle),
+        data_address(out),
+        _input_axes(abs.shape, angle.shape),
+        tiling.cores,
+        tiling.tile,
+        trig_is_done,
+    )
+
+
+def _launch_twice(abs: Tensor, angle: Tensor, out: Tensor, tiling: SimdTiling) -> None:
+    # A first pass with a length of 1 gives each angle's cosine and sine.
+    units = torch.from_numpy(np.empty(angle.shape, np.complex64))
+    _launch(_ONE, angle, units, tiling)
+    _launch(abs, units, out, tiling, trig_is_done=True)
+
+
+@lru_cache(maxsize=256)
+def _input_axes(abs: Shape, angle: Shape) -> np.ndarray:
+    """Return the sizes and strides of each input, innermost axis first, padded with axes of size 1.
+
+    Each input's axes are merged separately, so they take turns: one is broadcast, and the next is not.
+    """
+    table = np.ones((2, 2, MAX_RANK), np.int64)
+    for (sizes, strides), shape in zip(table, (abs, angle), strict=True):
+        axes = axes_of(shape, broadcast_shape(abs, angle), True)
+        rank = len(axes.sizes)
+        sizes[:rank], strides[:rank] = axes.sizes[::-1], axes.abs_strides[::-1]
+    return table
 
 
 def scratch_bytes(case: Polar, tiling: SimdTiling) -> int:
@@ -48,41 +90,44 @@ def scratch_bytes(case: Polar, tiling: SimdTiling) -> int:
 
 @cached_njit(parallel=True)
 def _run_tiles(
-    lengths: np.ndarray,
-    angles: np.ndarray,
-    pairs: np.ndarray,
-    sizes: np.ndarray,
-    out_strides: np.ndarray,
-    abs_strides: np.ndarray,
-    angle_strides: np.ndarray,
-    cores: int,
-    tile: int,
-    trig_is_done: bool,
+    abs: int, angle: int, out: int, axes: np.ndarray, cores: int, tile: int, trig_is_done: bool
 ) -> None:
-    """Compute polar tile by tile. With `trig_is_done`, `angles` holds (cosine, sine) pairs of 8 bytes."""
-    elements = sizes[0] * out_strides[0]
+    for core in prange(cores):
+        _run_core(int64(core), abs, angle, out, axes, cores, tile, trig_is_done)
+
+
+@cached_njit(error_model="numpy")
+def _run_core(
+    core: int, abs: int, angle: int, out: int, axes: np.ndarray, cores: int, tile: int, trig_is_done: bool
+) -> None:
+    """Compute one core's tiles. With `trig_is_done`, `angle` holds (cosine, sine) pairs of 8 bytes."""
+    abs_axes, angle_axes = borrowed(axes[0]), borrowed(axes[1])
+    elements = abs_axes[0].prod()
+    # No input is longer than this, and the strides keep each read inside the real length.
+    lengths, angles, pairs = (
+        array_at(abs, elements, np.float32),
+        array_at(angle, 2 * elements, np.float32),
+        array_at(out, 2 * elements, np.float32),
+    )
     tiles = -(-elements // tile)
-    for loop_index in prange(cores):
-        core = int64(loop_index)
-        first, last = tiles * core // cores * tile, min(elements, tiles * (core + 1) // cores * tile)
-        capacity, index = min(tile, elements), np.empty_like(sizes)
-        length_buffer, angle_buffer = np.empty(capacity, np.float32), np.empty(2 * capacity, np.float32)
-        for start in range(first, last, tile):
-            count = min(tile, last - start)
-            tile_lengths = _stage(lengths, sizes, abs_strides, start, length_buffer[:count], index)
-            tile_pairs = pairs[2 * start : 2 * (start + count)]
-            if trig_is_done:
-                _scale(
-                    tile_lengths,
-                    _stage_units(angles, sizes, angle_strides, start, angle_buffer[: 2 * count], index),
-                    tile_pairs,
-                )
-            else:
-                rotate(
-                    tile_lengths,
-                    _stage(angles, sizes, angle_strides, start, angle_buffer[:count], index),
-                    tile_pairs,
-                )
+    first, last = tiles * core // cores * tile, min(elements, tiles * (core + 1) // cores * tile)
+    capacity = min(tile, elements) + 2 * WIDTH
+    scratch = np.empty(capacity, np.float32), np.empty(2 * capacity, np.float32), np.empty(MAX_RANK, np.int64)
+    length_buffer, angle_buffer, index = borrowed(scratch[0]), borrowed(scratch[1]), borrowed(scratch[2])
+    for start in range(first, last, tile):
+        count = min(tile, last - start)
+        tile_lengths = _stage(lengths, abs_axes, start, count, length_buffer, index)
+        tile_pairs = pairs[2 * start : 2 * (start + count)]
+        if trig_is_done:
+            units = _stage(
+                angles.view(np.uint64), angle_axes, start, count, angle_buffer.view(np.uint64), index
+            )
+            _scale(tile_lengths, units.view(np.float32), tile_pairs)
+        else:
+            tile_angles = _stage(angles, angle_axes, start, count, angle_buffer, index)
+            rotate(tile_lengths, tile_angles, tile_pairs, elements >= STREAMED_ELEMENTS)
+    finish_stores()
+    keep_alive(scratch)
 
 
 @cached_njit()
@@ -92,56 +137,86 @@ def _scale(lengths: np.ndarray, units: np.ndarray, pairs: np.ndarray) -> None:
         pairs[2 * i], pairs[2 * i + 1] = length * cosine, length * sine
 
 
-@cached_njit()
-def _stage_units(
-    units: np.ndarray,
-    sizes: np.ndarray,
-    strides: np.ndarray,
-    start: int,
-    buffer: np.ndarray,
-    index: np.ndarray,
-) -> np.ndarray:
-    return _stage(units.view(np.uint64), sizes, strides, start, buffer.view(np.uint64), index).view(
-        np.float32
-    )
-
-
-@cached_njit()
+@cached_njit(error_model="numpy")
 def _stage(
-    source: np.ndarray,
-    sizes: np.ndarray,
-    strides: np.ndarray,
-    start: int,
-    buffer: np.ndarray,
-    index: np.ndarray,
+    source: np.ndarray, axes: np.ndarray, start: int, count: int, buffer: np.ndarray, index: np.ndarray
 ) -> np.ndarray:
-    """Return an input's broadcast values for the outputs from `start`, as many as fit in `buffer`."""
-    last_axis, offset, remainder = len(sizes) - 1, 0, start
-    for axis in range(last_axis, -1, -1):
-        remainder, index[axis] = divmod(remainder, sizes[axis])
+    """Return an input's broadcast values for `count` outputs. `buffer` needs `2 * WIDTH` spare elements."""
+    sizes, strides = axes[0], axes[1]
+    offset, remainder = 0, start
+    for axis in range(MAX_RANK):
+        remainder, index[axis] = divmod(remainder, sizes[axis]) if remainder else (0, 0)
         offset += index[axis] * strides[axis]
-    width, step, column = sizes[last_axis], strides[last_axis], index[last_axis]
-    if step and column + len(buffer) <= width:
-        return source[offset : offset + len(buffer)]
+    width, step, column = sizes[0], strides[0], index[0]
+    if step and column + count <= width:
+        return source[offset : offset + count]
     offset, filled = offset - column * step, 0
-    while True:
-        count = min(width - column, len(buffer) - filled)
-        # With signed indices, Numba's test for a negative index would keep these loops scalar.
-        destination, origin = np.uint64(filled), np.uint64(offset + column * step)
+    while filled < count:
+        rows, length = 1, min(width - column, count - filled)
         if step:
-            for i in range(np.uint64(count)):
-                buffer[destination + i] = source[origin + i]
+            _copy_row(buffer, filled, source, offset + column, length)
         else:
-            value = source[origin]
-            for i in range(np.uint64(count)):
-                buffer[destination + i] = value
-        filled, column = filled + count, 0
-        if filled == len(buffer):
-            return buffer
-        for axis in range(last_axis - 1, -1, -1):
-            index[axis] += 1
-            offset += strides[axis]
+            if length == width:
+                rows = _fitting(sizes[1] - index[1], width, count - filled)
+            _fill_rows(buffer, filled, source, offset, rows, length)
+        filled, column, block = filled + rows * length, 0, width
+        for axis in range(1, MAX_RANK):
+            steps = rows if axis == 1 else 1
+            if strides[axis] == 0 and filled >= block:
+                # Each step along a broadcast axis repeats the block that was just written.
+                copies = _fitting(sizes[axis] - 1 - index[axis], block, count - filled)
+                _repeat_block(buffer, filled - block, block, copies)
+                filled, steps = filled + copies * block, steps + copies
+            index[axis] += steps
+            offset += steps * strides[axis]
             if index[axis] < sizes[axis]:
                 break
-            index[axis] = 0
+            index[axis], block = 0, block * sizes[axis]
             offset -= sizes[axis] * strides[axis]
+    return buffer[:count]
+
+
+@njit(forceinline=True, error_model="numpy")
+def _fitting(wanted: int, size: int, room: int) -> int:
+    """Return `min(wanted, room // size)`, mostly without the slow division."""
+    return wanted if wanted * size <= room else room // size
+
+
+@njit(forceinline=True)
+def _copy_row(buffer: np.ndarray, first: int, source: np.ndarray, origin: int, length: int) -> None:
+    column = 0
+    while column + WIDTH <= length:
+        copy_vector(buffer, first + column, source, origin + column)
+        column += WIDTH
+    # A whole vector could run over the end of the source.
+    while column < length:
+        buffer[first + column] = source[origin + column]
+        column += 1
+
+
+# The next two write whole vectors, which may run over the end of a row. The next row overwrites the excess.
+@njit(forceinline=True)
+def _fill_rows(
+    buffer: np.ndarray, first: int, source: np.ndarray, origin: int, rows: int, length: int
+) -> None:
+    if length <= WIDTH:
+        for row in range(rows):
+            fill_vector(buffer, first + row * length, source[np.uint64(origin + row)])
+        return
+    for row in range(rows):
+        value = source[np.uint64(origin + row)]
+        for index in range(first + row * length, first + (row + 1) * length, 2 * WIDTH):
+            fill_vector(buffer, index, value)
+            fill_vector(buffer, index + WIDTH, value)
+
+
+@njit(forceinline=True)
+def _repeat_block(buffer: np.ndarray, first: int, length: int, copies: int) -> None:
+    if length <= WIDTH:
+        for copy in range(1, copies + 1):
+            copy_vector(buffer, first + copy * length, buffer, first)
+        return
+    for copy in range(1, copies + 1):
+        for index in range(first, first + length, 2 * WIDTH):
+            copy_vector(buffer, index + copy * length, buffer, index)
+            copy_vector(buffer, index + copy * length + WIDTH, buffer, index + WIDTH)

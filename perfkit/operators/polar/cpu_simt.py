@@ -1,6 +1,8 @@
 """Polar in upstream's SIMT structure: an even split over cores, where each thread computes its offsets."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
 
 import numpy as np
 from numba import int64, prange
@@ -8,11 +10,14 @@ from torch import Tensor
 
 from perfkit.core.rules import Arguments
 from perfkit.core.tiling import knob
-from perfkit.kernels.cpu.cores import CORE_COUNTS, traced, using_cores
+from perfkit.kernels.cpu.addresses import array_at
+from perfkit.kernels.cpu.cores import CORE_COUNTS
 from perfkit.kernels.cpu.jit import cached_njit
-from perfkit.operators.polar.broadcast import axes_of
-from perfkit.operators.polar.cpu_host import cores_for, run_flat
-from perfkit.operators.polar.cpu_trig import rotate
+from perfkit.operators.polar.broadcast import axes_of, write_polar
+from perfkit.operators.polar.contract import Shape
+from perfkit.operators.polar.cpu_host import cores_for, data_address, run_on_cores
+from perfkit.operators.polar.cpu_trig import STREAMED_ELEMENTS, rotate
+from perfkit.operators.polar.cpu_vectors import finish_stores
 
 
 @dataclass(frozen=True)
@@ -20,42 +25,59 @@ class SimtTiling:
     cores: int = knob(CORE_COUNTS)
     threads: int = knob(range(1, 2049), 1024)
     merge_axes: bool = knob((False, True), False)
+    ignores_contents: ClassVar = True
 
     def resolved(self, arguments: Arguments) -> "SimtTiling":
-        return SimtTiling(self.cores or cores_for(arguments, 2048), self.threads, self.merge_axes)
+        return SimtTiling(self.cores or cores_for(arguments, 4096), self.threads, self.merge_axes)
 
 
 def simt(abs: Tensor, angle: Tensor, out: Tensor | None = None, *, tiling: SimtTiling) -> Tensor:
-    def kernel(lengths: np.ndarray, angles: np.ndarray, pairs: np.ndarray) -> None:
-        _, *strides = axes_of(abs.shape, angle.shape, tiling.merge_axes)
-        with using_cores(tiling.cores), traced("polar_simt"):
-            _run_cores(lengths, angles, pairs, np.array(strides, np.uint64), tiling.cores, tiling.threads)
+    return write_polar(_launch, abs, angle, out, tiling)
 
-    return run_flat(kernel, abs, angle, out)
+
+def _launch(abs: Tensor, angle: Tensor, out: Tensor, tiling: SimtTiling) -> None:
+    run_on_cores(
+        "polar_simt",
+        tiling.cores,
+        _run_threads,
+        _run_cores,
+        data_address(abs),
+        data_address(angle),
+        data_address(out),
+        _strides(abs.shape, angle.shape, tiling.merge_axes),
+        out.numel(),
+        tiling.cores,
+        tiling.threads,
+    )
+
+
+@lru_cache(maxsize=256)
+def _strides(abs: Shape, angle: Shape, merge: bool) -> np.ndarray:
+    return np.array(axes_of(abs, angle, merge)[1:], np.uint64)
 
 
 @cached_njit(parallel=True)
 def _run_cores(
-    lengths: np.ndarray, angles: np.ndarray, pairs: np.ndarray, strides: np.ndarray, cores: int, threads: int
+    abs: int, angle: int, out: int, strides: np.ndarray, elements: int, cores: int, threads: int
 ) -> None:
-    per_core, extra = divmod(len(pairs) // 2, cores)
-    for loop_index in prange(cores):
-        core = int64(loop_index)
-        first = core * per_core + min(core, extra)
-        _run_threads(lengths, angles, pairs, strides, first, first + per_core + (core < extra), threads)
+    for core in prange(cores):
+        _run_threads(int64(core), abs, angle, out, strides, elements, cores, threads)
 
 
 @cached_njit(error_model="numpy")
 def _run_threads(
-    lengths: np.ndarray,
-    angles: np.ndarray,
-    pairs: np.ndarray,
-    strides: np.ndarray,
-    first: int,
-    last: int,
-    threads: int,
+    core: int, abs: int, angle: int, out: int, strides: np.ndarray, elements: int, cores: int, threads: int
 ) -> None:
     """Run one core's threads, all in the same step. Thread t takes elements t, t + threads and so on."""
+    # No input is longer than this, and the strides keep each read inside the real length.
+    lengths, angles, pairs = (
+        array_at(abs, elements, np.float32),
+        array_at(angle, elements, np.float32),
+        array_at(out, 2 * elements, np.float32),
+    )
+    per_core, extra = divmod(elements, cores)
+    first = core * per_core + min(core, extra)
+    last = first + per_core + (core < extra)
     out_strides, abs_strides, angle_strides = strides[0], strides[1], strides[2]
     step_lengths, step_angles = np.empty(threads, np.float32), np.empty(threads, np.float32)
     for start in range(first, last, threads):
@@ -68,4 +90,6 @@ def _run_threads(
                 abs_offset += coordinate * abs_strides[axis]
                 angle_offset += coordinate * angle_strides[axis]
             step_lengths[thread], step_angles[thread] = lengths[abs_offset], angles[angle_offset]
-        rotate(step_lengths[:active], step_angles[:active], pairs[2 * start : 2 * (start + active)])
+        step_pairs = pairs[2 * start : 2 * (start + active)]
+        rotate(step_lengths[:active], step_angles[:active], step_pairs, elements >= STREAMED_ELEMENTS)
+    finish_stores()
