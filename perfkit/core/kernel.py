@@ -100,7 +100,7 @@ class Kernel:
 
         A tiling class with `resolved` says so with `ignores_contents = True`.
         """
-        if not self.built_in or self.builder or variant.build:
+        if not self.built_in or self.builder or self.prepare or variant.build:
             return False
         if self.tiling and issubclass(self.tiling, OuterTiling):
             return not variant.tiling

@@ -2,13 +2,14 @@
 
 import gc
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import torch
 
 import perfkit as pk
+from perfkit.core.registry import KERNELS
 from perfkit.core.rules import Operator
 from perfkit.operators import call
 from perfkit.operators.polar import cpu_simd
@@ -176,3 +177,12 @@ def test_a_value_of_another_type_is_checked_each_time(indexer_inputs, contract_r
     for _ in range(2):
         pk.ops.lightning_indexer(**inputs, variant="reference", check_contents=False)
     assert len(contract_runs) == 2
+
+
+def test_a_built_in_kernel_prepares_each_call():
+    pk.register(
+        pk.Polar, "mine", lambda abs, angle, first: first, prepare=lambda abs, angle: {"first": abs[0]}
+    )
+    owner, kernel = KERNELS[-1]
+    KERNELS[-1] = owner, replace(kernel, built_in=True)
+    assert [pk.ops.polar(ONES * scale, ONES, variant="mine") for scale in (1, 2)] == [1, 2]
