@@ -124,7 +124,7 @@ def _prepare(
     has_gradients = any(isinstance(value, Tensor) and value.requires_grad for value in arguments.values())
     prepared = _Prepared(
         function=kernel.launch(variant, operator.name, arguments).function if is_fixed else launch_again,
-        defaults={name: value for name, value in arguments.items() if name not in given},
+        defaults={name: value for name, value in arguments.items() if given.get(name) is not value},
         left_out=tuple(name for name in given if name not in arguments),
         checks_contents=rules.has_read_contents,
         autocast_kind=device_kind if torch.amp.is_autocast_available(device_kind) else None,
@@ -132,8 +132,9 @@ def _prepare(
         may_record_gradients=has_gradients or not kernel.built_in,
         registered=registered,
     )
-    # A kernel with a builder is built again when its sources change.
-    if key is not None and not kernel.builder:
+    # A builder runs again when its sources change. A renamed argument is among the defaults, with its values.
+    is_renamed = any(rules.arguments.get(name) is not value for name, value in given.items())
+    if key is not None and not kernel.builder and not is_renamed:
         if len(_remembered) >= MAX_REMEMBERED:
             _remembered.clear()
         _remembered[key] = prepared

@@ -13,6 +13,7 @@ from perfkit.core.registry import KERNELS
 from perfkit.core.rules import Operator
 from perfkit.operators import call
 from perfkit.operators.polar import cpu_simd
+from perfkit.operators.polar.contract import POLAR
 from perfkit.operators.polar.cpu_host import cores_for
 
 ONES = torch.ones(4)
@@ -186,3 +187,14 @@ def test_a_built_in_kernel_prepares_each_call():
     owner, kernel = KERNELS[-1]
     KERNELS[-1] = owner, replace(kernel, built_in=True)
     assert [pk.ops.polar(ONES * scale, ONES, variant="mine") for scale in (1, 2)] == [1, 2]
+
+
+def test_a_renamed_argument_is_read_on_each_call():
+    class Renaming(Operator):
+        def completed(self, arguments):
+            return super().completed({"abs": arguments["length"], "angle": arguments["angle"]})
+
+    operator = Renaming("polar", POLAR.required, POLAR.defaults, POLAR.contract)
+    for length in (ONES, 2 * ONES):
+        out = call.call_operator(pk.Polar, operator, None, None, True, length=length, angle=ONES)
+        torch.testing.assert_close(out, torch.polar(length, ONES))
