@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -35,6 +35,8 @@ AddressesOf = Callable[[Request, int], np.ndarray | None]
 
 @dataclass(frozen=True)
 class AttentionTiling:
+    ignores_contents: ClassVar = True
+
     cores: int = knob(CORE_COUNTS)
     head_tile: int = knob(range(1, 129))
     key_tile: int = knob(range(1, 2**16 + 1), _KEY_TILE)

@@ -11,15 +11,14 @@ from perfkit.core.rules import Arguments
 from perfkit.operators.attention.cpu import AttentionTiling, attend
 from perfkit.operators.batch.cpu_gather import Cache
 from perfkit.operators.batch.layout import Request
+from perfkit.operators.compressed_attention.layout import max_keys
 from perfkit.operators.compressed_attention.reference import CompressedCall
 
 
 @dataclass(frozen=True)
 class CompressedTiling(AttentionTiling):
     def resolved(self, arguments: Arguments) -> Self:
-        call = CompressedCall(arguments)
-        last_rows = [(request, row) for request in call.requests for row in request.seeing_rows[-1:]]
-        return self.for_keys(arguments["q"], max((len(call.selected(*row)) for row in last_rows), default=0))
+        return self.for_keys(arguments["q"], max_keys(arguments))
 
 
 def tiled(*, tiling: CompressedTiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:

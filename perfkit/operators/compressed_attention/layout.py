@@ -89,6 +89,23 @@ def reach_of(arguments: Arguments) -> tuple[int, int]:
     return UNLIMITED, 0 if arguments["ori_mask_mode"] == CAUSAL else UNLIMITED
 
 
+def caches_of(arguments: Arguments) -> list[Side]:
+    return [cache for cache in (ORIGINAL, COMPRESSED) if cache.tensor in arguments]
+
+
+def max_keys_from(arguments: Arguments, cache: Side) -> int:
+    """Return the most keys that one query can take from a cache, without reading a tensor."""
+    pages = arguments[cache.table].shape[1] if cache.table in arguments else 1
+    held = arguments[cache.tensor].shape[-3] * pages
+    if cache is ORIGINAL:
+        return min(held, sum(reach_of(arguments)) + 1)
+    return min(held, arguments["cmp_sparse_indices"].shape[-1]) if "cmp_sparse_indices" in arguments else held
+
+
+def max_keys(arguments: Arguments) -> int:
+    return sum(max_keys_from(arguments, cache) for cache in caches_of(arguments))
+
+
 def batches_of(arguments: Arguments) -> tuple[Batch, Batch | None]:
     """Return a batch of `WindowRequest` for `ori_kv`, and one of `CompressedRequest` for any `cmp_kv`."""
     original = _batch_of(arguments, ORIGINAL)

@@ -22,6 +22,9 @@ from perfkit.operators.compressed_attention.layout import (
     QUERIES,
     Side,
     as_sparse_arguments,
+    caches_of,
+    max_keys,
+    max_keys_from,
     reach_of,
 )
 
@@ -33,7 +36,7 @@ _NO_LIMIT = 2**30
 class Tiling(PhaseTiling):
     def resolved(self, arguments: Arguments) -> "Tiling":
         layout = _layout(arguments, ORIGINAL)
-        keys = sum(_max_keys(arguments, cache) for cache in _caches(arguments))
+        keys = max_keys(arguments)
         return self.for_sizes(COMPRESSED_ATTENTION.name, layout.target, layout.rows, layout.heads, keys)
 
 
@@ -50,12 +53,8 @@ def tiled(*, tiling: Tiling, **arguments: Any) -> tuple[Tensor, Tensor]:
 
 def scratch_bytes(case: CompressedAttention, tiling: Tiling) -> int:
     arguments = case.outline()
-    keys = sum(_max_keys(arguments, cache) for cache in _caches(arguments))
+    keys = max_keys(arguments)
     return tiling.most_bytes(math.prod(case.query_dims), case.heads, keys, has_rope=False)
-
-
-def _caches(arguments: Arguments) -> list[Side]:
-    return [cache for cache in (ORIGINAL, COMPRESSED) if cache.tensor in arguments]
 
 
 def _layout(arguments: Arguments, cache: Side) -> Layout:
@@ -69,18 +68,9 @@ def _layout(arguments: Arguments, cache: Side) -> Layout:
     return Layout(COMPRESSED_ATTENTION.name, as_sparse_arguments(arguments, cache) | more, NAMES)
 
 
-def _max_keys(arguments: Arguments, cache: Side) -> int:
-    """Return the most keys that one query can take from a cache, without reading a tensor."""
-    pages = arguments[cache.table].shape[1] if cache.table in arguments else 1
-    held = arguments[cache.tensor].shape[-3] * pages
-    if cache is ORIGINAL:
-        return min(held, sum(reach_of(arguments)) + 1)
-    return min(held, arguments["cmp_sparse_indices"].shape[-1]) if "cmp_sparse_indices" in arguments else held
-
-
 def _sources(arguments: Arguments) -> list[Source]:
     sources = []
-    for cache in _caches(arguments):
+    for cache in caches_of(arguments):
         layout = _layout(arguments, cache)
         seen = {name: layout.dense(name) for name in ("used_q_lengths", "used_kv_lengths", "residuals")}
         if cache is ORIGINAL:
@@ -93,6 +83,6 @@ def _sources(arguments: Arguments) -> list[Source]:
             }
             if arguments["layout_kv"] == PAGED and cache.lengths not in arguments:
                 seen["used_kv_lengths"] = arguments[ORIGINAL.lengths] // seen["RATIO"]
-        source = source_of(layout, _max_keys(arguments, cache))
+        source = source_of(layout, max_keys_from(arguments, cache))
         sources.append(source._replace(arguments=source.arguments | seen))
     return sources
