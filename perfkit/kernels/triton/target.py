@@ -16,8 +16,10 @@ from perfkit.errors import Unavailable
 TRITON_DEVICES = ("cuda", "npu")
 # A GPU hides memory latency by keeping several programs on each multiprocessor.
 VECTOR_PROGRAMS_PER_SM = 8
+# Older releases spill the kernels' registers to memory, so their times would mislead.
+MIN_CUDA_TRITON = (3, 5)
 INSTALL_TRITON = {
-    "cuda": "pip install triton",
+    "cuda": "pip install 'triton>=3.5', which torch 2.9 and later come with",
     "npu": "pip uninstall triton, then install the triton-ascend release that matches your CANN",
 }
 
@@ -47,7 +49,7 @@ class Target:
     run: Callable[[Step], Any]
     shared_bytes: int = 0
     has_fp8: bool = False
-    """triton-ascend 3.2.0 and GPUs before sm_89 have no fp8 dtype. The kernels then decode its bytes."""
+    """A2, A3, triton-ascend 3.2.0 and GPUs before sm_89 have no fp8. The kernels then decode its bytes."""
 
     @property
     def is_npu(self) -> bool:
@@ -90,6 +92,10 @@ def why_no_triton(device_kind: str) -> str:
         importlib.import_module(f"triton.backends.{backend}")
     except ImportError as error:
         return f"Triton's {backend} backend cannot be imported ({error})"
+    if device_kind == "cuda":
+        version = importlib.import_module("triton").__version__
+        if tuple(map(int, version.split(".")[:2])) < MIN_CUDA_TRITON:
+            return f"Triton {version} is too old for a GPU: it spills the kernels' registers to memory"
     return ""
 
 
@@ -103,8 +109,18 @@ def _device_target(kind: str, index: int) -> Target:
     run = partial(_launch, backend, index)
     if kind == "cuda":
         return Target.of_gpu(properties, run)
-    name = properties.name
-    return Target(name, family_of(name), properties.cube_core_num, properties.vector_core_num, run)
+    family, cores = family_of(properties.name), (properties.cube_core_num, properties.vector_core_num)
+    has_fp8 = family == Family.ASCEND_950 and _ascend_backend_has_fp8()
+    return Target(properties.name, family, *cores, run, has_fp8=has_fp8)
+
+
+def _ascend_backend_has_fp8() -> bool:
+    try:
+        options = importlib.import_module("triton.backends.ascend.compiler").NPUOptions
+    except (ImportError, AttributeError):
+        # Decoding the bytes works with every release.
+        return False
+    return "fp8e4nv" in getattr(options, "supported_fp8_dtypes", ())
 
 
 def _launch(backend: Any, index: int, step: Step) -> None:

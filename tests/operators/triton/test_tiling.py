@@ -117,7 +117,8 @@ def test_tnd_keys_launch_as_paged_ones_do():
     launches = [
         len(launched(case, Variant("tiled"), A2)[1]) for case in (paged, replace(paged, layout_kv="TND"))
     ]
-    assert launches == [2, 2]
+    # One launch scores, and three levels select.
+    assert launches == [4, 4]
 
 
 def test_long_prefill_keeps_its_scores_within_the_workspace():
