@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from matplotlib.figure import Figure
 
 import perfkit as pk
-from perfkit.ascend.model.costs import vendor_models
 from perfkit.ascend.tools import toolchain
 from perfkit.ascend.tools.compile_check import CompileCheck
 from perfkit.ascend.tools.compiler import compile_launch
@@ -69,8 +68,7 @@ def test_every_operator_opens_on_a_valid_case():
         panel.operator.value = case_type
         assert type(panel.case) is case_type
         assert "reference" in [variant.name for variant in panel.variants]
-        planned = panel.prediction.plan.case if panel.prediction else None
-        assert planned == (panel.case if case_type in vendor_models() else None)
+        assert panel.prediction.plan.case == panel.case
 
 
 def test_the_prediction_follows_shape_chip_build_and_what_ifs():

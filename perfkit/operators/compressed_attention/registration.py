@@ -5,6 +5,7 @@ from perfkit.core.registry import register
 from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.operators.compressed_attention import cpu, triton_launch
 from perfkit.operators.compressed_attention.case import CompressedAttention
+from perfkit.operators.compressed_attention.costs import MODEL
 from perfkit.operators.compressed_attention.reference import reference
 from perfkit.operators.compressed_attention.vendor import CompressedCoreLimit, make_metadata, vendor
 
@@ -48,7 +49,7 @@ def register_operator() -> None:
     register_built_in(
         BuiltIn(
             case_type=CompressedAttention,
-            vendor_model="perfkit has no model of its tiling",
+            vendor_model=MODEL,
             read_launch=None,
             examples=EXAMPLES,
         )

@@ -3,18 +3,10 @@
 from typing import Any
 
 from perfkit.ascend.model.base import Plan
-from perfkit.ascend.model.costs import (
-    CUBE_FLOPS,
-    FIXED,
-    RATES,
-    Term,
-    VendorModel,
-    core_term,
-    core_work,
-    hbm_term,
-)
+from perfkit.ascend.model.costs import RATES, Term, VendorModel, core_term, core_work, hbm_term
 from perfkit.chips import Family
 from perfkit.operators.attention.case import FLOPS_PER_HEAD_AND_KEY
+from perfkit.operators.attention.costs import step_terms
 from perfkit.operators.batch.costs import query_sizes
 from perfkit.operators.batch.plan import require_plannable
 from perfkit.operators.batch.quant import LATENT_DIM
@@ -25,29 +17,20 @@ from perfkit.operators.dense_attention.plan import plan_dense
 def _terms(plan: Plan, case: DenseAttention) -> list[Term]:
     rates = RATES[plan.chip.family]
     work = core_work(plan)
-    # Five passes over a step's scores, and two to rescale the output. Two vector cores share them.
-    passes = (5 * work["scores"] + 2 * LATENT_DIM * work["step_rows"]) / 2
-    key_bytes = work["keys"] * case.cache_bytes_per_token
+    flops = work["cube_scores"] * FLOPS_PER_HEAD_AND_KEY
     # All vector cores share the merge, which has two passes over each partial result.
     merge_passes = 2 * LATENT_DIM * work["partial_rows"].sum() / (2 * plan.block_dim)
     terms = [
-        Term(FIXED, "launch", "launch_us", 1),
-        core_term(plan, "cube", "products", work["cube_scores"] * FLOPS_PER_HEAD_AND_KEY / CUBE_FLOPS),
-        core_term(plan, "vector", "softmax", passes / rates.lanes + work["steps"] * rates.start_cycles),
+        *step_terms(plan, flops, work["scores"], work["step_rows"], case.cache_bytes_per_token),
         core_term(plan, "vector", "merging splits", merge_passes / rates.lanes, "merge_slowdown"),
         # The latent part of a page is one copy, and its rope part is another.
         core_term(plan, "transfer", "starting pages", 2 * work["keys"] / case.page_size * rates.start_cycles),
         hbm_term(plan, case.bytes),
     ]
     if plan.chip.family is not Family.A2_A3:
-        return [*terms, core_term(plan, "transfer", "moving keys", key_bytes / rates.read_bytes)]
-    # Each step goes through the workspace, and the cube reads the keys once for each product.
-    reads = (key_bytes + work["keys"] * 2 * LATENT_DIM) / rates.read_bytes
-    return [
-        *terms,
-        core_term(plan, "cube", "handing over steps", work["steps"], "step_cycles"),
-        core_term(plan, "cube", "loading keys", reads, "transfer_slowdown"),
-    ]
+        key_bytes = work["keys"] * case.cache_bytes_per_token
+        terms.append(core_term(plan, "transfer", "moving keys", key_bytes / rates.read_bytes))
+    return terms
 
 
 def _sizes(plan: Plan, case: DenseAttention) -> dict[str, Any]:
