@@ -145,7 +145,7 @@ class Operator:
     library: str = "torch_npu"
     """The Python package that has the vendor's function."""
     other_kernel_types: tuple[str, ...] = ()
-    """Types besides `kernel_type` that the vendor's kernel may have in a profile."""
+    """More types in a profile that go to the operator's reader, which may say why one gives no case."""
 
     @property
     def kernel_type(self) -> str:

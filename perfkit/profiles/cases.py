@@ -19,6 +19,8 @@ LAUNCH_COLUMNS = ["type", "input_shapes", "input_dtypes", "output_shapes"]
 
 GivenLengths = int | tuple[int, ...] | Mapping[int, int | tuple[int, ...]] | None
 """Lengths for every launch, or for each launch by its number of query tokens."""
+GivenRatio = int | Mapping[str, int] | None
+"""The tokens that one compressed key stands for, or that number for each mode of layer."""
 
 
 # Words that other builds add to an operator's type. They may also change the order of its words.
@@ -26,7 +28,7 @@ _BUILD_WORDS = {"vllm", "ascend", "custom", "npu", "sgl"}
 
 
 class OtherOperatorError(Refused):
-    """A launch has the type of a built-in operator, but the inputs of another operator."""
+    """A launch has the type of a built-in operator, but gives no case of it."""
 
 
 class CapturedLaunch(NamedTuple):
@@ -37,8 +39,16 @@ class CapturedLaunch(NamedTuple):
     input_dtypes: list[str]
     output_shapes: list[tuple[int, ...]]
     given_lengths: dict[str, GivenLengths]
-    ratio: int | None = None
-    """The tokens that one key stands for, in launches whose keys may be compressed."""
+    given_ratio: GivenRatio = None
+
+    def ratio_of(self, mode: str, is_default: bool) -> int:
+        """Return the user's ratio for this mode. A single number is for the mode that `is_default`."""
+        given = self.given_ratio
+        ratio = given.get(mode) if isinstance(given, Mapping) else given if is_default else None
+        if ratio is None:
+            reason = f"a profile does not record the ratio of {self.type}'s compressed keys"
+            raise OtherOperatorError(OP, f"{reason}; pass ratio={{{mode!r}: ...}}")
+        return int(ratio)
 
     def missing_shapes(self, inputs: str) -> ContractError:
         """Return the error for a launch whose shapes lack these inputs."""
@@ -51,14 +61,12 @@ class CapturedLaunch(NamedTuple):
 
 
 def cases_of(
-    kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths, ratio: int | None
+    kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths, ratio: GivenRatio
 ) -> list[Case]:
     """Return one case for each distinct launch of a built-in operator."""
     if kernels["type"].isna().all():
         advice = "use Level1 in torch_npu, or --task-time=l1 in msprof"
         raise Refused(OP, f"the capture has no operator types and shapes: {advice}")
-    if ratio is not None:
-        ratio = require_integer(OP, "ratio", ratio, 1)
     found = list(built_in_launches(kernels, kv_len, q_len, ratio))
     if assumed_count := sum(bool(assumed) for _, assumed, _ in found):
         message = f"A profile has no sequence lengths, so {assumed_count} case(s) assume them"
@@ -67,9 +75,12 @@ def cases_of(
 
 
 def built_in_launches(
-    kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths, ratio: int | None = None
+    kernels: pd.DataFrame, kv_len: GivenLengths, q_len: GivenLengths, ratio: GivenRatio = None
 ) -> Iterator[tuple[Case, list[str], pd.DataFrame]]:
     """Yield each distinct launch's case, its assumed lengths and its rows. Warns of any that is left out."""
+    if ratio is not None:
+        for value in ratio.values() if isinstance(ratio, Mapping) else [ratio]:
+            require_integer(OP, "ratio", value, 1)
     rows = kernels.assign(type=mapped(kernels["type"], _built_in_type))
     others = kernels[rows["type"].isna() & (kernels["role"] == "compute")]
     for op in operators(others).dropna().unique():
@@ -87,7 +98,7 @@ def built_in_launches(
 
 
 def _case_of_row(
-    row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths, ratio: int | None
+    row: pd.Series, kv_len: GivenLengths, q_len: GivenLengths, ratio: GivenRatio
 ) -> tuple[Case, list[str]]:
     """Return the case of a built-in operator's launch, and the names of the lengths that were assumed."""
     readers = _readers()
@@ -120,7 +131,7 @@ def _why_left_out(op: str) -> str:
         return "a super kernel does not record the shapes of the kernels in it. Capture without super kernels"
     words = set(_words(op))
     similar = [name for name in _readers() if set(_words(name)) <= words]
-    if not similar or words & {"grad", "backward"}:
+    if not similar or words & {"grad", "backward", "metadata"}:
         return ""
     return f"it is named like {max(similar, key=len)}, but its type is missing or is not known to be the same"
 

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import math
-import pkgutil
+import re
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -215,13 +215,22 @@ def _built_in_work(row: dict[str, Any], kv_len: "GivenLengths", q_len: "GivenLen
 
 @functools.cache
 def may_be_built_in(kernel_type: str) -> bool:
-    """Return whether a type has the name of an operator's folder in it. Asking the registry loads torch."""
-    return any(folder in kernel_type.lower() for folder in _OPERATOR_FOLDERS)
+    """Return whether a type has the words of an operator's name in it. Asking the registry loads torch."""
+    return any(all(word in kernel_type.lower() for word in words) for words in _operators_words())
 
 
-_OPERATOR_FOLDERS = [
-    module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "operators")])
-]
+@functools.cache
+def _operators_words() -> list[list[str]]:
+    """Return the words of each type in a folder's `kernel_types.py`, or else the folder's name."""
+    names = []
+    for file in (Path(__file__).parents[1] / "operators").glob("*/registration.py"):
+        if file.with_name("kernel_types.py").exists():
+            names += importlib.import_module(
+                f"perfkit.operators.{file.parent.name}.kernel_types"
+            ).KERNEL_TYPES
+        else:
+            names.append(file.parent.name)
+    return [[word.lower() for word in re.findall("[A-Z]?[^A-Z]+", name)] for name in names]
 
 
 def _grouped(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:

@@ -18,7 +18,7 @@ from perfkit.profiles.summary import compare_summaries, summarise
 
 if TYPE_CHECKING:
     from perfkit.core.case import Case
-    from perfkit.profiles.cases import GivenLengths
+    from perfkit.profiles.cases import GivenLengths, GivenRatio
 
 _SHOWN_ROWS = 10
 _SHOWN_COLUMNS = ["device", "op", "input_shapes", "core", "calls", "total_us", "median_us", "share"]
@@ -155,7 +155,7 @@ class Profile:
         return compare_summaries(self.tasks, baseline.tasks, min_effect)
 
     def cases(
-        self, kv_len: "GivenLengths" = None, q_len: "GivenLengths" = None, ratio: int | None = None
+        self, kv_len: "GivenLengths" = None, q_len: "GivenLengths" = None, ratio: "GivenRatio" = None
     ) -> "list[Case]":
         """Return the launches of built-in operators as cases. A length not given is assumed, and marked.
 
@@ -163,6 +163,7 @@ class Profile:
             kv_len: The real key length, which a profile does not record.
             q_len: The real query length of each request.
             ratio: The tokens that one compressed key stands for. `kv_len` counts tokens before compression.
+                A dict has one for each mode, as in `{"csa": 4, "hca": 128}`. A number is for `"csa"`.
         """
         from perfkit.profiles.cases import cases_of  # Only this method needs torch.
 

@@ -41,8 +41,10 @@ def test_the_shipped_calibration_is_the_fit_to_the_published_timings(published):
     pd.testing.assert_frame_equal(refitted.table(), shipped.table(), rtol=0.02, check_like=True)
     for family, kernels in refitted.evidence.items():
         for kernel, own in kernels.items():
-            assert replace(own, factor=1) == replace(shipped.evidence[family][kernel], factor=1)
-            assert own.factor == pytest.approx(shipped.evidence[family][kernel].factor, rel=0.02)
+            saved = shipped.evidence[family][kernel]
+            assert replace(own, factor=saved.factor, shape_factor=saved.shape_factor) == saved
+            assert own.factor == pytest.approx(saved.factor, rel=0.02)
+            assert own.shape_factor == pytest.approx(saved.shape_factor, rel=0.02)
         ranges = [pd.DataFrame(each.covariances[family]) for each in (refitted, shipped)]
         pd.testing.assert_frame_equal(*ranges, rtol=0.05, atol=1e-3)
     assert refitted.uncalibrated_factor == pytest.approx(shipped.uncalibrated_factor, rel=0.02)
@@ -70,7 +72,7 @@ def test_left_out_publishers_meet_the_targets(published):
     assert 0.75 <= overall["covered"] <= 0.9
     assert overall["priors_median_error"] > overall["median_error"]
     assert overall["roofline_median_error"] > 3 * overall["median_error"]
-    assert findings.model_error(table).startswith("For all timings of 9 publishers, the error is")
+    assert findings.model_error(table).startswith("For all timings of 10 publishers, the error is")
     batch_1 = judged[judged["case"].str.startswith("Indexer(kv_len") & (judged["timer"] == "kernel")]
     assert (batch_1["predicted_us"] / batch_1["time_us"])[batch_1["quant"].isna()].between(0.8, 1.2).all()
     assert 0.75 <= pairs(judged).loc[("all", ""), "covered"] <= 0.9

@@ -286,7 +286,8 @@ def test_built_in_operators_are_counted_by_their_cases(shared):
     assert assumed["assumed"].str.contains("kv_len").all()
     assert "faster than the roof" in assumed.loc["LightningIndexer", "why_unknown"]
     readable = [built_in.case_type for built_in in built_ins() if built_in.read_launch]
-    assert all(may_be_built_in(operator.kernel_type) for case in readable for operator in case.operators)
+    for operator in (operator for case in readable for operator in case.operators):
+        assert all(map(may_be_built_in, [operator.kernel_type, *operator.other_kernel_types]))
 
 
 def test_explaining_a_capture_of_other_operators_loads_no_torch(shared):

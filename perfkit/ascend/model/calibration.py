@@ -7,6 +7,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -26,7 +27,7 @@ from perfkit.core.variant import Variant
 from perfkit.errors import ContractError, Refused, is_real
 from perfkit.files import checked_path, replace_file
 from perfkit.privacy import masked, unmasked
-from perfkit.profiles.cases import GivenLengths
+from perfkit.profiles.cases import GivenLengths, GivenRatio
 from perfkit.profiles.profile import Profile
 from perfkit.stats.draws import COVERAGE
 
@@ -47,7 +48,7 @@ class Evidence:
 
     `sizes` has the values that each quantity took. `chips` names a user's boards, and the evidence applies
     only to them. It is empty for published timings, which apply to the whole family. `timed_chips` names the
-    chips that the timings are from.
+    chips that the timings are from. `shape_factor` is the kernel's own, if its plan is assumed.
     """
 
     rows: int
@@ -57,9 +58,10 @@ class Evidence:
     settings: list[str]
     chips: list[str]
     timed_chips: list[str] = field(default_factory=list)
+    shape_factor: float = 1
 
     def __post_init__(self) -> None:
-        numbers = [self.rows, self.factor, *(size for sizes in self.sizes.values() for size in sizes)]
+        numbers = [self.rows, self.factor, self.shape_factor, *chain.from_iterable(self.sizes.values())]
         if not (all(is_real(number) and 0 <= number < math.inf for number in numbers) and self.factor >= 1):
             raise ValueError(f"{self} has a number out of range")
         lists = self.settings, self.chips, self.timed_chips
@@ -110,6 +112,15 @@ class Calibration:
         """
         evidence = self.evidence.get(plan.chip.family, {}).get(plan.kernel)
         return evidence if evidence and (not evidence.chips or plan.chip.name in evidence.chips) else None
+
+    def shape_factor_for(self, plan: Plan) -> float:
+        """Return `shape_factor`, or the kernel's own on any family if that is larger.
+
+        Args:
+            plan: What `pk.plan` returned.
+        """
+        own = [kernels[plan.kernel] for kernels in self.evidence.values() if plan.kernel in kernels]
+        return max([self.shape_factor, *(evidence.shape_factor for evidence in own)])
 
     def constants_for(self, plan: Plan) -> Constants:
         """Return the constants of a plan's chip family, with their ranges.
@@ -252,6 +263,7 @@ def calibrate(
     variants: str | Variant | Iterable[str | Variant] | None = None,
     kv_len: GivenLengths = None,
     q_len: GivenLengths = None,
+    ratio: GivenRatio = None,
 ) -> Calibration:
     """Refit the model to your board, from a sweep of `vendor` or from a profile.
 
@@ -261,17 +273,19 @@ def calibrate(
         variants: The vendor variants to fit, if you gave them other labels. For a profile, the build it ran.
         kv_len: For a profile, the real key lengths, as `Profile.cases` takes them.
         q_len: For a profile, the real query lengths, in the same form.
+        ratio: For a profile, the ratios of compressed keys, as `Profile.cases` takes them.
     """
     vendor_variants = runnable_variants(variants)
     if isinstance(measurements, Profile):
-        timings = timings_of_profile(measurements, soc, vendor_variants, kv_len, q_len)
+        timings = timings_of_profile(measurements, soc, vendor_variants, kv_len, q_len, ratio)
     elif not isinstance(measurements, pd.DataFrame):
         reason = "expected the table of pk.sweep or pk.load, or the Profile of pk.read_profile"
         raise ContractError("calibrate", "measurements", type(measurements), reason)
-    elif kv_len is not None or q_len is not None:
-        argument, value = ("q_len", q_len) if kv_len is None else ("kv_len", kv_len)
-        raise ContractError("calibrate", argument, value, "expected None, since a sweep holds its lengths")
     else:
+        for argument, value in {"kv_len": kv_len, "q_len": q_len, "ratio": ratio}.items():
+            if value is not None:
+                reason = "expected None, since a sweep holds its lengths"
+                raise ContractError("calibrate", argument, value, reason)
         timings = timings_of_results(measurements, soc, vendor_variants)
     if not (timings := [timing for timing in timings if timing.plan.block_dim]):
         raise ContractError("calibrate", "measurements", "empty cases", "expected one that launches a kernel")
@@ -366,15 +380,23 @@ def _calibration(
 ) -> Calibration:
     """`log_errors` are the left-out errors. `common_factor` is for the fitted kernels with enough rows."""
     evidence: dict[str, dict[str, Evidence]] = {fitted.family: {} for fitted in constants}
+    fitted_timings: list[Timing] = []
     by_kernel = _grouped(log_errors, lambda timing: (str(timing.plan.chip.family), timing.plan.kernel))
     for (family, kernel), rows in by_kernel.items():
         factor = _error_factor([log_errors[timing] for timing in rows])
-        if common_factor and len(rows) >= MIN_ROWS and not rows[0].plan.is_assumed:
+        if common_factor and rows[0].plan.is_assumed:
+            # No constant follows these timings, so one that is missed widely supports no case near it.
+            met = [timing for timing in rows if abs(log_errors[timing]) <= math.log(WIDE)]
+            own_shape_factor = _shape_factor(rows, constants) if len(rows) >= MIN_ROWS else 1
+            evidence[family][kernel] = replace(_evidence(met or rows, factor), shape_factor=own_shape_factor)
+            continue
+        if common_factor and len(rows) >= MIN_ROWS:
             factor = common_factor
         evidence[family][kernel] = _evidence(rows, factor)
+        fitted_timings += rows
     values = {fitted.family: dict(fitted.by_name) for fitted in constants}
     covariances = {fitted.family: fitted.covariance for fitted in constants}
-    shape_factor = _shape_factor(log_errors, constants)
+    shape_factor = _shape_factor(fitted_timings, constants)
     return Calibration(source, timer, values, evidence, covariances, shape_factor=shape_factor)
 
 

@@ -137,7 +137,7 @@ def prediction_of(plan: Plan, timer: str, calibration: Calibration) -> Predictio
         ((term.pipe, term.name), term.us * float(kernel[1].values[NAMES.index(term.constant)]))
         for term in calibration.terms_for(plan)
     )
-    errors = own_errors(plan, _drawn_us([kernel], timer), support.factor, calibration.shape_factor)
+    errors = own_errors(plan, _drawn_us([kernel], timer), support.factor, calibration.shape_factor_for(plan))
     return _prediction(plan, timer, [kernel], parts, errors, support, calibration.source)
 
 

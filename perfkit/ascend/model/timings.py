@@ -20,7 +20,7 @@ from perfkit.core.case_data import case_data_of
 from perfkit.core.results import Status, provenance, require_columns
 from perfkit.core.variant import BUILDS, Variant
 from perfkit.errors import ContractError, Refused, as_list, is_real, require_among
-from perfkit.profiles.cases import GivenLengths, built_in_launches
+from perfkit.profiles.cases import GivenLengths, GivenRatio, built_in_launches
 from perfkit.profiles.profile import Profile
 from perfkit.profiles.summary import launches
 
@@ -80,6 +80,7 @@ def timings_of_profile(
     variants: Iterable[Variant] | None,
     kv_len: GivenLengths,
     q_len: GivenLengths,
+    ratio: GivenRatio,
 ) -> list[Timing]:
     """Return the median time of each modelled kernel and shape in a profile."""
     if soc is None:
@@ -92,7 +93,7 @@ def timings_of_profile(
         raise ContractError(OP, "measurements", profile, "expected a real capture, not a synthetic example")
     models = _fitted_models()
     timings = []
-    for case, assumed, rows in built_in_launches(kernels[kernels["duration_us"] > 0], kv_len, q_len):
+    for case, assumed, rows in built_in_launches(kernels[kernels["duration_us"] > 0], kv_len, q_len, ratio):
         if type(case) not in models:
             continue
         if assumed:

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from perfkit.errors import ContractError
 from perfkit.operators.batch.case import BatchCase, Lengths
 from perfkit.profiles.cases import OP, CapturedLaunch
@@ -52,17 +54,19 @@ def read_batch(
         "heads": query[-2],
         "topk": indices[0][-1],
         "dtype": dtypes[dtype_input],
-        "quant": QUANT_OF_DTYPE.get(dtypes[1]),
         "layout_query": layout,
     }
+    if dtypes[1] in QUANT_OF_DTYPE:
+        fields["quant"] = QUANT_OF_DTYPE[dtypes[1]]
     fields |= {"page_size": key[1]} if table else {"layout_kv": layout}
     given = _given_lengths(launch, batch, tokens)
     fields |= given | more
     case = case_type(**fields)
 
+    most_keys = int(np.max(case.kv_len)) // more.get("ratio", 1)
     for name, size, limit, unit in (
         ("q_len", case.query_tokens, tokens, "tokens"),
-        ("kv_len", case.longest_kv_len, max_kv_len, "compressed keys" if "ratio" in more else "tokens"),
+        ("kv_len", most_keys, max_kv_len, "compressed keys" if "ratio" in more else "tokens"),
     ):
         if size > limit:
             reason = f"expected what fits the captured {launch.type}'s {limit} {unit}, got {size}"

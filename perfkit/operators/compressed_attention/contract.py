@@ -12,6 +12,7 @@ from perfkit.operators.attention.contract import check_scale
 from perfkit.operators.batch.contract import PAGE_SIZES, check_lengths
 from perfkit.operators.batch.layout import CAUSAL, QUERY_LAYOUTS, UNMASKED
 from perfkit.operators.batch.quant import HALF_DTYPES, LATENT_DIM
+from perfkit.operators.compressed_attention.kernel_types import KERNEL_TYPES
 from perfkit.operators.compressed_attention.layout import (
     COMPRESSED,
     ORIGINAL,
@@ -291,4 +292,5 @@ COMPRESSED_ATTENTION = Operator(
     _check,
     ignored=("topk_value_mode",),
     library=TRANSFORMER_OPS,
+    other_kernel_types=KERNEL_TYPES,
 )

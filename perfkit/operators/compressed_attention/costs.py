@@ -1,5 +1,6 @@
 """The cost model of compressed attention. It has sparse attention's terms, and no constant of its own."""
 
+from dataclasses import replace
 from typing import Any
 
 from perfkit.ascend.model.base import Plan
@@ -17,6 +18,8 @@ from perfkit.operators.compressed_attention.plan import plan_compressed, tiles_o
 
 
 def _terms(plan: Plan, case: CompressedAttention) -> list[Term]:
+    # Cores with equal loads have many short steps or a few long ones. Each term must be of the same core.
+    plan = replace(plan, cores=plan.cores.nlargest(1, "load"))
     rates = RATES[plan.chip.family]
     work = core_work(plan)
     flops = work["cube_scores"] * FLOPS_PER_HEAD_AND_KEY
@@ -39,13 +42,15 @@ def _terms(plan: Plan, case: CompressedAttention) -> list[Term]:
 
 
 def _sizes(plan: Plan, case: CompressedAttention) -> dict[str, Any]:
-    _, window_keys, compressed_keys = (int(counts.max(initial=0)) for counts in tiles_of(case, 1))
+    tiles = tiles_of(case, plan.tiling["query_tile"])
+    tile_tokens, window_keys, compressed_keys = (int(counts.max(initial=0)) for counts in tiles)
     return {
         # Each mode is a kernel of its own, so only its own timings support it.
         **{f"mode={mode!r}": case.mode == mode for mode in ("csa", "hca", "swa")},
-        **plan.tiling,
+        "cores": plan.tiling["cores"],
         **query_sizes(case),
         "sharing a token between cores": plan.fields["cores_per_token"] > 1,
+        "query tokens in a tile": tile_tokens,
         "window_keys": window_keys,
         "selected_keys": compressed_keys if case.mode == "csa" else 0,
         "HCA's compressed keys": compressed_keys if case.mode == "hca" else 0,

@@ -28,31 +28,36 @@ ASSUMED = (
     "Assumed: the other tile sizes are sparse attention's, each cache has its own steps, and the metadata "
     "call gives the cores equal work without splitting a tile's keys. The workspace is not known."
 )
+SHAREDKV = (
+    "This is SparseFlashMla's tiling. Published times of vllm-ascend's SparseAttnSharedkv are 1.5 to 6 times "
+    "longer than predicted where a tile has several tokens, and shorter than with query_tile=1."
+)
 LEFT_OUT = "The caches have 16 bits. The compressor and the metadata call are not included."
 
 
 @dataclass(frozen=True)
 class CompressedTiling:
     cores: int = knob(CORE_COUNTS)
+    query_tile: int = knob(range(1, ROWS_ON_A2_A3 + 1))
 
 
 def plan_compressed(case: CompressedAttention, variant: Variant, chip: Chip, arguments: Arguments) -> Plan:
     on_950 = chip.family is Family.ASCEND_950
-    default = CompressedTiling(chip.cube_cores)
+    query_tile = 1 if on_950 or case.mode == "csa" else ROWS_ON_A2_A3 // case.heads
+    default = CompressedTiling(chip.cube_cores, query_tile)
     tiling = overridden(default, variant, case.op, chip, chip.cube_cores)
+    if tiling.query_tile > query_tile:
+        reason = f"expected at most the vendor's {query_tile}, since the kernel's buffers are not known"
+        raise ContractError(case.op, "query_tile", tiling.query_tile, reason)
     cores_per_token = ceil_div(case.heads, HEADS_ON_950) if on_950 else 1
     if cores_per_token > tiling.cores:
         reason = (
             f"{case.heads} heads need {cores_per_token} cores for a token, and {tiling.cores} are available"
         )
         raise ContractError(case.op, "cores", tiling.cores, reason)
-    sizes = {
-        "query_tile": 1 if on_950 or case.mode == "csa" else ROWS_ON_A2_A3 // case.heads,
-        "key_tile": KEY_TILES[chip.family],
-        "cores_per_token": cores_per_token,
-    }
+    sizes = {"key_tile": KEY_TILES[chip.family], "cores_per_token": cores_per_token}
     cores = _split_over_cores(case, tiling, chip, **sizes)
-    _, window_keys, compressed_keys = tiles_of(case, sizes["query_tile"])
+    tokens, window_keys, compressed_keys = tiles_of(case, tiling.query_tile)
     most_keys = int(np.maximum(window_keys, compressed_keys).max(initial=0))
     return Plan(
         case=case,
@@ -67,8 +72,8 @@ def plan_compressed(case: CompressedAttention, variant: Variant, chip: Chip, arg
         tiling=asdict(tiling),
         vendors_tiling=default,
         cores=cores,
-        work_column="scores",
-        notes=(READ[chip.family], ASSUMED, LEFT_OUT),
+        work_column="load",
+        notes=(READ[chip.family], ASSUMED, LEFT_OUT, *([SHAREDKV] if (tokens > 1).any() else [])),
     )
 
 
@@ -85,12 +90,11 @@ def _split_over_cores(
     case: CompressedAttention,
     tiling: CompressedTiling,
     chip: Chip,
-    query_tile: int,
     key_tile: int,
     cores_per_token: int,
 ) -> pd.DataFrame:
-    """Return each core's work. A unit is a tile with all its keys."""
-    tokens, window_keys, compressed_keys = tiles_of(case, query_tile)
+    """Return each core's work. A unit is a tile with all its keys, and `load` is what is balanced."""
+    tokens, window_keys, compressed_keys = tiles_of(case, tiling.query_tile)
     rows, keys = tokens * ceil_div(case.heads, cores_per_token), window_keys + compressed_keys
     steps = ceil_div(window_keys, key_tile) + ceil_div(compressed_keys, key_tile)
     of_tiles = {
@@ -102,8 +106,8 @@ def _split_over_cores(
         "cube_scores": round_up(rows, 16) * keys,
         "step_rows": rows * steps,
     }
-    costs = of_tiles["cube_scores"] + np.maximum(1, steps) * key_tile * FIXED_ROWS
-    bounds = _balanced_bounds(costs, tiling.cores // cores_per_token)
+    of_tiles["load"] = of_tiles["cube_scores"] + np.maximum(1, steps) * key_tile * FIXED_ROWS
+    bounds = _balanced_bounds(of_tiles["load"], tiling.cores // cores_per_token)
     of_cores = {name: np.diff(np.append(0, work.cumsum())[bounds]) for name, work in of_tiles.items()}
     columns = {name: work.repeat(cores_per_token) for name, work in of_cores.items()}
     return core_table(chip.cube_cores, **columns)

@@ -6,6 +6,7 @@ from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.operators.compressed_attention import cpu, triton_launch
 from perfkit.operators.compressed_attention.case import CompressedAttention
 from perfkit.operators.compressed_attention.costs import MODEL
+from perfkit.operators.compressed_attention.profile_rows import read_launch
 from perfkit.operators.compressed_attention.reference import reference
 from perfkit.operators.compressed_attention.vendor import CompressedCoreLimit, make_metadata, vendor
 
@@ -50,7 +51,7 @@ def register_operator() -> None:
         BuiltIn(
             case_type=CompressedAttention,
             vendor_model=MODEL,
-            read_launch=None,
+            read_launch=read_launch,
             examples=EXAMPLES,
         )
     )

@@ -21,9 +21,8 @@ def read_launch(launch: CapturedLaunch) -> tuple[Case, list[str]]:
 
 def _fields_with_ratio(launch: CapturedLaunch, is_quantised: bool) -> dict[str, Any]:
     shapes, dtypes = launch.input_shapes, launch.input_dtypes
-    if launch.ratio is None:
-        reason = "it is DeepSeek-V4's, whose ratio a profile does not record; pass ratio= to Profile.cases"
-        raise launch.other_operator(reason)
+    # An indexer selects the compressed keys of a CSA layer.
+    ratio = launch.ratio_of("csa", is_default=True)
     has_scale_for_each_key = is_quantised and len(shapes) > 4 and shapes[4] == shapes[1][:-1]
     if launch.type.startswith(QUANT_INDEXER.kernel_type) and not has_scale_for_each_key:
         raise launch.other_operator("it does not have 8-bit keys with one scale for each")
@@ -34,7 +33,7 @@ def _fields_with_ratio(launch: CapturedLaunch, is_quantised: bool) -> dict[str, 
         # Some builds' prefix sums start with 0, and others' do not.
         raise launch.other_operator("it has no block table that shows the number of requests")
     # With float32 weights no input has a 16-bit dtype, and the case's has no effect on the call.
-    return {"ratio": launch.ratio} | (
+    return {"ratio": ratio} | (
         {"dtype": Indexer.dtype} if is_quantised and dtypes[2:3] == ["float32"] else {}
     )
 
