@@ -28,7 +28,7 @@ _BUILD_WORDS = {"vllm", "ascend", "custom", "npu", "sgl"}
 
 
 class OtherOperatorError(Refused):
-    """A launch has the type of a built-in operator, but gives no case of it."""
+    """A launch has the type of a built-in operator, but the inputs of another operator."""
 
 
 class CapturedLaunch(NamedTuple):
@@ -46,8 +46,8 @@ class CapturedLaunch(NamedTuple):
         given = self.given_ratio
         ratio = given.get(mode) if isinstance(given, Mapping) else given if is_default else None
         if ratio is None:
-            reason = f"a profile does not record the ratio of {self.type}'s compressed keys"
-            raise OtherOperatorError(OP, f"{reason}; pass ratio={{{mode!r}: ...}}")
+            reason = "it is DeepSeek-V4's, whose ratio a profile does not record"
+            raise self.other_operator(f"{reason}; pass ratio={{{mode!r}: ...}} to Profile.cases")
         return int(ratio)
 
     def missing_shapes(self, inputs: str) -> ContractError:

@@ -1,6 +1,5 @@
 """Reading compressed attention's case from a launch in a profile."""
 
-import math
 from typing import Any
 
 from perfkit.core.case import Case
@@ -52,4 +51,4 @@ def read_launch(launch: CapturedLaunch) -> tuple[Case, list[str]]:
 def _shapes_of(launch: CapturedLaunch, dtype: str, ranks: tuple[int, ...]) -> list[Shape]:
     """Return the shapes of such inputs after the query. An empty tensor stands for an absent one."""
     inputs = zip(launch.input_shapes[1:], launch.input_dtypes[1:], strict=False)
-    return [shape for shape, other in inputs if other == dtype and len(shape) in ranks and math.prod(shape)]
+    return [shape for shape, other in inputs if other == dtype and len(shape) in ranks and all(shape)]
