@@ -135,7 +135,7 @@ def test_the_work_is_that_of_the_compressed_length(soc):
     assert 1 <= pairs / sum(token // 4 for token in range(1, 4097)) < 1.01
 
 
-def test_a_pipeline_refuses_a_ratio():
+def test_a_pipeline_refuses_a_ratio_in_the_indexer_alone():
     inputs = pk.Pipeline(kv_len=64, heads=8).inputs()
     inputs["indexer"] |= {"cmp_ratio": 4, "cmp_residual_k": ints(0)}
     with pytest.raises(pk.ContractError, match="cmp_ratio"):

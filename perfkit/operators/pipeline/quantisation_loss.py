@@ -38,6 +38,9 @@ def quantisation_loss(
         if not isinstance(case, Pipeline) or case.given or not case.visible_pairs:
             reason = "expected a pk.Pipeline that makes its own inputs and has a visible key"
             raise ContractError("quantisation_loss", "cases", case, reason)
+        if case.ratio > 1 or not case.rope:
+            reason = "expected a pipeline with a rope part and no ratio, since only that has an 8-bit cache"
+            raise ContractError("quantisation_loss", "cases", case, reason)
         for quant in (None, *as_list(quants)):
             quant_case = dataclasses.replace(case, quant=quant)
             inputs = quant_case.inputs(device_name, seed)
