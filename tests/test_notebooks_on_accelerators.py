@@ -19,6 +19,7 @@ from perfkit.kernels.triton.target import Target, aiming_at
 from tests.doubles.board.notebooks import NOTEBOOKS, code_cells, run_notebook
 
 POLAR, ATTENTION = "01_polar_simd_vs_simt", "02_sparse_attention"
+LONG_CONTEXT = "07_long_context"
 SMALL_POLAR = {"22 - 2 * rank": "16 - 2 * rank", "max_rounds=15": "max_rounds=10"}
 SMALL_ATTENTION = {
     "[2048, 4096, 8192, 16384, 32768], [1, 4]": "[512, 4096], [1]",
@@ -139,7 +140,26 @@ def test_design_review(board, run):
     assert "Not settled for upstream's builds" in shown
 
 
-@pytest.mark.parametrize("name", [POLAR, ATTENTION])
+def test_long_context(board, run):
+    board.set(kernel_us={"npu_fused_infer_attention_score": 200, "sparse_flash_mla": 10})
+    edits = {"[2**13, 2**15, 2**17, 2**20], 2e9": "[512, 2**20], 5e7", "range(13, 21)": "(13, 20)"}
+    models = {"Old": {"heads": 64, "dense": 3}, "New": {"heads": 64, "topk": 64, "csa": 1, "hca": 2}}
+    tables, shown = run(LONG_CONTEXT, edits | {"max_rounds=10": "max_rounds=7"}, models=models)
+    assert_timed_on_the_board(tables["results"])
+    kernels = tables["results"].query("kv_len == 512").set_index("name")["kernels"]
+    assert [name.split("_")[-1] for name in kernels["New: CSA"]] == [
+        "QuantLightningIndexerV2",
+        "SparseFlashMla",
+    ]
+    totals = tables["measured"].query("scope == 'model' and kv_len == 512").set_index("name")["time_us"]
+    assert totals["Old"] == pytest.approx(600, rel=0.05)
+    assert (
+        "Measured here on npu:0 (Ascend950PR_9589) at TP8 and batch 1: of the models with a time, " in shown
+    )
+    assert "New is fastest at context 512; Old and New were skipped at 1M" in shown
+
+
+@pytest.mark.parametrize("name", [POLAR, ATTENTION, LONG_CONTEXT])
 def test_a_gpu_accepts_every_tiling(name, monkeypatch):
     """There is no stand-in GPU, so this sweep only works out each tiling, at the notebook's own sizes."""
 
@@ -169,4 +189,6 @@ def test_a_gpu_accepts_every_tiling(name, monkeypatch):
     for cell in code_cells(name, {"device": "cuda"}, {}):
         exec(cell, names)
         plt.close("all")
-    assert any("warps" in tiling for tiling in names["everything"]["tiling"])
+    assert any(
+        "warps" in tiling for tiling in names["results" if name == LONG_CONTEXT else "everything"]["tiling"]
+    )

@@ -25,6 +25,7 @@ from perfkit.show.series import (
     points,
     require_numbers,
     rows_of,
+    short_size,
 )
 from perfkit.show.style import (
     BESIDE,
@@ -88,7 +89,7 @@ def scaling(
             ax.set_xscale("log", base=2)
         else:
             ax.locator_params("x", integer=bool((rows[x] % 1 == 0).all()))
-        ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _short(value)))
+        ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short_size(value)))
         if rows[x].nunique() <= 9:
             ax.set_xticks(rows[x].unique())
         _scale_values(ax, "y", rows[y], log_from=4 if ax.get_xscale() == "log" else 15)
@@ -176,8 +177,8 @@ def speedup_map(comparison: pd.DataFrame, variant: Any, x: str, y: str, ax: Axes
         )
         speedup_bar(ax, image, largest_factor, label="speed-up")
         subject = f": speed-up of {listed(rows['contender'])} over {listed(rows['baseline'])}"
-    name_rows(ax, [_short(value) for value in down])
-    name_columns(ax, [_short(value) for value in across])
+    name_rows(ax, [short_size(value) for value in down])
+    name_columns(ax, [short_size(value) for value in across])
     return _finish(
         ax,
         rows,
@@ -211,11 +212,3 @@ def _scale_values(ax: Axes, which: str, values: pd.Series, log_from: float) -> N
 
 def _spans(values: pd.Series, ratio: float) -> bool:
     return bool(values.min() > 0 and values.max() >= ratio * values.min())
-
-
-def _short(value: Any) -> str:
-    """Return a size in short form: 32K for 32768."""
-    for unit, size in (("M", 2**20), ("K", 2**10)):
-        if is_real(value) and value and value % size == 0:
-            return f"{text(value // size)}{unit}"
-    return text(value)

@@ -50,6 +50,14 @@ def mention(column: str, value: Any) -> str:
     return value if isinstance(value, str) else f"{title(column)} {text(value)}"
 
 
+def short_size(value: Any) -> str:
+    """Return a size in short form: 32K for 32768."""
+    for unit, size in (("M", 2**20), ("K", 2**10)):
+        if is_real(value) and value and value % size == 0:
+            return f"{text(value // size)}{unit}"
+    return text(value)
+
+
 def listed(column: pd.Series) -> str:
     """Return the column's distinct texts, with commas between them."""
     return ", ".join(column.dropna().unique())

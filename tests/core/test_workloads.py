@@ -111,6 +111,21 @@ def test_model_workloads_have_the_models_sizes(name, index_heads, heads):
     assert {(case.topk, case.q_len) for case in cases} == {(2048, q_len) for q_len in (1, 2, 4, 4096)}
 
 
+def test_v4s_workload_has_each_models_modes_and_every_chip_takes_it():
+    cases = pk.read_cases(WORKLOADS / "deepseek_v4.csv")
+    attention = [case for case in cases if isinstance(case, pk.CompressedAttention) and "TP" not in case.name]
+    assert {(case.name.split()[0], case.heads, case.mode, case.ratio, case.topk) for case in attention} == {
+        ("V4-Flash", 64, "csa", 4, 512),
+        ("V4-Flash", 64, "hca", 128, 0),
+        ("V4-Flash", 64, "swa", 1, 0),
+        ("V4-Pro", 128, "csa", 4, 1024),
+        ("V4-Pro", 128, "hca", 128, 0),
+    }
+    for soc in ("Ascend910_9391", "Ascend950DT_9582"):
+        for case in cases:
+            case.check_inputs(case.outline(), soc, contents=False)
+
+
 @given(
     st.from_regex(r"['=+@#a\-\", ;]{0,4}x", fullmatch=True).map(str.strip),
     st.lists(st.integers(0, 2000), max_size=3).map(tuple),

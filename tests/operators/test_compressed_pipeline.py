@@ -87,6 +87,16 @@ def test_what_is_refused():
         pk.quantisation_loss(CASE, device="cpu")
 
 
+@pytest.mark.parametrize("soc", ["Ascend910_9391", "Ascend950DT_9582"])
+@pytest.mark.parametrize("fields", [{"ratio": 4, "quant": "int8"}, {"rope": False}])
+def test_the_plan_and_the_prediction_are_those_of_the_stages(soc, fields):
+    case = pk.Pipeline(batch=4, kv_len=32768, heads=16, topk=512, **fields)
+    prediction = pk.predict(case, soc=soc)
+    stages_us = [pk.predict(stage, soc=soc).time_us for stage in (case.indexer, case.attention)]
+    assert prediction.time_us == pytest.approx(sum(stages_us))
+    assert prediction.plan.cores["flops"].sum() == case.flops
+
+
 def test_the_vendors_metadata_calls_are_not_timed(board):
     times_us = {"quant_lightning_indexer_v2": 40, "sparse_flash_mla": 100}
     board.set(noise=0, kernel_us=times_us | {f"{name}_metadata": 261 for name in times_us})

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from itertools import product
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from perfkit.core.results import Status, require_columns
@@ -20,7 +21,7 @@ _SETTINGS = ("heads", "topk", "index_heads", *MODES)
 _STEP = ["model", "kv_len", "batch", "q_len", "tensor_parallel"]
 _TIMES = ["time_us", "time_lo_us", "time_hi_us"]
 _SUMS = ["flops", "bytes", "cache_bytes", *_TIMES]
-_SOURCE = ["origin", "device", "chip", "cache"]
+_COUNTED = {"variant": "", "origin": "counted", "device": "any device", "chip": "", "cache": ""}
 
 
 def attention_layers(
@@ -63,30 +64,35 @@ def attention_layers(
     return pd.DataFrame(rows)
 
 
-def attention_costs(layers: pd.DataFrame, results: pd.DataFrame) -> pd.DataFrame:
+def attention_costs(layers: pd.DataFrame, results: pd.DataFrame | None = None) -> pd.DataFrame:
     """Return the layers with their times (`scope` is `layer`), and each model's sums (`scope` is `model`).
 
     A model has a time only if all its layers have one. Otherwise `status` and `reason` say why not. The ends
-    of the layers' intervals are added up, so their errors are assumed not to cancel.
+    of the layers' intervals are added up, so their errors are assumed not to cancel. A measured interval
+    also allows for the time that was spent waiting for a core.
 
     Args:
         layers: The table of `pk.attention_layers`.
         results: What `pk.sweep` or `pk.predictions` returned for some or all of its cases, with one variant.
+            Unset, the table has only the counts.
     """
     op = "attention_costs"
     require_columns(op, layers, [*_STEP, "layers", "case"])
-    require_columns(op, results, ["case", "variant", "status", "reason", "samples_us", *_TIMES, *_SOURCE])
-    sources = results[["variant", *_SOURCE[:3]]].drop_duplicates()
-    if len(sources) > 1 or not results["case"].is_unique:
-        reason = "expected one row for each case, and all of one variant and one device or chip"
-        raise ContractError(op, "results", sources.to_dict("list"), reason)
-    timed = {row["case"]: row for row in results.to_dict("records")}
+    source = _COUNTED if results is None else _source_of(op, results)
+    timed = {} if results is None else {row["case"]: row for row in results.to_dict("records")}
     rows = pd.DataFrame([row | _outcome(timed.get(repr(row["case"]))) for row in layers.to_dict("records")])
     rows = rows.drop(columns="case").assign(scope="layer", op="one layer's attention")
     totals = pd.DataFrame([_total(model) for _, model in rows.groupby(_STEP, sort=False)])
-    source = results.reindex(columns=["variant", *_SOURCE]).replace("", None).bfill()[:1].fillna("")
-    table = pd.concat([rows, totals], ignore_index=True)
-    return table.assign(**{name: next(iter(source[name]), "") for name in source})
+    return pd.concat([rows, totals], ignore_index=True).assign(**source)
+
+
+def _source_of(op: str, results: pd.DataFrame) -> dict[str, str]:
+    require_columns(op, results, ["case", "status", "reason", "samples_us", *_TIMES, *_COUNTED])
+    values = {name: [value for value in results[name].dropna().unique() if value] for name in _COUNTED}
+    if any(len(distinct) > 1 for distinct in values.values()) or not results["case"].is_unique:
+        reason = "expected one row for each case, all of one variant and from one device or chip"
+        raise ContractError(op, "results", values, reason)
+    return {name: distinct[0] if distinct else "" for name, distinct in values.items()}
 
 
 def _require_model(name: str, model: Any, tensor_parallel: int) -> None:
@@ -116,7 +122,7 @@ def _layer(mode: str, model: Mapping[str, int], **fields: Any) -> BatchCase:
 
 
 def _cache_bytes(case: Any) -> int:
-    """Return the bytes that one layer must keep between steps, in the requests that have a query."""
+    """Return the bytes that one layer must keep between steps, for all its requests."""
     if isinstance(case, Pipeline):
         return _cache_bytes(case.indexer) + _cache_bytes(case.attention)
     if not isinstance(case, CompressedAttention):
@@ -127,21 +133,28 @@ def _cache_bytes(case: Any) -> int:
 
 
 def _outcome(row: dict[Any, Any] | None) -> dict[str, Any]:
-    outcome = dict.fromkeys(_TIMES, float("nan")) | {"calibrated": False, "is_disturbed": False}
+    outcome: dict[str, Any] = dict.fromkeys([*_TIMES, "draws_us"], np.nan) | {
+        "calibrated": False,
+        "is_disturbed": False,
+    }
     if row is None:
         return outcome | {"status": Status.SKIPPED.value, "reason": "it was left out of the run"}
-    if row["status"] == Status.OK:
-        is_disturbed = samples_in(row).is_disturbed
-        # The median is safe while most samples did not wait for a core.
-        outcome["is_disturbed"] = bool(2 * is_disturbed.sum() >= max(1, len(is_disturbed)))
-        outcome |= {name: row[name] for name in _TIMES} | {"calibrated": row.get("calibrated") is True}
-    return outcome | {"status": row["status"], "reason": row["reason"]}
+    outcome |= {name: row[name] for name in ("status", "reason", *_TIMES)}
+    if row["status"] == Status.OK and row["origin"] == "predicted":
+        outcome |= {"calibrated": row["calibrated"], "draws_us": np.asarray(row["draws_us"])}
+    elif row["status"] == Status.OK:
+        samples = samples_in(row)
+        share_without_waits = np.median(samples.least_us) / np.median(samples.times_us)
+        outcome["time_lo_us"] *= share_without_waits
+        outcome["is_disturbed"] = bool(samples.is_disturbed.mean() >= 0.5)
+    return outcome
 
 
 def _total(layers: pd.DataFrame) -> dict[Any, Any]:
     total = layers[_STEP].iloc[0].to_dict()
     total |= {"name": total["model"], "mode": "all", "scope": "model", "op": "attention over all layers"}
     total |= {name: (layers[name] * layers["layers"]).sum(skipna=False) for name in _SUMS}
+    total["draws_us"] = sum(map(np.multiply, layers["draws_us"], layers["layers"]))
     total |= {"layers": layers["layers"].sum(), "calibrated": layers["calibrated"].all()}
     total |= {"is_disturbed": layers["is_disturbed"].any(), "status": Status.OK.value, "reason": ""}
     if untimed := layers[layers["status"] != Status.OK].to_dict("records"):

@@ -9,8 +9,9 @@ from perfkit.chips import Chip
 from perfkit.core.rules import Arguments
 from perfkit.core.tiling import knob
 from perfkit.core.variant import Variant
-from perfkit.operators.attention.case import FLOPS_PER_HEAD_AND_KEY
+from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.batch.plan import require_plannable
+from perfkit.operators.compressed_attention.case import FLOPS_PER_HEAD_AND_KEY
 from perfkit.operators.indexer.contract import HEAD_DIM
 from perfkit.operators.pipeline.case import Pipeline
 
@@ -24,16 +25,18 @@ def plan_pipeline(case: Pipeline, variant: Variant, chip: Chip, arguments: Argum
     default = PipelineTiling(chip.cube_cores)
     tiling = overridden(default, variant, case.op, chip, chip.cube_cores)
     indexer, attention = plan(case.indexer, variant, chip), plan(case.attention, variant, chip)
-    flops = (
-        indexer.cores["pairs"] * case.index_heads * 2 * HEAD_DIM
-        + attention.cores["keys"] * attention.cores["heads"] * FLOPS_PER_HEAD_AND_KEY
-    )
+    flops = indexer.cores["pairs"] * case.index_heads * 2 * HEAD_DIM
+    if isinstance(attention.case, SparseAttention):
+        flops += attention.cores["keys"] * attention.cores["heads"] * attention.case.flops_per_head_and_key
+    else:
+        flops += attention.cores["scores"] * FLOPS_PER_HEAD_AND_KEY
     units = indexer.cores["units"] + attention.cores["units"]
     return Plan(
         case=case,
         variant=variant,
         chip=chip,
         stages=(indexer, attention),
+        is_assumed=indexer.is_assumed or attention.is_assumed,
         block_dim=tiling.cores,
         tiling_key=None,
         # The second kernel can use the first one's workspace.

@@ -2,6 +2,7 @@
 
 from perfkit.show.findings.crossovers import crossover
 from perfkit.show.findings.decoding import decode_step
+from perfkit.show.findings.layers import attention_answer
 from perfkit.show.findings.predictions import limit, model_error, tiling_answer
 from perfkit.show.findings.priorities import worth_doing
 from perfkit.show.findings.profiles import diagnosis, profile_answer
@@ -13,6 +14,7 @@ from perfkit.show.findings.winners import tuned, wins
 
 __all__ = [
     "Finding",
+    "attention_answer",
     "crossover",
     "decode_step",
     "diagnosis",
