@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from perfkit.core.case import Case
 from perfkit.devices import find_device
 from perfkit.errors import ContractError, as_list
+from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.call import call_operator
 from perfkit.operators.pipeline.case import Pipeline, first_output
 
@@ -50,7 +51,7 @@ def quantisation_loss(
                 exact_indices, exact_out = indices, out
             same_keys_out = _run(quant_case.attention, **inputs["attention"], sparse_indices=exact_indices)
             indexer_bytes = quant_case.indexer.cache_bytes_per_token
-            attention_bytes = quant_case.attention.cache_bytes_per_token
+            attention_bytes = cast(SparseAttention, quant_case.attention).cache_bytes_per_token
             rows.append(
                 {
                     "case": repr(quant_case),
