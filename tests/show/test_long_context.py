@@ -98,7 +98,7 @@ def test_a_plain_answer():
         ((100, 900, 100), ": New is fastest at context 8K and 1M, and Old is fastest at context 64K;"),
         (
             (399, 100, 100),
-            ": New is fastest, but not clearly, at context 8K, and New is fastest at context 64K",
+            ": New is fastest at context 8K to 1M, but the lead is not clear at 8K;",
         ),
     ],
 )
@@ -112,8 +112,8 @@ def test_reversed_mixed_and_close_results_stay_on_their_own_side(new_us, words):
 def test_an_error_that_two_predictions_share_cancels_and_one_of_two_measurements_does_not():
     close = {"new_us": (300, 300, 300), "error": 0.3}
     sentences = answer(close | {"calibrated": False}, close)
-    assert "(uncalibrated) at TP8 and batch 2: New is fastest at context" in sentences[0]
-    assert "New is fastest, but not clearly, at context 8K to 1M" in sentences[3]
+    assert "(uncalibrated) at TP8 and batch 2: New is fastest at context 8K to 1M;" in sentences[0]
+    assert "but the lead is not clear at 8K to 1M;" in sentences[3]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_nothing_has_a_time():
 
 
 def test_waiting_for_a_core_gives_no_winner_if_it_could_explain_the_lead():
-    assert "but not clearly, at context 8K to 1M (the machine was busy)" in answer(None, {"waits": 0.8})[3]
+    assert "but the lead is not clear at 8K to 1M (the machine was busy)" in answer(None, {"waits": 0.8})[3]
     assert "New is fastest at context 8K to 1M (the machine was busy)" in answer(None, {"waits": 0.2})[3]
 
 

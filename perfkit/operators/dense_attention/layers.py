@@ -20,7 +20,7 @@ MODES = {"dense": "dense", "sparse": "sparse", "csa": "CSA", "hca": "HCA", "swa"
 _SETTINGS = ("heads", "topk", "index_heads", *MODES)
 _STEP = ["model", "kv_len", "batch", "q_len", "tensor_parallel"]
 _TIMES = ["time_us", "time_lo_us", "time_hi_us"]
-_SUMS = ["flops", "bytes", "cache_bytes", *_TIMES]
+_SUMS = ["flops", "bytes", "cache_bytes", *_TIMES, "least_us"]
 _COUNTED = {"variant": "", "origin": "counted", "device": "any device", "chip": "", "cache": ""}
 
 
@@ -68,8 +68,8 @@ def attention_costs(layers: pd.DataFrame, results: pd.DataFrame | None = None) -
     """Return the layers with their times (`scope` is `layer`), and each model's sums (`scope` is `model`).
 
     A model has a time only if all its layers have one. Otherwise `status` and `reason` say why not. The ends
-    of the layers' intervals are added up, so their errors are assumed not to cancel. A measured interval
-    also allows for the time that was spent waiting for a core.
+    of the layers' intervals are added up, so their errors are assumed not to cancel. `least_us` is the low end of
+    a measured interval, without the time that was spent waiting for a core.
 
     Args:
         layers: The table of `pk.attention_layers`.
@@ -133,7 +133,7 @@ def _cache_bytes(case: Any) -> int:
 
 
 def _outcome(row: dict[Any, Any] | None) -> dict[str, Any]:
-    outcome: dict[str, Any] = dict.fromkeys([*_TIMES, "draws_us"], np.nan) | {
+    outcome: dict[str, Any] = dict.fromkeys([*_TIMES, "least_us", "draws_us"], np.nan) | {
         "calibrated": False,
         "is_disturbed": False,
     }
@@ -145,7 +145,7 @@ def _outcome(row: dict[Any, Any] | None) -> dict[str, Any]:
     elif row["status"] == Status.OK:
         samples = samples_in(row)
         share_without_waits = np.median(samples.least_us) / np.median(samples.times_us)
-        outcome["time_lo_us"] *= share_without_waits
+        outcome["least_us"] = row["time_lo_us"] * share_without_waits
         outcome["is_disturbed"] = bool(samples.is_disturbed.mean() >= 0.5)
     return outcome
 

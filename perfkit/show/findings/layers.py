@@ -71,26 +71,35 @@ def _by_context(rows: pd.DataFrame, describe: Callable[[pd.DataFrame], str]) -> 
     return {words: _joined(contexts) for words, contexts in ranges.items() if words}
 
 
+def _by_time(rows: pd.DataFrame) -> list[dict[Any, Any]]:
+    return rows.dropna(subset="time_us").sort_values("time_us").to_dict("records")
+
+
 def _leader(rows: pd.DataFrame) -> str:
-    timed = rows.dropna(subset="time_us").sort_values("time_us")
-    if len(timed) < 2:
-        return ""
-    best, *others = timed.to_dict("records")
-    is_clear = all(_is_clearly_faster(best, other) for other in others)
-    return f"{best['name']} is fastest" + ("" if is_clear else ", but not clearly,")
+    timed = _by_time(rows)
+    return timed[0]["name"] if len(timed) > 1 else ""
+
+
+def _doubt(rows: pd.DataFrame) -> str:
+    timed = _by_time(rows)
+    return "" if all(_is_clearly_faster(timed[0], other) for other in timed[1:]) else "the lead is not clear"
 
 
 def _is_clearly_faster(row: dict[Any, Any], other: dict[Any, Any]) -> bool:
     if row["origin"] == "predicted":
         # Two predictions share constants, so their intervals can overlap although their ratio is sure.
         return judge_predicted(other, row, 1 + MIN_EFFECT).verdict == "faster"
-    return bool(row["time_hi_us"] * (1 + MIN_EFFECT) < other["time_lo_us"])
+    return bool(row["time_hi_us"] * (1 + MIN_EFFECT) < other["least_us"])
 
 
 def _ranking(models: pd.DataFrame) -> str:
-    leaders = [f"{words} at context {contexts}" for words, contexts in _by_context(models, _leader).items()]
+    leaders = [
+        f"{name} is fastest at context {where}" for name, where in _by_context(models, _leader).items()
+    ]
     among = "of the models with a time, " if models["time_us"].isna().any() else ""
     ranking = among + ", and ".join(leaders) if leaders else "no two models can be ranked"
+    for words, contexts in _by_context(models, _doubt).items():
+        ranking += f", but {words} at {contexts}"
     if models["is_disturbed"].any():
         ranking += " (the machine was busy)"
     gaps: dict[tuple[str, str], list[str]] = {}
@@ -119,7 +128,7 @@ def _totals(models: pd.DataFrame) -> str:
         return ""
     counts = timed.groupby("kv_len").size()
     context = counts[counts == counts.max()].index.max()
-    rows = timed[timed["kv_len"] == context].sort_values("time_us").to_dict("records")
+    rows = _by_time(timed[timed["kv_len"] == context])
     times = _joined(f"{_rounded(row['time_us'] / 1e3)} ms for {row['name']}" for row in rows)
     return f"; at {short_size(context)}, a decode step's attention over all layers takes {times}"
 
