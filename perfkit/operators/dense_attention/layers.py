@@ -68,8 +68,8 @@ def attention_costs(layers: pd.DataFrame, results: pd.DataFrame | None = None) -
     """Return the layers with their times (`scope` is `layer`), and each model's sums (`scope` is `model`).
 
     A model has a time only if all its layers have one. Otherwise `status` and `reason` say why not. The ends
-    of the layers' intervals are added up, so their errors are assumed not to cancel. `least_us` is the low end of
-    a measured interval, without the time that was spent waiting for a core.
+    of the layers' intervals are added up, so their errors are assumed not to cancel. `least_us` is the low
+    end of a measured interval, without the time that was spent waiting for a core.
 
     Args:
         layers: The table of `pk.attention_layers`.
