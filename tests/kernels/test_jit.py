@@ -20,7 +20,7 @@ PROGRAM = """
 import sys, pathlib, numpy as np
 from perfkit.operators.polar.cpu_trig import rotate
 if len(sys.argv) > 1:
-    path = pathlib.Path("perfkit/operators/polar/cpu_vectors.py")
+    path = pathlib.Path("perfkit/kernels/cpu/emit.py")
     call = "builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), operands)"
     edited = f"result_type({sys.argv[1]}) if 'fma' in name else {call}"
     path.write_text(path.read_text().replace(call, edited))

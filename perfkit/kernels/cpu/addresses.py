@@ -3,11 +3,22 @@
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import carray, int64, njit, types
+from numba.core import cgutils
 from numba.extending import intrinsic
+from torch import Tensor
+
+from perfkit.errors import Refused
+from perfkit.kernels.cpu.emit import emit_prefetch
 
 _CACHE_LINE_BYTES = 64
+
+
+def data_address(tensor: Tensor, op: str) -> int:
+    """Return where a tensor's data is. Passing this to Numba takes a tenth of the time of an array."""
+    if address := tensor.data_ptr():
+        return address
+    raise Refused(op, f"a {type(tensor).__name__} with no memory of its own cannot be used")
 
 
 @njit(inline="always")
@@ -18,7 +29,7 @@ def address_of(matrix: np.ndarray, row: int) -> int:
 @intrinsic
 def _as_pointer(context: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        return builder.inttoptr(operands[0], context.get_value_type(types.voidptr))
+        return builder.inttoptr(operands[0], cgutils.voidptr_t)
 
     return types.voidptr(int64), emit
 
@@ -31,13 +42,7 @@ def array_at(address: int, count: int, dtype: Any) -> np.ndarray:
 @intrinsic
 def _prefetch_line(context: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
-        pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
-        function_type = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
-        for_reading, into_every_level, as_data = flag(0), flag(3), flag(1)
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], function_type)
-        builder.call(
-            function, [builder.inttoptr(operands[0], pointer), for_reading, into_every_level, as_data]
-        )
+        emit_prefetch(builder, builder.inttoptr(operands[0], cgutils.voidptr_t))
 
     return types.void(int64), emit
 

@@ -10,7 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import njit, types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 _FIRST_DIGESTS: dict[FunctionType, str] = {}
@@ -20,7 +20,10 @@ def cached_njit(**options: Any) -> Callable[[Any], Any]:
     """Work like `njit(cache=True, **options)`. If no folder can be written, compile in each process."""
 
     def decorate(function: Any) -> Any:
-        kernel = njit(**options)(function)
+        kernel = njit(no_cfunc_wrapper=True, **options)(function)
+        # Numba would compile a function again for each constant that another kernel passes to it.
+        template_for = kernel.get_call_template
+        kernel.get_call_template = lambda args, kws: template_for(tuple(map(types.unliteral, args)), kws)
         with suppress(RuntimeError, OSError):
             kernel._cache = _DigestCache(function, options)
         return kernel

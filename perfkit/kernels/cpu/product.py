@@ -14,6 +14,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from perfkit.kernels.cpu.addresses import address_of, prefetch
+from perfkit.kernels.cpu.emit import INT32, emit_call, emit_splat
 from perfkit.kernels.cpu.jit import cached_njit
 
 # A kind of word is named by the number of values that it holds.
@@ -36,8 +37,7 @@ _BLOCK_VECTORS = (4, 2, 1) if _HAS_AVX512 else (2, 1)
 BLOCK_COLUMNS = LANES * _BLOCK_VECTORS[0]
 LINE_WORDS = 16
 
-_WORD = ir.IntType(32)
-_WORDS, _FLOATS = ir.VectorType(_WORD, LANES), ir.VectorType(ir.FloatType(), LANES)
+_WORDS, _FLOATS = ir.VectorType(INT32, LANES), ir.VectorType(ir.FloatType(), LANES)
 
 
 @cached_njit()
@@ -114,7 +114,7 @@ def _emit_block(builder: Any, kind: int, vectors: int, matrices: list[Any], dept
 
     def pointer(matrix: Any, row: Any, column: Any, value_type: Any) -> Any:
         address, row_bytes = matrix
-        start = builder.inttoptr(builder.add(address, builder.mul(row, row_bytes)), _WORD.as_pointer())
+        start = builder.inttoptr(builder.add(address, builder.mul(row, row_bytes)), INT32.as_pointer())
         return builder.bitcast(builder.gep(start, [column]), value_type.as_pointer())
 
     zeros = (_WORDS if kind == INT8_QUAD else _FLOATS)(None)
@@ -122,9 +122,7 @@ def _emit_block(builder: Any, kind: int, vectors: int, matrices: list[Any], dept
     sums = {place: cgutils.alloca_once_value(builder, zeros) for place in places}
     with cgutils.for_range(builder, depth) as step:
         for (row, column), total in sums.items():
-            word = builder.load(pointer(left, size(row), step.index, _WORD))
-            words = builder.insert_element(_WORDS(None), word, _WORD(0))
-            words = builder.shuffle_vector(words, words, _WORDS(None))
+            words = emit_splat(builder, builder.load(pointer(left, size(row), step.index, INT32)), LANES)
             others = builder.load(pointer(right, step.index, size(column), _WORDS), align=4)
             builder.store(_multiply_add(builder, kind, builder.load(total), words, others), total)
     for (row, column), total in sums.items():
@@ -136,13 +134,8 @@ def _emit_block(builder: Any, kind: int, vectors: int, matrices: list[Any], dept
 
 def _multiply_add(builder: Any, kind: int, total: Any, left: Any, right: Any) -> Any:
     """Add the products of two vectors of words to `total`. Without the units, take the words apart first."""
-
-    def call(name: str, *values: Any) -> Any:
-        function_type = ir.FunctionType(total.type, [value.type for value in values])
-        return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), values)
-
     if instruction := _INSTRUCTIONS.get(kind):
-        return call(instruction, total, left, right)
+        return emit_call(builder, instruction, total.type, total, left, right)
     bits = 32 // kind
     for part in range(kind):
         # Move this part to the top of the word, and clear the bits below it.
@@ -152,5 +145,5 @@ def _multiply_add(builder: Any, kind: int, total: Any, left: Any, right: Any) ->
             total = builder.add(total, builder.mul(builder.lshr(a, below), builder.ashr(b, below)))
         else:
             a, b = (builder.bitcast(builder.shl(builder.lshr(top, below), below), _FLOATS) for top in (a, b))
-            total = call(f"llvm.fmuladd.v{LANES}f32", a, b, total)
+            total = emit_call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, a, b, total)
     return total

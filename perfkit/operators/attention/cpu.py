@@ -16,6 +16,7 @@ from perfkit.kernels.cpu.cores import CORE_COUNTS, default_cores, traced, using_
 from perfkit.operators.attention.cpu_gather import Keys
 from perfkit.operators.attention.cpu_kernel import LARGEST, PART_WIDTH, TOTAL, Tiles, attend_rows
 from perfkit.operators.attention.reference import AttentionCall
+from perfkit.operators.batch.case import BatchCase
 from perfkit.operators.batch.cpu_gather import Format
 from perfkit.operators.batch.layout import Request
 from perfkit.operators.batch.quant import LATENT_DIM
@@ -52,6 +53,15 @@ class AttentionTiling:
         useful_splits = ceil_div(_ENOUGH_ROWS_PER_CORE * cores, rows), max(1, max_keys // _LEAST_SPLIT_KEYS)
         splits = self.kv_splits or min(cores, _MAX_SPLITS, *useful_splits)
         return replace(self, cores=cores, head_tile=self.head_tile or query.shape[-2], kv_splits=splits)
+
+
+def scratch_bytes(case: BatchCase, tiling: AttentionTiling) -> int:
+    cores, row_bytes = tiling.cores or default_cores(), 4 * PART_WIDTH
+    parts = _PART_ROWS_PER_CORE + case.heads * (tiling.kv_splits or min(cores, _MAX_SPLITS))
+    # A key takes about one row, half a row as a value, and up to one row of logits and weights.
+    tiles = 3 * (min(tiling.key_tile, case.longest_kv_len) + case.heads)
+    addresses = min(_KEYS_PER_LAUNCH + case.longest_kv_len, case.query_tokens * case.longest_kv_len)
+    return cores * (parts + tiles) * row_bytes + 64 * addresses
 
 
 def tiled(*, tiling: AttentionTiling, **arguments: Any) -> Tensor | tuple[Tensor, ...]:

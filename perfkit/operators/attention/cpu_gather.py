@@ -43,7 +43,7 @@ class Keys:
 
 def key_reader(call: AttentionCall, max_keys: int) -> KeyReader:
     """Return a fast `call.keys` for up to `max_keys` positions. Each read overwrites the previous result."""
-    buffer = call.key.new_empty((max_keys, call.queries(slice(0)).shape[-1]), dtype=torch.float32)
+    buffer = call.key.new_empty((max_keys, call.key_dim), dtype=torch.float32)
     keys = Keys(call)
     forms = [
         Format.of(tensor.dtype, tensor.dtype)._replace(kind=FLOAT32) for tensor in (call.key, call.query)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import int64, prange
+from numba import int64, njit, prange
 
 from perfkit.kernels.cpu.addresses import address_of, array_at
 from perfkit.kernels.cpu.floats import bits_of, exp_below_zero, round_to_bfloat16
@@ -23,6 +23,18 @@ class Tiles(NamedTuple):
     heads: int
     keys: int
     cores: int
+
+
+class _Buffers(NamedTuple):
+    """One core's matrices. `values` is `keys`, unless a word holds a pair."""
+
+    queries: np.ndarray
+    keys: np.ndarray
+    values: np.ndarray
+    dots: np.ndarray
+    weights: np.ndarray
+    part: np.ndarray
+    spare: np.ndarray
 
 
 @cached_njit(parallel=True)
@@ -63,40 +75,68 @@ def _run_core(
 ) -> None:
     """Run one core's units of work. A unit is one query, one tile of its heads and one split of its keys."""
     rows, splits, all_heads, _ = parts.shape
-    kind, width = key_form.kind, queries.shape[2]
-    depth, head_tiles = width // kind, -(-all_heads // tiles.heads)
-    keys, columns = new_matrix(tiles.keys, depth), new_matrix(depth, tiles.heads)
-    dots, weights = new_matrix(tiles.keys, tiles.heads), new_matrix(tiles.heads, tiles.keys)
-    values = new_matrix(-(-tiles.keys // 2), LATENT_DIM) if kind == BFLOAT16_PAIR else keys
-    part, spare = new_matrix(tiles.heads, PART_WIDTH), new_matrix(1, max(width, tiles.keys))
-    rope_bytes = 2 * ROPE_DIM if len(addresses) == 2 else 0
+    width, head_tiles = queries.shape[2], -(-all_heads // tiles.heads)
+    buffers = _new_buffers(tiles, width, key_form.kind)
+    part = buffers.part
     for unit in range(core, rows * head_tiles * splits, tiles.cores):
         tile, split = divmod(unit, splits)
         row, first_head = tile // head_tiles, tile % head_tiles * tiles.heads
         heads, all_keys = min(tiles.heads, all_heads - first_head), starts[row + 1] - starts[row]
         first, stop = starts[row] + all_keys * split // splits, starts[row] + all_keys * (split + 1) // splits
         query = address_of(queries, row) + first_head * queries.strides[1]
-        transpose_queries(query, query_form, heads, width, columns)
-        part[:] = 0
-        part[:, LARGEST] = _LOWEST_LOGIT
+        transpose_queries(query, query_form, heads, width, buffers.queries)
+        part.fill(0)
+        for head in range(heads):
+            part[head, LARGEST] = _LOWEST_LOGIT
         for start in range(first, stop, tiles.keys):
             count = min(tiles.keys, stop - start)
             later = slice(start + count, min(stop, start + 2 * count))
-            for key in range(count):
-                read_key(
-                    addresses, start + key, key_form, query_form, address_of(keys, key), address_of(spare, 0)
-                )
-            multiply(
-                kind, keys, columns, dots, (count, depth, heads), False, addresses[-1, later], rope_bytes
-            )
-            _softmax_step(dots, count, heads, np.float32(scale), kind, address_of(spare, 0), weights, part)
-            if kind == BFLOAT16_PAIR:
-                _pair_rows(keys, count, values)
-            shape = heads, -(-count // kind), LATENT_DIM
-            multiply(kind, weights, values, part, shape, True, addresses[0, later], key_bytes(key_form))
+            _add_keys(addresses, start, later, (count, width, heads), scale, query_form, key_form, buffers)
         for head in range(heads):
             for i in range(PART_WIDTH):
                 parts[row, split, first_head + head, i] = part[head, i]
+
+
+@njit(inline="always")
+def _new_buffers(tiles: Tiles, width: int, kind: int) -> _Buffers:
+    keys = new_matrix(tiles.keys, width // kind)
+    return _Buffers(
+        new_matrix(width // kind, tiles.heads),
+        keys,
+        new_matrix(-(-tiles.keys // 2), LATENT_DIM) if kind == BFLOAT16_PAIR else keys,
+        new_matrix(tiles.keys, tiles.heads),
+        new_matrix(tiles.heads, tiles.keys),
+        new_matrix(tiles.heads, PART_WIDTH),
+        new_matrix(1, max(width, tiles.keys)),
+    )
+
+
+@njit(inline="always")
+def _add_keys(
+    addresses: np.ndarray,
+    start: int,
+    later: slice,
+    shape: tuple[int, int, int],
+    scale: float,
+    query_form: Format,
+    key_form: Format,
+    buffers: _Buffers,
+) -> None:
+    """Add a tile of keys to the part, and prefetch the `later` ones. `shape` is keys, width and heads."""
+    queries, keys, values, dots, weights, part, spare_row = buffers
+    count, width, heads = shape
+    kind, spare = key_form.kind, address_of(spare_row, 0)
+    for key in range(count):
+        read_key(addresses, start + key, key_form, query_form, address_of(keys, key), spare)
+    rope_bytes = 2 * ROPE_DIM if len(addresses) == 2 else 0
+    multiply(
+        kind, keys, queries, dots, (count, width // kind, heads), False, addresses[-1, later], rope_bytes
+    )
+    _softmax_step(dots, count, heads, np.float32(scale), kind, spare, weights, part)
+    if kind == BFLOAT16_PAIR:
+        _pair_rows(keys, count, values)
+    shape = heads, -(-count // kind), LATENT_DIM
+    multiply(kind, weights, values, part, shape, True, addresses[0, later], key_bytes(key_form))
 
 
 @cached_njit()
@@ -143,7 +183,8 @@ def _sum(values: np.ndarray) -> np.float32:
 @cached_njit()
 def _pair_rows(keys: np.ndarray, count: int, values: np.ndarray) -> None:
     """Put the same element of two keys into each word, since the second product sums over keys."""
-    keys[count : count + count % 2] = 0
+    if count % 2:
+        keys[count].fill(0)
     for pair in range(-(-count // 2)):
         low = array_at(address_of(keys, 2 * pair), LATENT_DIM, np.uint16)
         high = array_at(address_of(keys, 2 * pair + 1), LATENT_DIM, np.uint16)

@@ -1,10 +1,12 @@
 """Sparse attention's `dense` variant: it scores every visible key, and masks those that are not selected."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from perfkit.kernels.cpu.cores import default_cores, using_cores
 from perfkit.kernels.products import dot_rows
 from perfkit.operators.attention.case import SparseAttention
 from perfkit.operators.attention.cpu_gather import KeyReader, key_reader
@@ -22,11 +24,12 @@ def dense(**arguments: Any) -> Tensor | tuple[Tensor, ...]:
     # The sparse kernel reads keys in the same way, so that the comparison is fair.
     read = key_reader(call, KEY_TILE) if call.key.is_cpu else call.keys
     result = call.blank(call.batch.row_count)
-    for request in call.batch.requests:
-        for start in range(0, len(request.seeing_rows), query_tile):
-            rows = request.seeing_rows[start : start + query_tile]
-            for output, part in zip(result, _attend(call, request, rows, read), strict=True):
-                output[rows.start : rows.stop] = part.unflatten(0, (len(rows), call.heads))
+    with using_cores(default_cores()) if call.key.is_cpu else nullcontext():
+        for request in call.batch.requests:
+            for start in range(0, len(request.seeing_rows), query_tile):
+                rows = request.seeing_rows[start : start + query_tile]
+                for output, part in zip(result, _attend(call, request, rows, read), strict=True):
+                    output[rows.start : rows.stop] = part.unflatten(0, (len(rows), call.heads))
     return call.result(result)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from perfkit.kernels.cpu import product
-from perfkit.kernels.cpu.addresses import address_of, array_at
+from perfkit.kernels.cpu.addresses import address_of, array_at, data_address
 from perfkit.kernels.cpu.floats import bits_of, widen_bfloat16, widen_float16
 from perfkit.kernels.cpu.jit import cached_njit
 from perfkit.kernels.cpu.product import BFLOAT16_PAIR, FLOAT32, INT8_QUAD
@@ -38,8 +38,9 @@ class Cache:
     """A `[pages, slots, width]` tensor with any strides. Its addresses are valid while it is kept."""
 
     def __init__(self, batch: Batch, tensor: Tensor) -> None:
+        _check_lengths(batch, len(batch.pages_of(batch.requests[0])) * tensor.shape[1])
         self._batch = batch
-        self._tensor = tensor if tensor.stride(2) == 1 else tensor.contiguous()
+        self._tensor = (tensor if tensor.stride(2) == 1 else tensor.contiguous()).resolve_neg()
         self._strides = tuple(stride * tensor.itemsize for stride in self._tensor.stride()[:2])
 
     def addresses(self, request: Request, positions: np.ndarray) -> np.ndarray:
@@ -47,8 +48,19 @@ class Cache:
         request = self._batch.requests[request.number]
         pages, slots = self._tensor.shape[:2]
         table = self._batch.pages_of(request).numpy()
-        start = self._tensor.data_ptr()
+        start = data_address(self._tensor, "key cache")
         return _addresses(positions, request.first_key, table, pages, slots, start, *self._strides)
+
+
+def _check_lengths(batch: Batch, max_keys: int) -> None:
+    """Numba checks no bounds, and the caller may have switched the contract's content checks off."""
+    first_free_row = 0
+    for request in batch.requests:
+        if not first_free_row <= request.rows.start <= request.rows.stop <= batch.row_count:
+            raise IndexError("a query length points outside its part of the query tensor")
+        if request.first_key + request.kv_len > max_keys or not 0 <= request.residual < request.ratio:
+            raise IndexError("a key length or a residual points outside the key tensor")
+        first_free_row = request.rows.stop
 
 
 @cached_njit()
@@ -65,7 +77,6 @@ def _addresses(
     addresses = np.empty(len(positions), np.int64)
     for i, position in enumerate(positions):
         column, slot = divmod(first_key + position, page_size)
-        # Numba checks no bounds, and the caller may have switched the contract's content checks off.
         if not (0 <= column < len(table) and 0 <= table[column] < page_count):
             raise IndexError("a length or a block_table entry points outside the key tensor")
         addresses[i] = start + table[column] * page_bytes + slot * slot_bytes

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import int64, prange
+from numba import int64, njit, prange
 from torch import Tensor
 
 from perfkit.core.rules import Arguments
@@ -14,8 +14,8 @@ from perfkit.kernels.cpu.addresses import address_of, array_at
 from perfkit.kernels.cpu.cores import CORE_COUNTS, default_cores, traced, using_cores
 from perfkit.kernels.cpu.floats import bits_of, drop_bits, round_to_bfloat16, widen_float16
 from perfkit.kernels.cpu.jit import cached_njit
-from perfkit.kernels.cpu.product import INT8_QUAD, multiply, new_matrix
-from perfkit.operators.batch.cpu_gather import FP8, INT8, Cache, Format, read_words, transpose_queries
+from perfkit.kernels.cpu.product import BLOCK_ROWS, INT8_QUAD, LINE_WORDS, multiply, new_matrix
+from perfkit.operators.batch.cpu_gather import INT8, Cache, Format, read_words, transpose_queries
 from perfkit.operators.batch.layout import Batch
 from perfkit.operators.indexer.case import Indexer
 from perfkit.operators.indexer.contract import HEAD_DIM, NAMES
@@ -46,6 +46,7 @@ def tiled(*, tiling: IndexerTiling, **arguments: Any) -> Tensor | tuple[Tensor, 
         index_rows, value_rows = indices.numpy(), values.numpy()
         form = Format.of(call.key.dtype, call.key.dtype)
         caches = [Cache(call.batch, call.key)]
+        scale_bytes = call.key_scale.itemsize if call.quant else 0
         if call.quant:
             caches.append(Cache(call.batch, call.key_scale[..., None]))
         queries = call.query.detach().contiguous().view(torch.uint8).numpy()
@@ -54,12 +55,13 @@ def tiled(*, tiling: IndexerTiling, **arguments: Any) -> Tensor | tuple[Tensor, 
             if not request.seeing_rows:
                 continue
             addresses = [cache.addresses(request, np.arange(request.kv_len)) for cache in caches]
+            keys = addresses[0], addresses[-1], scale_bytes, form
             for start in range(0, len(request.seeing_rows), tiling.query_tile):
                 rows = request.seeing_rows[start : start + tiling.query_tile]
                 tile = queries[rows.start : rows.stop], weights[rows.start : rows.stop]
                 scores = np.empty((len(rows), request.visible(rows[-1])), np.float32)
                 with traced("indexer_scores"):
-                    _score(*tile, addresses[0], addresses[-1], form, scores, tiling.key_tile, tiling.cores)
+                    _score(*tile, *keys, scores, tiling.key_tile, tiling.cores)
                 for row, row_scores in zip(rows, scores, strict=True):
                     best = _best(row_scores[: request.visible(row)], call.topk)
                     index_rows[row, : len(best)] = best
@@ -70,7 +72,10 @@ def tiled(*, tiling: IndexerTiling, **arguments: Any) -> Tensor | tuple[Tensor, 
 
 def scratch_bytes(case: Indexer, tiling: IndexerTiling) -> int:
     queries = min(tiling.query_tile or max(1, _HEAD_ROWS // case.heads), case.query_tokens)
-    return (4 * queries + 32) * case.longest_kv_len
+    cores, head_columns = tiling.cores or default_cores(), case.heads + 2 * LINE_WORDS
+    key_tiles = min(cores * tiling.key_tile, case.longest_kv_len) * (HEAD_DIM + LINE_WORDS + head_columns)
+    query_tiles = cores * queries * (HEAD_DIM + BLOCK_ROWS) * head_columns
+    return (4 * queries + 32) * case.longest_kv_len + 4 * (key_tiles + query_tiles)
 
 
 @cached_njit(parallel=True)
@@ -79,6 +84,7 @@ def _score(
     weights: np.ndarray,
     keys: np.ndarray,
     scales: np.ndarray,
+    scale_bytes: int,
     form: Format,
     scores: np.ndarray,
     key_tile: int,
@@ -89,7 +95,8 @@ def _score(
     for core in prange(cores):
         first, stop = count * int64(core) // cores, count * (int64(core) + 1) // cores
         _score_share(queries, weights, keys, form, scores, first, stop, key_tile)
-        _apply_scales(scales, form.storage, scores, first, stop)
+        if scale_bytes:
+            _apply_scales(scales, scale_bytes, form.storage == INT8, scores, first, stop)
 
 
 @cached_njit()
@@ -112,7 +119,8 @@ def _score_share(
         transpose_queries(address_of(queries, query), form, heads, HEAD_DIM, columns[query])
         if form.kind == INT8_QUAD:
             # The int8 units take unsigned keys. Adding 128 to each key adds this much to a dot product.
-            excess[query] = 128 * queries[query].view(np.int8).sum(1)
+            for head in range(heads):
+                excess[query, head] = 128 * _sum_of_int8(queries[query, head])
     for start in range(first, stop, key_tile):
         count = min(key_tile, stop - start)
         for key in range(count):
@@ -128,6 +136,14 @@ def _score_share(
             )
             totals = array_at(address_of(scores, query) + 4 * start, count, np.float32)
             _sum_heads(dots, weights, excess, query, form.storage == INT8, totals)
+
+
+@njit(inline="always")
+def _sum_of_int8(codes: np.ndarray) -> int:
+    total = 0
+    for i in range(len(codes)):
+        total += int64(np.int8(codes[i]))
+    return total
 
 
 @cached_njit(fastmath={"reassoc", "contract"})
@@ -151,15 +167,17 @@ def _sum_heads(
 
 
 @cached_njit()
-def _apply_scales(scales: np.ndarray, storage: int, scores: np.ndarray, first: int, stop: int) -> None:
-    """Multiply the scores of 8-bit keys by their scales, which are float16 for int8 and else float32."""
-    for row in scores:
-        if storage == INT8:
-            for key in range(first, stop):
-                row[key] *= widen_float16(array_at(scales[key], 1, np.uint16)[0])
-        elif storage >= FP8:
-            for key in range(first, stop):
-                row[key] = round_to_bfloat16(row[key] * array_at(scales[key], 1, np.float32)[0])
+def _apply_scales(
+    scales: np.ndarray, scale_bytes: int, is_int8: bool, scores: np.ndarray, first: int, stop: int
+) -> None:
+    """Multiply the scores of 8-bit keys by their scales, which are float16 or float32."""
+    for query in range(len(scores)):
+        for key in range(first, stop):
+            if scale_bytes == 2:
+                score = scores[query, key] * widen_float16(array_at(scales[key], 1, np.uint16)[0])
+            else:
+                score = scores[query, key] * array_at(scales[key], 1, np.float32)[0]
+            scores[query, key] = score if is_int8 else round_to_bfloat16(score)
 
 
 def _best(scores: np.ndarray, count: int) -> np.ndarray:
@@ -179,5 +197,7 @@ def _ranks(scores: np.ndarray) -> np.ndarray:
     for position in range(len(scores)):
         bits = np.int64(np.int32(bits_of(scores[position])))
         falling = bits & 0x7FFFFFFF if bits < 0 else -bits
+        # As in torch.topk, NaN is the best score. Its sign differs between processors.
+        falling = np.int64(-(2**31)) if np.isnan(scores[position]) else falling
         ranks[position] = falling << 32 | position
     return ranks

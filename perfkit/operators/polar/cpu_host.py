@@ -4,10 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from perfkit.core.rules import Arguments
-from perfkit.errors import Refused
 from perfkit.kernels.cpu.cores import default_cores, traced, using_cores
 from perfkit.operators.polar.contract import broadcast_shape
 
@@ -28,10 +25,3 @@ def run_on_cores(
             return
         with using_cores(cores):
             on_many(*arguments)
-
-
-def data_address(tensor: Tensor) -> int:
-    """Return where a tensor's data is. Passing this to Numba takes a tenth of the time of an array."""
-    if address := tensor.data_ptr():
-        return address
-    raise Refused("polar", f"a {type(tensor).__name__} with no memory of its own cannot be used")

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from perfkit.core.rules import Arguments
 from perfkit.core.tiling import knob
-from perfkit.kernels.cpu.addresses import array_at
+from perfkit.kernels.cpu.addresses import array_at, data_address
 from perfkit.kernels.cpu.cores import CORE_COUNTS
 from perfkit.kernels.cpu.jit import cached_njit
 from perfkit.operators.polar.broadcast import axes_of, write_polar
 from perfkit.operators.polar.case import Polar
 from perfkit.operators.polar.contract import MAX_RANK, Shape, broadcast_shape
-from perfkit.operators.polar.cpu_host import cores_for, data_address, run_on_cores
+from perfkit.operators.polar.cpu_host import cores_for, run_on_cores
 from perfkit.operators.polar.cpu_trig import STREAMED_ELEMENTS, rotate
 from perfkit.operators.polar.cpu_vectors import (
     WIDTH,
@@ -53,9 +53,9 @@ def _launch(abs: Tensor, angle: Tensor, out: Tensor, tiling: SimdTiling, trig_is
         tiling.cores,
         _run_core,
         _run_tiles,
-        data_address(abs),
-        data_address(angle),
-        data_address(out),
+        data_address(abs, "polar"),
+        data_address(angle, "polar"),
+        data_address(out, "polar"),
         _input_axes(abs.shape, angle.shape),
         tiling.cores,
         tiling.tile,

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from perfkit.core.rules import Arguments
 from perfkit.core.tiling import knob
-from perfkit.kernels.cpu.addresses import array_at
+from perfkit.kernels.cpu.addresses import array_at, data_address
 from perfkit.kernels.cpu.cores import CORE_COUNTS
 from perfkit.kernels.cpu.jit import cached_njit
 from perfkit.operators.polar.broadcast import axes_of, write_polar
 from perfkit.operators.polar.contract import Shape
-from perfkit.operators.polar.cpu_host import cores_for, data_address, run_on_cores
+from perfkit.operators.polar.cpu_host import cores_for, run_on_cores
 from perfkit.operators.polar.cpu_trig import STREAMED_ELEMENTS, rotate
 from perfkit.operators.polar.cpu_vectors import finish_stores
 
@@ -41,9 +41,9 @@ def _launch(abs: Tensor, angle: Tensor, out: Tensor, tiling: SimtTiling) -> None
         tiling.cores,
         _run_threads,
         _run_cores,
-        data_address(abs),
-        data_address(angle),
-        data_address(out),
+        data_address(abs, "polar"),
+        data_address(angle, "polar"),
+        data_address(out, "polar"),
         _strides(abs.shape, angle.shape, tiling.merge_axes),
         out.numel(),
         tiling.cores,

@@ -13,8 +13,9 @@ from numba import int64, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from perfkit.kernels.cpu.emit import INT32, INT64, emit_call, emit_prefetch
 from perfkit.kernels.cpu.jit import cached_njit
-from perfkit.operators.polar.cpu_vectors import INT32, INT64, emit_call, vector_pointer
+from perfkit.operators.polar.cpu_vectors import vector_pointer
 
 # Up to here the three-part reduction below is accurate. RoPE angles of a million-token context still fit.
 FAST_ANGLE_LIMIT = np.float32(2**20)
@@ -51,10 +52,7 @@ class _Steps:
         """Write each angle as k * pi / 2 + r. Return r, and an integer whose two lowest bits are k's."""
         builder = self._builder
         for array in (self._lengths, self._angles):
-            ahead = builder.bitcast(
-                array(builder.add(index, INT64(_PREFETCH_ELEMENTS)), 1), cgutils.voidptr_t
-            )
-            emit_call(builder, "llvm.prefetch.p0i8", ir.VoidType(), ahead, INT32(0), INT32(3), INT32(1))
+            emit_prefetch(builder, array(builder.add(index, INT64(_PREFETCH_ELEMENTS)), 1))
         r = builder.load(self._angles(index, self._lanes), align=4)
         # As integers, NaN and infinity are larger than any other magnitude.
         magnitude = builder.and_(builder.bitcast(r, self._integers), self._integers(2**31 - 1))

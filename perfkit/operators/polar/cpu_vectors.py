@@ -4,17 +4,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
+
+from perfkit.kernels.cpu.emit import emit_splat
 
 WIDTH = 8
 """The elements that `fill_vector` and `copy_vector` write."""
-INT32, INT64 = ir.IntType(32), ir.IntType(64)
-
-
-def emit_call(builder: Any, name: str, result_type: Any, *operands: Any) -> Any:
-    function_type = ir.FunctionType(result_type, [operand.type for operand in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), operands)
 
 
 def vector_pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any, lanes: int) -> Any:
@@ -23,18 +18,13 @@ def vector_pointer(context: Any, builder: Any, array_type: Any, array: Any, inde
     return builder.bitcast(first, ir.VectorType(context.get_data_type(array_type.dtype), lanes).as_pointer())
 
 
-def _splat(builder: Any, value: Any) -> Any:
-    vector = builder.insert_element(ir.VectorType(value.type, WIDTH)(None), value, INT32(0))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(INT32, WIDTH)(None))
-
-
 @intrinsic
 def fill_vector(context: Any, target: Any, index: Any, value: Any) -> Any:
     """Set `target[index : index + WIDTH] = value`."""
 
     def emit(context: Any, builder: Any, signature: Any, operands: Any) -> None:
         pointer = vector_pointer(context, builder, target, operands[0], operands[1], WIDTH)
-        builder.store(_splat(builder, operands[2]), pointer, align=4)
+        builder.store(emit_splat(builder, operands[2], WIDTH), pointer, align=4)
 
     return types.void(target, types.int64, target.dtype), emit
 
