@@ -43,6 +43,10 @@ CHOICES: dict[tuple[type["Case"], str], tuple[Any, ...]] = {}
 """The values that a case class allows in a field, for the panel's menus. Making a case fills it."""
 
 
+class Automatic(int):
+    """A field's default that depends on other fields. A case that is given one chooses its own again."""
+
+
 @dataclass(frozen=True)
 class Given:
     """A CPU copy of a user's arguments. Two are equal when their checksums are."""
@@ -138,6 +142,15 @@ class Case:
         # The inputs are fixed, or their sizes are random. Scaling keeps signs, zeros and order as they are.
         return map_tensors(_scaled, inputs)
 
+    def more_hard_values(self, hard: Arguments, generator: torch.Generator) -> dict[str, dict[str, Any]]:
+        """Return further hard sets, each as changes to the first one, under words that complete "with ...".
+
+        Args:
+            hard: The first hard set. Unlike that set, these may change the values of lengths.
+            generator: The seeded source of random values.
+        """
+        return {}
+
     @property
     def flops(self) -> float:
         """The floating-point operations that the result needs, or NaN if they are not known."""
@@ -229,6 +242,19 @@ class Case:
         generator = torch.Generator().manual_seed(seed ^ 0x5BD1E995)
         return replaced(inputs, self.hard_values(inputs, generator))
 
+    def hard_sets(self, inputs: Arguments, seed: int = 0) -> dict[str, dict[str, Any]]:
+        """Return `hard_inputs` and any further sets, under the names that a row's `reason` uses.
+
+        Args:
+            inputs: The first set.
+            seed: The seed of the first set.
+        """
+        hard = self.hard_inputs(inputs, seed)
+        more = self.more_hard_values(hard, torch.Generator().manual_seed(int(seed) ^ 0x1B873593))
+        return {"hard inputs": hard} | {
+            f"hard inputs with {words}": replaced(hard, values) for words, values in more.items()
+        }
+
     def outline(self) -> dict[str, Any]:
         """Return the inputs as meta tensors, which have shapes and dtypes and take no memory."""
         return copied(self.given.arguments, "meta") if self.given else self._outline()
@@ -264,9 +290,9 @@ class Case:
         return checker(result, updated)
 
     def fields(self) -> dict[str, Any]:
-        return {
-            spec.name: getattr(self, spec.name) for spec in dataclasses.fields(self) if spec.name != "given"
-        }
+        values = {spec.name: getattr(self, spec.name) for spec in dataclasses.fields(self)}
+        del values["given"]
+        return {name: int(value) if type(value) is Automatic else value for name, value in values.items()}
 
     def columns(self) -> dict[str, Any]:
         """Return the columns that the case adds to a results table."""

@@ -111,9 +111,9 @@ def register(
         builder: For a kernel that is built for each tiling. It gets `(tiling, folder)`, writes into the
             folder, and may return environment variables for the run. `function` can take `built=folder`.
         sources: The files and folders that the builder reads. If one changes, the kernel is built again.
-        prepare: For work that is done once for a case and is not timed, such as a metadata call. It takes the
-            inputs by keyword, and returns more keywords for `function`. The result check later writes other
-            values into the inputs, so it may depend only on shapes and lengths.
+        prepare: For work that is not timed, such as a metadata call. It takes the inputs by keyword, and
+            returns more keywords for `function`. It runs once for a case, and again when the result check
+            changes the lengths. It may depend only on shapes and lengths, since the other values change too.
     """
     load_built_ins()
     if not (

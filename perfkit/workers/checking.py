@@ -39,42 +39,57 @@ class LoadedCase:
         with refusing_large_inputs(case):
             timed = case.check_inputs(case.inputs("cpu", settings.seed), settings.soc or device.soc)
         self.inputs = copied(timed, device.name)
-        hard = case.hard_inputs(timed, settings.seed)
+        hard_sets = case.hard_sets(timed, settings.seed)
         checker = case.checker(timed).using(settings.seed, settings.tolerance)
         # Another seed, so that the two sets are checked on different rows.
-        hard_checker = case.checker(hard).using(settings.seed + 1, settings.tolerance)
+        hard_checkers = [
+            case.checker(hard).using(settings.seed + 1, settings.tolerance) for hard in hard_sets.values()
+        ]
         self.moved_bytes = case.bytes_for(timed, checker)
         self._outputs = checker.outputs
         self._passed_in = [output.name for output in self._outputs if output.name in timed]
-        writable = {*checker.updated, *hard_checker.updated, *checker.scratch}
+        writable = {*checker.updated, *hard_checkers[0].updated, *checker.scratch}
         self._memory = InputMemory(self.inputs, self._passed_in, writable)
-        self._timed = InputSet("timed", self._memory.values_in(timed), PassedResults(checker))
-        self._hard = InputSet("hard", self._memory.values_in(hard), PassedResults(hard_checker))
+        self._timed = InputSet("timed inputs", self._memory.values_in(timed), PassedResults(checker))
+        self._hard, *self._more_hard = (
+            InputSet(name, self._memory.values_in(hard), PassedResults(hard_checker))
+            for (name, hard), hard_checker in zip(hard_sets.items(), hard_checkers, strict=True)
+        )
         # A copy from the host would make the host wait for the device, just before a timed call.
         self._updated_values = {path: self._timed.values[path].to(device.name) for path in writable}
         self._compares_every_call = self._memory.nbytes <= ALWAYS_COMPARED_BYTES
         self._has_uncompared_calls = False
 
-    def check(self, function: Callable[..., Any]) -> float:
+    def check(
+        self, function: Callable[..., Any], launch: Callable[[], Callable[..., Any]] | None = None
+    ) -> float:
         """Call `function` on the timed and on the hard inputs, and return its largest scaled error.
 
         Raises `Mismatch` if a result is wrong or an input was changed. `inputs` are always restored.
+        `launch` makes the function again from `inputs`, for the sets that may have other lengths.
         """
         if self._has_uncompared_calls:
             # Any damage is from another variant's timed calls.
             self.repair_inputs()
-        timed_error = self._check_on(self._timed, function)
+        errors = [self._check_on(self._timed, function)]
         try:
-            self._memory.write(self._hard.values)
-            return max(timed_error, self._check_on(self._hard, function))
+            for input_set in (self._hard, *self._more_hard):
+                self._memory.write(input_set.values)
+                if launch and input_set is not self._hard:
+                    function = launch()
+                errors.append(self._check_on(input_set, function))
         except (Mismatch, ContractError):
             raise
         except Exception as error:
-            raise RuntimeError(f"on the hard inputs, {type(error).__name__}: {error}") from error
+            raise RuntimeError(f"on the {input_set.name}, {type(error).__name__}: {error}") from error
         finally:
             # A faulted device fails every copy. The variant's own error is the one to report.
             with suppress(RuntimeError):
                 self._memory.write(self._timed.values)
+        if launch and self._more_hard:
+            # A kernel's `prepare` may write into the same buffer each time, and the timed calls read that.
+            launch()
+        return max(errors)
 
     def require_stream_order(self, function: Callable[..., Any], device: Accelerator) -> None:
         """Raise unless all of a call's work is between two events on the current stream.
@@ -152,7 +167,7 @@ class LoadedCase:
                 raise Mismatch(f"it changed its input {', '.join(changed)}")
             return self._error_of(result, input_set)
         except Mismatch as error:
-            raise Mismatch(f"on the {input_set.name} inputs, {error}") from None
+            raise Mismatch(f"on the {input_set.name}, {error}") from None
 
     def _judge_timed(self, result: Any) -> None:
         if not (self._compares_every_call or self._memory.were_touched()):

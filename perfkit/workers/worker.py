@@ -181,7 +181,13 @@ class Worker:
     def _check_result(self, job: JobId) -> float:
         if self._is_copy(job):
             return math.nan
-        return self._loaded[job.case].check(partial(self._variants[job.variant].call, self._functions[job]))
+        case, variant, kernel = self._parts_of(job)
+        context, loaded = self._variants[job.variant], self._loaded[job.case]
+
+        def launch() -> Callable[..., Any]:
+            return partial(context.call, context.run(kernel.launch, variant, case.op, loaded.inputs).function)
+
+        return loaded.check(partial(context.call, self._functions[job]), launch)
 
     def _warm_up(self, job: JobId) -> str:
         """Warm a job up. Returns why it is too slow to time, or empty text."""

@@ -138,6 +138,21 @@ def test_the_defaults_follow_the_mode():
     assert [case.bytes for case in cases] == [1024 * (128 + keys) for keys in (640 + 2, 192, 128)]
 
 
+def test_the_defaults_follow_a_change_of_mode():
+    from perfkit.show.explorer.form import case_form, read_case
+
+    cases = pk.grid(pk.CompressedAttention, kv_len=8192, mode=["csa", "hca", "swa"])
+    for case in cases:
+        assert [replace(case, mode=other.mode) for other in cases] == cases
+        form = case_form(pk.CompressedAttention, case)
+        for other in cases:
+            form.controls["mode"].value = other.mode
+            assert read_case(pk.CompressedAttention, form) == other
+    assert replace(cases[0], mode="hca", ratio=4).ratio == 4
+    assert replace(cases[0], ratio=2, topk=1024).fields().items() >= {"ratio": 2, "topk": 1024}.items()
+    assert type(cases[0].columns()["ratio"]) is int
+
+
 def test_a_workload_file_keeps_the_fields(tmp_path):
     cases = [CSA, HCA, SWA, replace(PADDED, window=None), replace(CSA, causal=False, return_lse=True)]
     pk.write_cases(cases, tmp_path / "cases.csv")

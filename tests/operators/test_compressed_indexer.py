@@ -17,6 +17,8 @@ TND = {"layout_query": "TND", "layout_kv": "TND"}
 BSND = {"layout_query": "BSND", "layout_kv": "BSND"}
 CASE = pk.Indexer(q_len=(5, 2), kv_len=(403, 130), ratio=4, topk=16, quant="int8", page_size=16)
 
+QUICK = {"effort": pk.Effort(max_rounds=1), "isolate": False, "progress": False}
+
 
 def run(case, inputs, **options):
     return getattr(pk.ops, case.op)(**inputs, **options)
@@ -77,6 +79,8 @@ def test_a_query_sees_the_groups_that_are_complete_at_its_token(requests, ratio,
         for later in reversed(range(queries))
     ]
     inputs = case.inputs()
+    for values in case.hard_sets(inputs).values():
+        case.check(values, run(case, values))
     for values in (inputs, case.hard_inputs(inputs)):
         result = run(case, values)
         case.check(values, result)
@@ -145,7 +149,7 @@ def test_a_pipeline_refuses_a_ratio_in_the_indexer_alone():
 def test_the_vendor_calls_cann_ops_transformer(board):
     cases = [CASE, replace(CASE, quant="fp8", **TND), replace(CASE, causal=False, **BSND)]
     lacking = [replace(CASE, quant=quant) for quant in (None, "hifloat8")]
-    rows = board.run(lambda: pk.check(cases + lacking, "vendor", "npu"))
+    rows = board.run(lambda: pk.check(cases + lacking, "vendor", "npu", isolate=False, progress=False))
     assert rows["status"].tolist() == ["ok"] * 3 + ["skipped"] * 2, rows["reason"].tolist()
     assert all("use int8 or fp8" in reason for reason in rows["reason"][3:])
 
@@ -162,7 +166,7 @@ def test_the_vendors_time_leaves_out_the_metadata(board):
         kernel_us={"quant_lightning_indexer_v2": 30, "quant_lightning_indexer_v2_metadata": 108}, noise=0
     )
     variants = ["vendor", pk.Variant("vendor", cores=4)]
-    rows = board.run(lambda: pk.sweep(CASE, variants, "npu", effort=pk.Effort(max_rounds=10)))
+    rows = board.run(lambda: pk.sweep(CASE, variants, "npu", **QUICK))
     assert rows["status"].tolist() == ["ok", "ok"], rows["reason"].tolist()
     assert rows["time_us"][0] == pytest.approx(30)
 
@@ -219,9 +223,7 @@ def test_a_ratio_does_not_apply_to_an_indexer_without_metadata(shared):
 
 def test_rows_from_before_the_field_existed_get_its_default(tmp_path):
     store, plain = tmp_path / "results.jsonl", pk.Indexer(kv_len=40, heads=8, topk=4)
-    pk.sweep(
-        [plain, replace(plain, ratio=4)], "reference", "cpu", effort=pk.Effort(max_rounds=10), store=store
-    )
+    pk.sweep([plain, replace(plain, ratio=4)], "reference", "cpu", "warm", store=store, **QUICK)
     record = json.loads(store.read_text().splitlines()[0])
     (row,) = record["rows"]
     assert row["case"] == "Indexer(kv_len=40, heads=8, topk=4)"

@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 from typing_extensions import Self
 
 from perfkit.core.checker import Checker
 from perfkit.core.rules import Arguments
-from perfkit.core.sizes import ceil_div
 from perfkit.errors import ContractError
 from perfkit.operators.attention.checker import AttentionChecker
 from perfkit.operators.attention.contract import ABSORBED_MLA, ATTENTION, QUANT_ATTENTION, QUANT_ATTRIBUTES
 from perfkit.operators.attention.hard import hard_attention_values
 from perfkit.operators.attention.reference import NAMES, AttentionCall, has_rope
+from perfkit.operators.attention.selection import SELECTIONS, selected_indices
 from perfkit.operators.batch.case import BatchCase
 from perfkit.operators.batch.layout import Batch
 from perfkit.operators.batch.quant import LATENT_DIM, PACKED_BYTES, ROPE_DIM, STORAGE, pack_kv
@@ -66,7 +65,7 @@ class SparseAttention(BatchCase):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._among("selection", ("random", "recent", "shared"))
+        self._among("selection", SELECTIONS)
         self._integer("block_size", 1)
         self._among("rope", (True, False))
         if self.quant and not self.rope:
@@ -194,24 +193,9 @@ class SparseAttention(BatchCase):
             arguments = {"query": query}
         arguments |= {"key": key, "value": key} | self._attributes()
         arguments |= self._layout_arguments(NAMES, generator)
-        rng = np.random.default_rng(generator.initial_seed())
-        return arguments | {"sparse_indices": self._indices(Batch(arguments, NAMES), rng)}
-
-    def _indices(self, batch: Batch, rng: np.random.Generator) -> Tensor:
-        indices = np.full((batch.row_count, self.topk), -1, np.int32)
-        for request in batch.requests:
-            if self.selection == "shared":
-                shared_order = rng.permutation(ceil_div(request.kv_len, self.block_size))
-            for row in request.seeing_rows:
-                blocks = ceil_div(request.visible(row), self.block_size)
-                count = min(self.topk, blocks)
-                if self.selection == "random":
-                    indices[row, :count] = rng.choice(blocks, count, replace=False)
-                elif self.selection == "recent":
-                    indices[row, :count] = np.arange(blocks - count, blocks)
-                else:
-                    indices[row, :count] = shared_order[shared_order < blocks][:count]
-        return torch.from_numpy(indices).view(*batch.query_dims, 1, self.topk)
+        batch, seed = Batch(arguments, NAMES), generator.initial_seed()
+        indices = selected_indices(batch, self.topk, self.selection, seed, self.block_size)
+        return arguments | {"sparse_indices": indices}
 
     def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
         pages = self._hard_pages(inputs, NAMES, generator)

@@ -107,16 +107,20 @@ class BatchCase(Case):
         pairs = self.length_pairs.items()
         return sum(self.seen_pairs(q_len, kv_len, kv_len) * count for (q_len, kv_len), count in pairs)
 
-    def seen_pairs(self, q_len: int, kv_len: int, most: int) -> int:
-        """Return one request's unmasked (query, key) pairs, counting at most `most` keys for a query."""
+    def seen_pairs(self, q_len: int, tokens: int, most: int, ratio: int = 1) -> int:
+        """Return one request's unmasked (query, key) pairs, counting at most `most` keys for a query.
+
+        The cache has one key for each `ratio` tokens.
+        """
         if not self.causal:
-            return q_len * min(kv_len, most)
+            return q_len * min(tokens // ratio, most)
 
-        def pairs_of_first(tokens: int) -> int:
-            uncapped = min(tokens, most)
-            return uncapped * (uncapped + 1) // 2 + (tokens - uncapped) * most
+        def pairs_of_first(count: int) -> int:
+            uncapped = min(count, most * ratio)
+            keys, residual = divmod(uncapped, ratio)
+            return ratio * keys * (keys - 1) // 2 + keys * (residual + 1) + (count - uncapped) * most
 
-        return pairs_of_first(kv_len) - pairs_of_first(max(0, kv_len - q_len))
+        return pairs_of_first(tokens) - pairs_of_first(max(0, tokens - q_len))
 
     # The vendor refuses a dimension of size 0, so even a batch of empty requests has one row and one key.
     @property
@@ -195,18 +199,32 @@ class BatchCase(Case):
 
     @staticmethod
     def _fields_of(arguments: Arguments, names: KeyNames) -> dict[str, Any]:
-        def compact(lengths: list[int]) -> Lengths:
-            return lengths[0] if len(set(lengths)) == 1 else tuple(lengths)
-
         batch = Batch(arguments, names)
-        return {
-            "batch": len(batch.requests),
-            "q_len": compact([len(request.rows) for request in batch.requests]),
-            "kv_len": compact([request.tokens for request in batch.requests]),
+        return fields_of_batch(batch) | {
             "heads": arguments["query"].shape[-2],
             "quant": QUANT_OF.get(arguments["key"].dtype),
             "causal": batch.causal,
-            "layout_query": batch.layout_query,
-            "layout_kv": batch.layout_key,
-            "page_size": batch.page_size or BatchCase.page_size,
         }
+
+
+def fields_of_batch(batch: Batch) -> dict[str, Any]:
+    """Return the fields of a case that give its lengths and layouts."""
+
+    def compact(lengths: list[int]) -> Lengths:
+        return lengths[0] if len(set(lengths)) == 1 else tuple(lengths)
+
+    return {
+        "batch": len(batch.requests),
+        "q_len": compact([len(request.rows) for request in batch.requests]),
+        "kv_len": compact([request.tokens for request in batch.requests]),
+        "layout_query": batch.layout_query,
+        "layout_kv": batch.layout_key,
+        "page_size": batch.page_size or BatchCase.page_size,
+    }
+
+
+def length_values(inputs: Arguments, lengths: dict[str, list[int]]) -> dict[str, Tensor]:
+    """Return new values for length tensors, or none if the call lacks one or has it as a broadcast view."""
+    if not all(name in inputs and 0 not in inputs[name].stride() for name in lengths):
+        return {}
+    return {name: inputs[name].new_tensor(values) for name, values in lengths.items()}

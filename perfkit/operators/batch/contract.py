@@ -54,18 +54,24 @@ def check_pages(rules: Rules, name: str, lengths: Sequence[int], pages: int, pag
     width = rules.shape_of("block_table")[1]
     container = f"a block_table row of {width} pages of {page_size}"
     check_lengths(rules, name, lengths, False, width * page_size, container)
-    if not rules.check_contents:
-        return
-    table = rules.tensor("block_table").cpu()
-    used = torch.arange(width) * page_size < torch.tensor(lengths)[:, None]
-    bad_entries = (used & ((table < 0) | (table >= pages))).nonzero()
+    if rules.check_contents:
+        check_used_pages(rules, "block_table", [range(length) for length in lengths], pages, page_size)
+
+
+def check_used_pages(rules: Rules, name: str, positions: Sequence[range], pages: int, page_size: int) -> None:
+    """Check the entries of a block table that hold these positions of each request."""
+    table = rules.tensor(name).cpu()
+    starts, stops = torch.tensor([(span.start, span.stop) for span in positions]).T[:, :, None]
+    page_starts = torch.arange(table.shape[1]) * page_size
+    is_used = (page_starts + page_size > starts) & (page_starts < stops)
+    bad_entries = (is_used & ((table < 0) | (table >= pages))).nonzero()
     if len(bad_entries):
         request, column = bad_entries[0].tolist()
         page = int(table[request, column])
         reason = (
             f"expected a page from 0 to {pages - 1} at [{request}, {column}], which is in use, got {page}"
         )
-        rules.fail("block_table", page, reason)
+        rules.fail(name, page, reason)
 
 
 class LayoutRules:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -64,6 +64,9 @@ class Request:
     def tokens(self) -> int:
         """The length before compression."""
         return self.kv_len * self.ratio + self.residual
+
+    def with_tokens(self, tokens: int) -> "Request":
+        return replace(self, kv_len=tokens // self.ratio, residual=tokens % self.ratio)
 
     def visible(self, row: int) -> int:
         """Return how many keys the query at `row` sees. With a causal mask, the last query sees all."""
@@ -141,6 +144,28 @@ class Batch:
             return self._block_table[request.number][columns].long(), positions - columns * self.page_size
         page = 0 if self.layout_key == "TND" else request.number
         return positions.new_full(positions.shape, page), positions + request.first_key
+
+    def shortened_to_edges(self) -> dict[str, list[Request]]:
+        """Return the requests cut to end where a compressed key ends, and cut to end one token earlier.
+
+        Only there does a mask that is off by one token, or that ignores the residual, change a decode step.
+        Packed keys cannot be shortened, since the next request's keys follow them.
+        """
+        first = self.requests[0]
+        if first.ratio == 1 or not first.causal or self.layout_key == "TND":
+            return {}
+        shortened = {
+            f"a residual of {residual}": [self._shortened(request, residual) for request in self.requests]
+            for residual in (0, first.ratio - 1)
+        }
+        return {name: requests for name, requests in shortened.items() if requests != self.requests}
+
+    def _shortened(self, request: Request, residual: int) -> Request:
+        shorter = request.with_tokens(request.tokens - (request.tokens - residual) % request.ratio)
+        # The first hidden key must have memory, so that it can get a large score.
+        if residual and shorter.kv_len and self.capacity(shorter) == shorter.kv_len:
+            shorter = shorter.with_tokens(shorter.tokens - request.ratio)
+        return shorter if shorter.tokens >= len(request.rows) > 0 else request
 
 
 def _ranges_of(prefix_sums: Tensor) -> list[range]:

@@ -12,17 +12,22 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
+from perfkit.core.case import Automatic
 from perfkit.core.checker import Checker
 from perfkit.core.rules import UNLIMITED, Arguments
 from perfkit.core.sizes import ceil_div
-from perfkit.errors import ContractError, is_among, require_integer
-from perfkit.operators.attention.case import SparseAttention
-from perfkit.operators.batch.case import BatchCase, Lengths
+from perfkit.errors import ContractError, is_among
+from perfkit.operators.attention.selection import SELECTIONS, selected_indices
+from perfkit.operators.batch.case import BatchCase, fields_of_batch
 from perfkit.operators.batch.layout import CAUSAL, UNMASKED
 from perfkit.operators.batch.quant import LATENT_DIM
 from perfkit.operators.compressed_attention.checker import CompressedChecker
 from perfkit.operators.compressed_attention.contract import COMPRESSED_ATTENTION
-from perfkit.operators.compressed_attention.hard import hard_compressed_values, random_keys
+from perfkit.operators.compressed_attention.hard import (
+    hard_compressed_values,
+    more_compressed_values,
+    random_keys,
+)
 from perfkit.operators.compressed_attention.layout import (
     COMPRESSED,
     ORIGINAL,
@@ -93,16 +98,18 @@ class CompressedAttention(BatchCase):
 
     def __post_init__(self) -> None:
         self._among("mode", tuple(DEFAULT_RATIOS))
-        if self.ratio is None:
-            self._set("ratio", DEFAULT_RATIOS[self.mode])
+        for name, default in (("ratio", DEFAULT_RATIOS[self.mode]), ("topk", DEFAULT_TOPK)):
+            if isinstance(getattr(self, name), Automatic | None):
+                self._set(name, default)
         self._integer("ratio", 1)
-        if self.topk is not None:
-            require_integer(type(self).__name__, "topk", self.topk, int(self.mode == "csa"))
-        self._set("topk", self.topk or DEFAULT_TOPK)
+        if self.mode != "csa":
+            self._integer("topk", 0)
+            # `BatchCase` refuses 0.
+            self._set("topk", DEFAULT_TOPK)
         if is_among(self.layout_kv, (PAGED,)):
             self._set("layout_kv", "PA_BSND")
         super().__post_init__()
-        self._among("selection", ("random", "recent", "shared"))
+        self._among("selection", SELECTIONS)
         self._among("return_lse", (False, True))
         if self.window is not None:
             self._integer("window", 1)
@@ -114,18 +121,18 @@ class CompressedAttention(BatchCase):
             self._set("selection", "random")
         if not self.causal:
             self._set("window", None)
+        # These follow the mode, if `dataclasses.replace` changes it.
+        if self.ratio == DEFAULT_RATIOS[self.mode]:
+            self._set("ratio", Automatic(self.ratio))
+        if self.topk in (0, DEFAULT_TOPK):
+            self._set("topk", Automatic(self.topk))
 
     @classmethod
     def describing(cls, arguments: Arguments) -> Self:
-        def compact(lengths: list[int]) -> Lengths:
-            return lengths[0] if len(set(lengths)) == 1 else tuple(lengths)
-
         call = CompressedCall(arguments)
         left, right = reach_of(arguments)
         return cls(
-            batch=len(call.requests),
-            q_len=compact([len(request.rows) for request in call.requests]),
-            kv_len=compact([request.kv_len for request in call.requests]),
+            **fields_of_batch(call.batch),
             heads=call.heads,
             mode=call.mode,
             ratio=arguments["cmp_ratio"] if call.compressed else 1,
@@ -134,9 +141,6 @@ class CompressedAttention(BatchCase):
             causal=right != UNLIMITED,
             return_lse=call.returns_statistics,
             dtype=arguments["q"].dtype,
-            layout_query=call.batch.layout_query,
-            layout_kv=call.batch.layout_key,
-            page_size=call.batch.page_size or BatchCase.page_size,
         )
 
     def columns(self) -> dict[str, Any]:
@@ -161,9 +165,9 @@ class CompressedAttention(BatchCase):
             return _counts_in(CompressedCall(self.given.arguments))
         groups = []
         for (q_len, kv_len), count in self.length_pairs.items():
-            window_pairs = self._attended_pairs(q_len, kv_len, 1, self.window or kv_len)
+            window_pairs = self.seen_pairs(q_len, kv_len, self.window or kv_len)
             most = {"csa": self.topk, "hca": kv_len, "swa": 0}[self.mode]
-            pairs = self._attended_pairs(q_len, kv_len, self.ratio, most)
+            pairs = self.seen_pairs(q_len, kv_len, most, self.ratio)
             distinct = min(pairs, kv_len // self.ratio)
             if self.selection != "random":
                 # The queries select the same keys, but with a mask the later ones see some new keys.
@@ -199,20 +203,11 @@ class CompressedAttention(BatchCase):
         compressed = {"csa": self.topk, "hca": longest, "swa": 0}[self.mode]
         attended = min(self.window or longest, longest) + min(compressed, longest // self.ratio)
         reference = 16 * attended * (LATENT_DIM + 2 * self.heads) + 4 * self._checked_rows() * row_bytes
-        # The hard queries, a result, its copy on the host, and an earlier result for each set of inputs.
-        return self._stored_bytes(input_bytes) + reference + rows * (5 * row_bytes + 64 * LATENT_DIM)
-
-    def _attended_pairs(self, q_len: int, kv_len: int, ratio: int, most: int) -> int:
-        """Return a request's pairs with a cache that has a key for each `ratio` tokens, `most` to a query."""
-        if not self.causal:
-            return q_len * min(kv_len // ratio, most)
-
-        def pairs_of_first(tokens: int) -> int:
-            uncapped = min(tokens, most * ratio)
-            keys, rest = divmod(uncapped, ratio)
-            return ratio * keys * (keys - 1) // 2 + keys * (rest + 1) + (tokens - uncapped) * most
-
-        return pairs_of_first(kv_len) - pairs_of_first(max(0, kv_len - q_len))
+        # Each of up to five sets of hard inputs has its queries, its reference and an earlier result.
+        more_sets = (2 if self.heads < 3 else 0) + (2 if self.causal and self.ratio > 1 else 0)
+        for_each_set = reference + rows * (2 * row_bytes + 4 * self.topk)
+        results = rows * (3 * row_bytes + 64 * LATENT_DIM)
+        return self._stored_bytes(input_bytes) + (1 + more_sets) * for_each_set + results
 
     @property
     def _caches(self) -> list[Side]:
@@ -255,7 +250,7 @@ class CompressedAttention(BatchCase):
             "q": self._blank(dtype, *self.query_dims, self.heads, LATENT_DIM),
             "sinks": self._blank(torch.float32, self.heads),
             "softmax_scale": LATENT_DIM**-0.5,
-            "cmp_ratio": self.ratio,
+            "cmp_ratio": int(self.ratio),
             "ori_mask_mode": masks[0],
             "cmp_mask_mode": masks[1],
             "ori_win_left": self.window - 1 if self.window else -1,
@@ -296,9 +291,8 @@ class CompressedAttention(BatchCase):
             arguments[name] = torch.tensor(entries[name], dtype=torch.int32)
         _, compressed = batches_of(arguments)
         if compressed and self.mode == "csa":
-            sparse = SparseAttention(kv_len=1, topk=self.topk, selection=self.selection)
-            rng = np.random.default_rng(generator.initial_seed())
-            arguments["cmp_sparse_indices"] = sparse._indices(compressed, rng)
+            seed = generator.initial_seed()
+            arguments["cmp_sparse_indices"] = selected_indices(compressed, self.topk, self.selection, seed)
         return arguments
 
     def _table(self, cache: Side, generator: torch.Generator) -> Tensor:
@@ -313,6 +307,9 @@ class CompressedAttention(BatchCase):
 
     def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
         return hard_compressed_values(inputs, generator)
+
+    def more_hard_values(self, hard: Arguments, generator: torch.Generator) -> dict[str, dict[str, Any]]:
+        return more_compressed_values(hard, generator)
 
     def checker(self, inputs: Arguments) -> Checker:
         return CompressedChecker(CompressedCall(inputs), self._sample_size())

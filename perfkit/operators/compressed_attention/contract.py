@@ -9,7 +9,7 @@ from perfkit.core.rules import Operator, Rules
 from perfkit.errors import is_integer, require_integer
 from perfkit.kernels.vendor import TRANSFORMER_OPS
 from perfkit.operators.attention.contract import check_scale
-from perfkit.operators.batch.contract import PAGE_SIZES, check_lengths
+from perfkit.operators.batch.contract import PAGE_SIZES, check_lengths, check_used_pages
 from perfkit.operators.batch.layout import CAUSAL, QUERY_LAYOUTS, UNMASKED
 from perfkit.operators.batch.quant import HALF_DTYPES, LATENT_DIM
 from perfkit.operators.compressed_attention.kernel_types import KERNEL_TYPES
@@ -251,24 +251,11 @@ def _check_compressed_lengths(rules: Rules) -> None:
 
 
 def _check_pages(rules: Rules, cache: Side, used_positions: list[range]) -> None:
-    table = rules.tensor(cache.table).cpu()
-    pages, page_size = rules.shape_of(cache.tensor)[:2]
-    starts, stops = torch.tensor([(span.start, span.stop) for span in used_positions]).T[:, :, None]
-    if (stops > table.shape[1] * page_size).any():
-        reason = (
-            f"expected rows with room for {int(stops.max())} keys, got {table.shape[1]} pages of {page_size}"
-        )
-        rules.fail(cache.table, tuple(table.shape), reason)
-    page_starts = torch.arange(table.shape[1]) * page_size
-    is_used = (page_starts + page_size > starts) & (page_starts < stops)
-    bad_entries = (is_used & ((table < 0) | (table >= pages))).nonzero()
-    if len(bad_entries):
-        request, column = bad_entries[0].tolist()
-        page = int(table[request, column])
-        reason = (
-            f"expected a page from 0 to {pages - 1} at [{request}, {column}], which is in use, got {page}"
-        )
-        rules.fail(cache.table, page, reason)
+    shape, (pages, page_size) = rules.shape_of(cache.table), rules.shape_of(cache.tensor)[:2]
+    if (longest := max(span.stop for span in used_positions)) > shape[1] * page_size:
+        reason = f"expected rows with room for {longest} keys, got {shape[1]} pages of {page_size}"
+        rules.fail(cache.table, shape, reason)
+    check_used_pages(rules, cache.table, used_positions, pages, page_size)
 
 
 COMPRESSED_ATTENTION = Operator(

@@ -29,31 +29,12 @@ COMPRESSED = Side("cmp_kv", "layout_kv", "cu_seqlens_cmp_kv", "seqused_cmp_kv", 
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompressedRequest(Request):
-    """A request's compressed keys. `kv_len` counts them, and `token_count` the tokens before compression."""
-
-    token_count: int
-    tokens_per_key: int
-
-    def visible(self, row: int) -> int:
-        if not self.causal:
-            return self.kv_len
-        return max(0, self.token_count - (self.rows.stop - 1 - row)) // self.tokens_per_key
-
-    @property
-    def seeing_rows(self) -> range:
-        if self.kv_len == 0:
-            return range(0)
-        return self.rows[-(self.token_count - self.tokens_per_key + 1) :] if self.causal else self.rows
-
-
-@dataclass(frozen=True, kw_only=True)
 class WindowRequest(Request):
     """A request's original keys. A query sees `left` keys before its own, and `right` keys after it."""
 
     left: int
     right: int
-    compressed: CompressedRequest | None
+    compressed: Request | None
 
     def window(self, row: int) -> range:
         """Return the positions in `ori_kv` that the query at `row` attends to."""
@@ -107,37 +88,24 @@ def max_keys(arguments: Arguments) -> int:
 
 
 def batches_of(arguments: Arguments) -> tuple[Batch, Batch | None]:
-    """Return a batch of `WindowRequest` for `ori_kv`, and one of `CompressedRequest` for any `cmp_kv`."""
+    """Return a batch of `WindowRequest` for `ori_kv`, and a batch for any `cmp_kv`."""
     original = _batch_of(arguments, ORIGINAL)
-    compressed = None
-    parts: list[CompressedRequest | None] = [None] * len(original.requests)
-    if arguments.get("cmp_kv") is not None:
-        ratio, is_causal = int(arguments["cmp_ratio"]), arguments["cmp_mask_mode"] == CAUSAL
-        compressed = _batch_of(arguments, COMPRESSED)
-        for whole, part in zip(original.requests, compressed.requests, strict=True):
-            length = whole.kv_len // ratio if is_causal else part.kv_len
-            parts[part.number] = compressed.requests[part.number] = CompressedRequest(
-                part.number,
-                part.rows,
-                part.first_key,
-                length,
-                is_causal,
-                token_count=whole.kv_len,
-                tokens_per_key=ratio,
-            )
+    compressed = None if arguments.get("cmp_kv") is None else _batch_of(arguments, COMPRESSED)
+    if compressed and arguments["cmp_mask_mode"] == CAUSAL:
+        ratio = int(arguments["cmp_ratio"])
+        compressed.requests = [
+            replace(part, causal=True, ratio=ratio).with_tokens(whole.kv_len)
+            for whole, part in zip(original.requests, compressed.requests, strict=True)
+        ]
     left, right = reach_of(arguments)
     original.requests = [
         WindowRequest(
-            whole.number,
-            whole.rows,
-            whole.first_key,
-            whole.kv_len,
-            right == 0,
+            **vars(whole) | {"causal": right == 0},
             left=left,
             right=right,
-            compressed=part,
+            compressed=compressed.requests[whole.number] if compressed else None,
         )
-        for whole, part in zip(original.requests, parts, strict=True)
+        for whole in original.requests
     ]
     return original, compressed
 

@@ -34,9 +34,7 @@ class CompressedCall(AttentionCall):
     For code that expects one cache, `selected` and `keys` number the compressed keys from `request.kv_len`.
     """
 
-    query_rope: Any = None
-    key_rope: Any = None
-    key_dim = LATENT_DIM
+    key_dim, block_size, quant = LATENT_DIM, 1, None
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.mode = arguments, mode_of(arguments)
@@ -47,7 +45,7 @@ class CompressedCall(AttentionCall):
         self.requests = cast(list[WindowRequest], self.batch.requests)
         if self.mode == "csa":
             self.indices = self.batch.by_row(arguments["cmp_sparse_indices"])[:, 0]
-        self.heads, self.block_size, self.quant = self.query.shape[1], 1, None
+        self.heads = self.query.shape[1]
         self.scale, self.sinks = float(arguments["softmax_scale"]), arguments["sinks"]
         self.returns_statistics = arguments.get("return_softmax_lse", False)
 
@@ -66,12 +64,6 @@ class CompressedCall(AttentionCall):
         window = self.window(request, row)
         recent = torch.arange(window.start, window.stop, device=self.key.device)
         return torch.cat([recent, request.kv_len + self.listed(request, row)])
-
-    def queries(self, rows: int | slice) -> Tensor:
-        return self.query[rows].float()
-
-    def stored_queries(self, rows: int | slice) -> Tensor:
-        return self.query[rows]
 
     def keys(self, request: Request, positions: Tensor) -> Tensor:
         """Return the keys at these positions from `selected`, as float32. A key is also its value."""

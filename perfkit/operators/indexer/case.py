@@ -11,7 +11,7 @@ from typing_extensions import Self
 from perfkit.core.checker import Checker
 from perfkit.core.rules import Arguments
 from perfkit.core.tensors import POOL_SIZE, repeated
-from perfkit.operators.batch.case import BatchCase, Lengths
+from perfkit.operators.batch.case import BatchCase, Lengths, length_values
 from perfkit.operators.batch.layout import Batch
 from perfkit.operators.batch.quant import STORAGE, quantise
 from perfkit.operators.indexer.checker import TopKChecker
@@ -64,14 +64,8 @@ class Indexer(BatchCase):
 
     @property
     def visible_pairs(self) -> int:
-        def pairs_of_first(tokens: int) -> int:
-            keys, residual = divmod(max(0, tokens), self.ratio)
-            return self.ratio * keys * (keys - 1) // 2 + keys * (residual + 1)
-
-        if not self.causal:
-            return super().visible_pairs
         return sum(
-            (pairs_of_first(tokens) - pairs_of_first(tokens - q_len)) * count
+            self.seen_pairs(q_len, tokens, tokens, self.ratio) * count
             for (q_len, tokens), count in self._paired_with_q_len(self.kv_len).items()
         )
 
@@ -96,9 +90,11 @@ class Indexer(BatchCase):
         rows, slots = math.prod(self.query_dims), math.prod(self.key_dims)
         elements = (rows * self.heads + slots) * HEAD_DIM
         stored = self._stored_bytes(elements * self.cache_bytes_per_token // HEAD_DIM)
+        # There may be two more sets of hard inputs, each with keys and reference scores of its own.
+        sets = 2 if self._has_residuals else 1
         temporary = 4 * rows * self.heads * HEAD_DIM + (2 * elements if self.quant else 0) + 24 * slots
         reference = 4 * self.longest_kv_len * (2 * HEAD_DIM + 4 * self.heads + 2 * self._checked_rows())
-        return stored + temporary + 40 * rows * self.topk + reference
+        return sets * (stored + 40 * rows * self.topk + reference) + temporary
 
     def _outline(self) -> dict[str, Any]:
         dtype = getattr(torch, self.dtype)
@@ -148,10 +144,7 @@ class Indexer(BatchCase):
         return self._quantised(arguments)
 
     def hard_values(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Any]:
-        query, key, weights = (
-            repeated(self._random(generator, POOL_SIZE), inputs[name].shape)
-            for name in ("query", "key", "weights")
-        )
+        query, key, weights = self._quick_draws(inputs, generator).values()
         # Large scores, which still fit in float16.
         values = {"query": query.mul_(8), "key": key, "weights": weights}
         values |= self._hard_pages(inputs, NAMES, generator)
@@ -163,6 +156,25 @@ class Indexer(BatchCase):
         _align_newest_keys(IndexerCall({**inputs, **values}))
         _shrink_later_keys(batch, key)
         return self._quantised(values)
+
+    def more_hard_values(self, hard: Arguments, generator: torch.Generator) -> dict[str, dict[str, Any]]:
+        sets = {}
+        for name, requests in Batch(hard, NAMES).shortened_to_edges().items():
+            lengths = {
+                NAMES.lengths: [request.kv_len for request in requests],
+                NAMES.residuals: [request.residual for request in requests],
+            }
+            if values := length_values(hard, lengths):
+                values |= self._quick_draws(hard, generator)
+                _align_newest_keys(IndexerCall({**hard, **values}))
+                sets[name] = self._quantised(values)
+        return sets
+
+    def _quick_draws(self, inputs: Arguments, generator: torch.Generator) -> dict[str, Tensor]:
+        return {
+            name: repeated(self._random(generator, POOL_SIZE), inputs[name].shape)
+            for name in ("query", "key", "weights")
+        }
 
     def _quantised(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return 16-bit arguments in the case's format."""
@@ -205,5 +217,11 @@ def _align_newest_keys(call: IndexerCall) -> None:
         visible = torch.tensor([masked.visible(row) for row in seeing])
         positions = visible.unique() - 1
         directions = directions[torch.searchsorted(visible, positions + 1)]
+        if masked.residual and call.batch.capacity(request) > request.kv_len:
+            # The key that the next tokens will complete is hidden from all queries.
+            positions = torch.cat([positions, positions[-1:] + 1])
+            directions = torch.cat(
+                [directions, call.weights[rows.stop - 1, None] @ call.queries(rows.stop - 1)]
+            )
         locations = call.batch.locate(request, positions)
         call.key[locations] = (HEAD_DIM**0.5 * torch.nn.functional.normalize(directions)).to(call.key.dtype)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_origin
 import ipywidgets as widgets
 import torch
 
-from perfkit.core.case import CHOICES, Case
+from perfkit.core.case import CHOICES, Automatic, Case
 from perfkit.core.cells import read_cell
 from perfkit.core.registry import is_users
 from perfkit.core.text import dtype_named
@@ -167,10 +167,14 @@ def case_form(case_type: type[Case], case: Case | None) -> Form:
     defaults = _first_values(case_type)
     # A user's class may raise anything for these values. `read_case` then shows the error.
     with suppress(Exception):
-        defaults = first_case(case_type).fields()
-    form = Form({name: CHOICES.get((case_type, name)) for name in _fields(case_type)}, {})
+        first = first_case(case_type)
+        defaults, case = first.fields(), case or first
+    # These stay empty, so that they follow the fields that they depend on.
+    unset = {name: None for name in _fields(case_type) if type(getattr(case, name, None)) is Automatic}
+    form = Form({name: CHOICES.get((case_type, name)) for name in _fields(case_type)}, unset)
     form.defaults = defaults
-    form.fill(case.fields() if case else defaults)
+    values = case.fields() if case else defaults
+    form.fill({name: value for name, value in values.items() if name not in unset})
     return form.watch(partial(_follow_length, case_type, form))
 
 
