@@ -1,7 +1,7 @@
 """A kernel is one implementation of an operator. With a variant, it becomes a function to call."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -72,7 +72,13 @@ class Kernel:
             return launch
         if variant.tiling and isinstance(tiling := self.checked_tiling(variant, op), OuterTiling):
             prepare = tiling.around(prepare, op, arguments)
-        return Launch(partial(launch.function, **prepare(**arguments)), launch.tiling)
+        keywords = prepare(**arguments)
+        if not isinstance(keywords, Mapping):
+            raise ContractError(op, "prepare", type(keywords), "expected it to return a dict of keywords")
+        # The call's own argument would silently replace the prepared one.
+        if taken := [name for name in keywords if arguments.get(name) is not None]:
+            raise ContractError(op, "prepare", taken[0], "expected a keyword that is not one of the inputs")
+        return Launch(partial(launch.function, **keywords), launch.tiling)
 
     def _with_tiling(self, variant: Variant, op: str, arguments: Arguments) -> Launch:
         if variant.build and self.require_build is None:

@@ -114,3 +114,7 @@ def test_a_users_kernel_prepares_once_for_a_case():
     assert (rows["status"].tolist(), prepared) == (["ok"], [(8,)])
     with pytest.raises(pk.ContractError, match="invalid prepare"):
         pk.register(pk.Polar, "prepared", kernel, prepare={})
+    for returned, words in ((None, "a dict of keywords"), ({"abs": 1}, "not one of the inputs")):
+        pk.register(pk.Polar, "prepared", kernel, prepare=lambda returned=returned, **_: returned)
+        with pytest.raises(pk.ContractError, match=words):
+            pk.ops.polar(torch.ones(8), torch.ones(8), variant="prepared")

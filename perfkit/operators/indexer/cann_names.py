@@ -60,7 +60,7 @@ def from_cann_names(arguments: Arguments) -> dict[str, Any]:
         if is_among(layout, ["TND"]):
             lengths = _prefix_sums(side, given.pop(f"cu_seqlens_{side}", None), lengths)
         given[lengths_name] = lengths
-    return {"sparse_mode": UNMASKED, "query_quant_mode": 0, "key_quant_mode": 0} | given
+    return {"sparse_mode": UNMASKED, "cmp_ratio": 1, "query_quant_mode": 0, "key_quant_mode": 0} | given
 
 
 def _prefix_sums(side: str, sums: object, used: object) -> Tensor:

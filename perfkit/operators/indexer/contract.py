@@ -33,6 +33,14 @@ def is_compressed(arguments: Arguments) -> bool:
     return not is_among(arguments.get(NAMES.ratio), (None, 1))
 
 
+def needs_transformer_ops(arguments: Arguments) -> bool:
+    """Return whether a call has a ratio above 1, or a ratio of 1 and weights that torch_npu's QLI refuses."""
+    if is_compressed(arguments):
+        return True
+    has_float32_weights = getattr(arguments["weights"], "dtype", None) == torch.float32
+    return arguments.get(NAMES.ratio) is not None and "key_quant_mode" in arguments and has_float32_weights
+
+
 def _check_16_bit(rules: Rules) -> None:
     layout = LayoutRules(rules, NAMES)
     topk = rules.arguments["sparse_count"]
@@ -59,7 +67,7 @@ def _check_16_bit(rules: Rules) -> None:
 def _check_quantised(rules: Rules) -> None:
     """With a ratio, the limits are those of cann_ops_transformer's indexer, which is another kernel."""
     layout = LayoutRules(rules, NAMES)
-    has_ratio = is_compressed(rules.arguments)
+    has_ratio = needs_transformer_ops(rules.arguments)
     rules.attribute("sparse_count", _TOPK, on_950=range(1, 8193) if has_ratio else None)
     if has_ratio and not layout.paged:
         key_layout = rules.arguments[NAMES.layout]

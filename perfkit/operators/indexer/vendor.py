@@ -9,14 +9,20 @@ from perfkit.errors import Unavailable
 from perfkit.kernels.vendor import TRANSFORMER_OPS, call_transformer, call_vendor
 from perfkit.operators.batch.layout import Batch
 from perfkit.operators.indexer.cann_names import QUANT_MODES, TENSORS, shared_keywords
-from perfkit.operators.indexer.contract import HEAD_DIM, NAMES, QUANT_INDEXER, indexer_of, is_compressed
+from perfkit.operators.indexer.contract import (
+    HEAD_DIM,
+    NAMES,
+    QUANT_INDEXER,
+    indexer_of,
+    needs_transformer_ops,
+)
 
 _OP = QUANT_INDEXER.name
 
 
 def prepare(**arguments: Any) -> dict[str, Any]:
     """Return the keywords that a call with a ratio needs, as `prepared`. It reads the lengths on the host."""
-    if not is_compressed(arguments):
+    if not needs_transformer_ops(arguments):
         return {}
     quant_mode = _quant_mode(arguments)
     requests = Batch(arguments, NAMES).requests
@@ -30,16 +36,15 @@ def prepare(**arguments: Any) -> dict[str, Any]:
 
 
 def vendor(prepared: Arguments | None = None, **arguments: Any) -> Any:
-    if not is_compressed(arguments):
+    if not needs_transformer_ops(arguments):
         arguments.pop(NAMES.ratio, None)
         return call_vendor(indexer_of(arguments), arguments)
     keywords = prepared or prepare(**arguments)["prepared"]
     # Upstream's document and its examples name the five tensors differently, so they go by position.
     tensors = [arguments[name] for name in TENSORS.values()]
     sizes = arguments["sparse_count"], _quant_mode(arguments)
-    return call_transformer(_OP, _OP, *tensors, *sizes, block_table=arguments.get("block_table"), **keywords)[
-        0
-    ]
+    table = arguments.get("block_table")
+    return call_transformer(_OP, _OP, *tensors, *sizes, block_table=table, **keywords)[0]
 
 
 def _quant_mode(arguments: Arguments) -> int:
