@@ -153,6 +153,15 @@ def test_the_defaults_follow_a_change_of_mode():
     assert type(cases[0].columns()["ratio"]) is int
 
 
+def test_a_repeated_sweep_reuses_its_stored_rows(tmp_path):
+    # A new object, since its counts must not have been read before the first sweep.
+    case, store = replace(CSA), tmp_path / "results.jsonl"
+    options = {"effort": pk.Effort(max_rounds=1), "isolate": False, "progress": False, "store": store}
+    for _ in range(2):
+        pk.sweep(case, "reference", "cpu", "warm", **options)
+    assert len(pk.load(store)) == 1
+
+
 def test_a_workload_file_keeps_the_fields(tmp_path):
     cases = [CSA, HCA, SWA, replace(PADDED, window=None), replace(CSA, causal=False, return_lse=True)]
     pk.write_cases(cases, tmp_path / "cases.csv")

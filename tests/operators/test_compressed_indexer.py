@@ -48,6 +48,7 @@ def test_the_golden_vector(golden, variant):
     [
         ("quant_mode", 3, "quant_mode"),
         ("quant_mode", 1, "k"),
+        ("topk", None, "topk"),
         ("return_value", 1, "return_value"),
         ("output_idx_offset", ints(1), "output_idx_offset"),
         ("cu_seqlens_q", ints(1, 2, 15), "cu_seqlens_q"),
@@ -161,18 +162,22 @@ def test_the_vendor_calls_cann_ops_transformer(board):
     plain.check(plain.inputs(), board.run(lambda: on_the_npu(plain, cmp_ratio=1)))
 
 
-def test_a_ratio_of_1_with_float32_weights_is_cann_ops_transformers(board):
+def with_a_ratio_of_1():
     inputs = replace(CASE, ratio=1, quant="fp8", heads=12).inputs()
     names = {"q": "query", "k": "key", "q_descale": "query_dequant_scale", "k_descale": "key_dequant_scale"}
-    case = pk.Case.from_inputs(
+    return pk.Case.from_inputs(
         CASE.op,
         **{theirs: inputs[ours] for theirs, ours in names.items()},
         **{"w": inputs["weights"].float(), "topk": 16, "quant_mode": 1, "mask_mode": 3},
         **{"layout_q": "TND", "cu_seqlens_q": ints(0, 5, 7), "layout_k": "PA_BBND"},
         **{"seqused_k": ints(403, 130), "block_table": inputs["block_table"]},
     )
+
+
+def test_a_ratio_of_1_with_float32_weights_is_cann_ops_transformers(board):
+    case = with_a_ratio_of_1()
     case.check(case.inputs(), run(case, case.inputs()))
-    rows = board.run(lambda: pk.check(case, "vendor", "npu", isolate=False, progress=False))
+    rows = board.run(lambda: pk.check(with_a_ratio_of_1(), "vendor", "npu", isolate=False, progress=False))
     assert (case.ratio, rows["reason"].tolist()) == (1, [""])
 
 

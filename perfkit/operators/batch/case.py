@@ -1,7 +1,7 @@
 """What the indexer and attention cases share: a batch of requests, and its tensors' layout."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import accumulate
 from typing import Any
 
@@ -67,6 +67,10 @@ class BatchCase(Case):
                 raise ContractError(type(self).__name__, name, lengths, reason)
         self._integers("q_len", 0)
         self._integers("kv_len", 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A store knows a case by its state, which must not change when a cached property is first read.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @property
     def operator(self) -> Operator:

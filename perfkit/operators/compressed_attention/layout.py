@@ -100,7 +100,7 @@ def batches_of(arguments: Arguments) -> tuple[Batch, Batch | None]:
     left, right = reach_of(arguments)
     original.requests = [
         WindowRequest(
-            **vars(whole) | {"causal": right == 0},
+            **vars(replace(whole, causal=right == 0)),
             left=left,
             right=right,
             compressed=compressed.requests[whole.number] if compressed else None,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from perfkit.core.rules import Arguments
-from perfkit.errors import ContractError, is_among, require_among
+from perfkit.errors import ContractError, is_among, require_among, require_integer
 from perfkit.operators.batch.layout import QUERY_LENGTHS, UNMASKED
 from perfkit.operators.batch.quant import STORAGE
 
@@ -49,6 +49,7 @@ def from_cann_names(arguments: Arguments) -> dict[str, Any]:
     }
     mode = given.pop("quant_mode", None)
     require_among(_OP, "quant_mode", mode, QUANT_MODES.values())
+    require_integer(_OP, "topk", given.get("sparse_count"), 1)
     dtype = getattr(given.get("key"), "dtype", None)
     if dtype not in QUANT_MODES or QUANT_MODES[dtype] != mode:
         raise ContractError(_OP, "k", dtype, f"expected the dtype of quant_mode {mode}, got {dtype}")
