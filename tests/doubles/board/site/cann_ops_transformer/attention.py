@@ -3,14 +3,14 @@
 As documented, metadata that was made for other arguments gives a wrong result, and no error.
 """
 
-import zlib
 from functools import partial
 
 import torch
 from torch_npu.kernels import _remembered, _write
-from torch_npu.tensors import mapped, on_device, on_host, submit, task_of, tensors_in, vendor_launch
+from torch_npu.tensors import on_device, submit, task_of, tensors_in, vendor_launch
 from torch_npu.timeline import on_the_board
 
+from cann_ops_transformer.metadata import digest_of, launch_metadata
 from tests.checking.compressed_kernels import compressed, lengths_of
 
 _LENGTHS = (
@@ -39,7 +39,7 @@ def sparse_flash_mla_metadata(
     ori_win_left=-1, ori_win_right=-1, layout_q="BSND", layout_kv="BSND",
     has_ori_kv=True, has_cmp_kv=True,
 ):
-    return _metadata(locals())
+    return launch_metadata("sparse_flash_mla_metadata", locals(), _digest)
 
 
 def sparse_flash_mla(
@@ -56,18 +56,7 @@ def sparse_flash_mla(
 # fmt: on
 
 
-def _digest(arguments, cores):
-    lengths = [None if arguments.get(name) is None else arguments[name].tolist() for name in _LENGTHS]
-    return zlib.crc32(repr([cores, lengths, [arguments[name] for name in _SETTINGS + _SIZES]]).encode()) >> 1
-
-
-@on_the_board
-def _metadata(arguments):
-    name = "sparse_flash_mla_metadata"
-    digest = _digest(mapped(on_host, arguments), vendor_launch(name, None)["blocks"])
-    metadata = on_device(torch.full((1024,), digest, dtype=torch.int32))
-    submit([task_of(name, tensors_in(arguments), [metadata])])
-    return metadata
+_digest = partial(digest_of, lengths=_LENGTHS, settings=_SETTINGS + _SIZES)
 
 
 def _computed(cores, **arguments):

@@ -3,14 +3,14 @@
 As documented, metadata that was made for other arguments gives a wrong result, and no error.
 """
 
-import zlib
 from functools import partial
 
 import torch
 from torch_npu.kernels import _remembered, _write
-from torch_npu.tensors import mapped, on_device, on_host, submit, task_of, tensors_in, vendor_launch
+from torch_npu.tensors import on_device, submit, task_of, tensors_in, vendor_launch
 from torch_npu.timeline import on_the_board
 
+from cann_ops_transformer.metadata import digest_of, launch_metadata
 from tests.checking.indexer_kernels import indexer
 
 _LENGTHS = ("cu_seqlens_q", "cu_seqlens_k", "seqused_q", "seqused_k", "cmp_residual_k")
@@ -26,7 +26,7 @@ def quant_lightning_indexer_metadata(
     batch_size=0, max_seqlen_q=-1, max_seqlen_k=-1,
     layout_q="BSND", layout_k="BSND", mask_mode=0, cmp_ratio=1,
 ):
-    return _metadata(locals())
+    return launch_metadata("quant_lightning_indexer_v2_metadata", locals(), _digest)
 
 
 def quant_lightning_indexer(
@@ -39,18 +39,7 @@ def quant_lightning_indexer(
 # fmt: on
 
 
-def _digest(arguments, cores):
-    lengths = [None if arguments.get(name) is None else arguments[name].tolist() for name in _LENGTHS]
-    return zlib.crc32(repr([cores, lengths, [arguments[name] for name in _SETTINGS + _SIZES]]).encode()) >> 1
-
-
-@on_the_board
-def _metadata(arguments):
-    name = "quant_lightning_indexer_v2_metadata"
-    digest = _digest(mapped(on_host, arguments), vendor_launch(name, None)["blocks"])
-    metadata = on_device(torch.full((1024,), digest, dtype=torch.int32))
-    submit([task_of(name, tensors_in(arguments), [metadata])])
-    return metadata
+_digest = partial(digest_of, lengths=_LENGTHS, settings=_SETTINGS + _SIZES)
 
 
 def _computed(cores, **arguments):
