@@ -71,3 +71,12 @@ def test_scratch_bytes_covers_large_tiles(module, case, tiling):
     finally:
         tracemalloc.stop()
     assert peak_bytes <= module.scratch_bytes(case, tiling) <= 3 * peak_bytes
+
+
+@pytest.mark.parametrize("case_type", [pk.Indexer, pk.SparseAttention, pk.CompressedAttention])
+def test_another_default_device_does_not_change_a_result(case_type):
+    case = case_type(q_len=2, kv_len=300, heads=8)
+    inputs = case.inputs()
+    with torch.device("meta"):
+        result = getattr(pk.ops, case.op)(**inputs)
+    assert case.check(inputs, result) < 0.008

@@ -27,7 +27,14 @@ EXAMPLES = Examples(
 def register_operator() -> None:
     register(SparseAttention, "reference", reference)
     register(SparseAttention, "vendor", vendor, AttentionCoreLimit, devices=["npu"])
-    register(SparseAttention, "tiled", cpu.tiled, cpu.AttentionTiling, devices=["cpu"])
+    register(
+        SparseAttention,
+        "tiled",
+        cpu.tiled,
+        cpu.AttentionTiling,
+        devices=["cpu"],
+        scratch_bytes=cpu.scratch_bytes,
+    )
     register(
         SparseAttention,
         "tiled",

@@ -61,8 +61,8 @@ def check_pages(rules: Rules, name: str, lengths: Sequence[int], pages: int, pag
 def check_used_pages(rules: Rules, name: str, positions: Sequence[range], pages: int, page_size: int) -> None:
     """Check the entries of a block table that hold these positions of each request."""
     table = rules.tensor(name).cpu()
-    starts, stops = torch.tensor([(span.start, span.stop) for span in positions]).T[:, :, None]
-    page_starts = torch.arange(table.shape[1]) * page_size
+    starts, stops = torch.tensor([(span.start, span.stop) for span in positions], device="cpu").T[:, :, None]
+    page_starts = torch.arange(table.shape[1], device="cpu") * page_size
     is_used = (page_starts + page_size > starts) & (page_starts < stops)
     bad_entries = (is_used & ((table < 0) | (table >= pages))).nonzero()
     if len(bad_entries):

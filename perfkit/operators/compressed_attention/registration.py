@@ -3,6 +3,7 @@
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.kernels.triton.target import TRITON_DEVICES
+from perfkit.operators.attention.cpu import scratch_bytes
 from perfkit.operators.compressed_attention import cpu, triton_launch
 from perfkit.operators.compressed_attention.case import CompressedAttention
 from perfkit.operators.compressed_attention.costs import MODEL
@@ -38,7 +39,14 @@ def register_operator() -> None:
     register(
         CompressedAttention, "vendor", vendor, CompressedCoreLimit, devices=["npu"], prepare=make_metadata
     )
-    register(CompressedAttention, "tiled", cpu.tiled, cpu.CompressedTiling, devices=["cpu"])
+    register(
+        CompressedAttention,
+        "tiled",
+        cpu.tiled,
+        cpu.CompressedTiling,
+        devices=["cpu"],
+        scratch_bytes=scratch_bytes,
+    )
     register(
         CompressedAttention,
         "tiled",

@@ -4,6 +4,7 @@ from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.kernels.core_limit import CoreLimit
 from perfkit.kernels.triton.target import TRITON_DEVICES
+from perfkit.operators.attention.cpu import scratch_bytes
 from perfkit.operators.dense_attention import cpu, triton_launch
 from perfkit.operators.dense_attention.case import DenseAttention
 from perfkit.operators.dense_attention.costs import MODEL
@@ -25,7 +26,9 @@ EXAMPLES = Examples(
 def register_operator() -> None:
     register(DenseAttention, "reference", reference)
     register(DenseAttention, "vendor", vendor, CoreLimit, devices=["npu"])
-    register(DenseAttention, "tiled", cpu.tiled, cpu.DenseTiling, devices=["cpu"])
+    register(
+        DenseAttention, "tiled", cpu.tiled, cpu.DenseTiling, devices=["cpu"], scratch_bytes=scratch_bytes
+    )
     register(
         DenseAttention,
         "tiled",
