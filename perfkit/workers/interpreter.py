@@ -16,7 +16,9 @@ from perfkit.core.variant import Variant
 from perfkit.devices import INTERPRETER, Device, find_device
 from perfkit.errors import ContractError, Refused, Unavailable
 from perfkit.kernels.triton.as_npu import AsNpu
+from perfkit.kernels.triton.ascend_options import KNOWN_OPTIONS
 from perfkit.kernels.triton.target import Step, Target, aiming_at
+from perfkit.kernels.triton.tiling import CubeOptions
 from perfkit.workers.handle import Env
 from perfkit.workers.outcome import Outcome
 from perfkit.workers.process import LocalLauncher, WorkerProcess
@@ -64,6 +66,16 @@ def launch_step(step: Step) -> None:
     step.function()[(step.programs,)](**step.arguments, **step.options)
 
 
+def _launch_with_known_options(step: Step) -> None:
+    """The interpreter ignores options, so a misspelt one would otherwise fail only on a board."""
+    known = sorted({*KNOWN_OPTIONS, *CubeOptions.searched_options})
+    for name in step.options:
+        if name not in known:
+            reason = f"options do not affect the {INTERPRETER}, and it knows only {', '.join(known)}"
+            raise Unavailable(OP, "options", name, reason)
+    launch_step(step)
+
+
 def _is_users(kernel: Kernel) -> bool:
     return not kernel.built_in and kernel.name != "reference"
 
@@ -72,7 +84,8 @@ class InterpreterWorker(Worker):
     def __init__(self, chip: chips.Chip, settings: Settings) -> None:
         super().__init__("cpu", settings)
         self._chip = chip
-        self._target = Target(chip.name, chip.family, chip.cube_cores, chip.vector_cores, launch_step)
+        cores = chip.cube_cores, chip.vector_cores
+        self._target = Target(chip.name, chip.family, *cores, _launch_with_known_options)
         self._launches: list[Launches] = []
         """Those of the last job, for each configuration of its autotuned kernels."""
 

@@ -114,8 +114,8 @@ def test_multibuffering_reaches_the_memory_plan(installed):
 
 def test_a_pass_is_cached_across_shapes_and_claims_no_guarantee(installed, monkeypatch):
     first = pk.compile_check(VECTORS, "simd", A5)
-    assert 0 < first.kernels[0].ub_bytes <= pk.chip(A5).ub_bytes
-    assert first.tiling == {"cores": 64, "multibuffer": True, "tile": 4096, "reuse_trig": False}
+    assert 0 < first.kernels[0].ub_bytes <= 0.9 * pk.chip(A5).ub_bytes
+    assert first.tiling == {"cores": 64, "multibuffer": True, "tile": 2048, "reuse_trig": False}
     assert "evidence, not a guarantee" in repr(first)
     monkeypatch.setattr(compiler, "run_logged", None)
     assert pk.compile_check(pk.Polar(2**20, 2**20), "simd", A5) == first

@@ -92,7 +92,9 @@ def test_triton_reads_keys_once_for_a_requests_queries_and_within_a_page(fields,
     kernel = find_kernel(case, "tiled", "cuda", OP)
     with aiming_at(replace(GPU, run=steps.append)):
         kernel.at_default_tiling(**case.outline())
-    assert (steps[0].arguments["CAUSAL_QUERIES"], steps[0].arguments["KEY_TILE"]) == (query_tile, key_tile)
+    launch = steps[0].arguments
+    assert (launch["head_count"], launch["KEY_TILE"]) == (query_tile * case.heads, key_tile)
+    assert launch["QUERY_HEADS"] == (case.heads if query_tile > 1 else 0)
 
 
 def plain(bug=None, **arguments):

@@ -15,7 +15,6 @@ import pandas as pd
 from perfkit import chips
 from perfkit.ascend.tools.compiler import Compiled, compile_launch
 from perfkit.ascend.tools.host_runner import HostRunner
-from perfkit.ascend.tools.launch_options import Options, translated
 from perfkit.ascend.tools.recording import Recorded, Recording
 from perfkit.ascend.tools.triton_source import OP
 from perfkit.chips import Chip, Family
@@ -27,6 +26,7 @@ from perfkit.core.tiling import require_fields
 from perfkit.core.variant import Variant, VariantLike, as_variant
 from perfkit.display import progress_bar
 from perfkit.errors import ContractError, Refused, ToolchainError, as_list, require_among, require_real
+from perfkit.kernels.triton.ascend_options import Options, translated
 from perfkit.kernels.triton.target import TRITON_DEVICES
 from perfkit.kernels.triton.tiling import PROGRAM_COUNTS
 

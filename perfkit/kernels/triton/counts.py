@@ -11,5 +11,6 @@ Scalars are annotated `tl.tensor`. Stock Triton reads `int` as int32, and a larg
 # from that, and triton-ascend 3.2.0 crashes on `request_of` when `requests` becomes the constant 1.
 COUNTS = (
     *("requests", "padded_q_len", "padded_kv_len", "table_width", "rows", "first_row", "stop_row", "splits"),
-    *("tiles", "per_core", "spare"),
+    *("tiles", "per_core", "spare", "level", "head_count", "first_key", "max_keys"),
+    *("window_left", "window_right"),
 )

@@ -54,7 +54,7 @@ class TritonTiling:
             if name in set_by:
                 reason = f"expected the field {set_by[name]} instead, which sets this option"
                 raise ContractError(op, "options", name, reason)
-            # With no backend, nothing is launched. The compile check then uses its toolchain's names.
+            # With no backend, nothing is launched. The compile check and the interpreter check the names.
             known = backend_options("npu" if target.is_npu else "cuda")
             if known and name not in known:
                 reason = f"Triton's backend for {target.name} has no such option. It has {', '.join(known)}"

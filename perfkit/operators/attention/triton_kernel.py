@@ -7,7 +7,14 @@ import triton
 import triton.language as tl
 
 from perfkit.kernels.triton.counts import COUNTS
-from perfkit.operators.batch.triton_kernel import fp8_values, key_span, locate, query_rows, request_of
+from perfkit.operators.batch.triton_kernel import (
+    fp8_values,
+    key_span,
+    locate,
+    query_rows,
+    request_of,
+    visible_keys,
+)
 
 LATENT_DIM = tl.constexpr(512)
 ROPE_DIM = tl.constexpr(64)
@@ -17,7 +24,7 @@ SCAN_TILE = tl.constexpr(1024)
 LOWEST_LOGIT = tl.constexpr(-3.0e38)
 
 
-@triton.jit(do_not_specialize=(*COUNTS, "first_key", "max_keys", "window_left", "window_right"))
+@triton.jit(do_not_specialize=COUNTS)
 def attention_pack(
     key: tl.tensor,
     key_rope: tl.tensor,
@@ -58,6 +65,7 @@ def attention_pack(
     window_left: tl.tensor = None,
     window_right: tl.tensor = None,
     RATIO: tl.constexpr = 1,
+    LONE_SINK: tl.constexpr = True,
 ) -> None:
     """Copy up to `max_keys` of each query's keys from one cache, from its `first_key`th on.
 
@@ -65,9 +73,9 @@ def attention_pack(
     `earlier_counts` keys from another cache. An entry that selects nothing gets zeros, and 0 in
     `is_selected`. With `key_scales`, the three key pointers are views of the same 8-bit rows.
 
-    The `used_` lengths replace those of the layout. With `CAUSAL`, a query sees from `window_left` keys
-    before its own to `window_right` after it. Or a key stands for `RATIO` tokens, and the last `residuals`
-    tokens have no key yet.
+    The `used_` lengths replace those of the layout. A window limits a query to the keys from `window_left`
+    before its own to `window_right` after it. With `LONE_SINK`, a query that sees keys and selects none
+    still counts its sink.
     """
     lane = tl.arange(0, PACK_TILE)
     latent_dim, rope_dim = tl.arange(0, LATENT_DIM)[None, :], tl.arange(0, ROPE_DIM)[None, :]
@@ -81,24 +89,22 @@ def attention_pack(
             stop_row = start_row + tl.load(used_q_lengths + request)
         if used_kv_lengths is not None:
             kv_len = tl.load(used_kv_lengths + request)
-        visible = kv_len
-        if CAUSAL:
-            tokens = kv_len * RATIO - (stop_row - 1 - row)
-            if residuals is not None:
-                tokens += tl.load(residuals + request)
-            visible = tokens // RATIO if window_right is None else tl.minimum(tokens + window_right, kv_len)
-            if window_left is not None:
-                before_window = tl.maximum(tokens - 1 - window_left, 0)
-                first_slot, visible = first_slot + before_window, visible - before_window
-        visible = tl.where(row < stop_row, tl.maximum(visible, 0), 0)
+        visible = visible_keys(row, request, stop_row, kv_len, residuals, RATIO, CAUSAL)
+        if window_left is not None:
+            own_position = kv_len - (stop_row - row)
+            window_start = tl.maximum(own_position - window_left, 0)
+            window_stop = tl.minimum(own_position + 1 + window_right, visible)
+            first_slot, visible = first_slot + window_start, tl.maximum(window_stop - window_start, 0)
 
         listed = visible
         if indices is not None:
             row_indices = indices + row.to(tl.int64) * topk
-            entries = tl.minimum(tl.cdiv(visible, BLOCK_SIZE), topk)
-            listed = _count_listed(row_indices, entries) * BLOCK_SIZE
-        # A query that sees a key counts its sink, even if its list is empty. So its count is at least 1.
-        count = tl.minimum(tl.maximum(tl.maximum(listed, tl.minimum(visible, 1)) - first_key, 0), max_keys)
+            blocks = tl.cdiv(visible, BLOCK_SIZE)
+            entries = tl.minimum(blocks, topk)
+            listed = _count_listed(row_indices, entries, blocks) * BLOCK_SIZE
+        # `attention_tiles` counts the sink of a row that has an entry, even one that selects nothing.
+        wanted = tl.maximum(listed, tl.minimum(visible, 1)) if LONE_SINK else listed
+        count = tl.minimum(tl.maximum(wanted - first_key, 0), max_keys)
         earlier = 0 if earlier_counts is None else tl.load(earlier_counts + packed_row)
         if split == 0:
             tl.store(counts + packed_row, earlier + count)
@@ -154,7 +160,7 @@ def attention_tiles(
     rope_page_stride: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
-    HEADS: tl.constexpr,
+    head_count: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     QUERY_ROPE_STRIDE: tl.constexpr,
     HEAD_TILE: tl.constexpr,
@@ -164,25 +170,26 @@ def attention_tiles(
     block_table: tl.tensor = None,
     table_width: tl.tensor = None,
     PAGE_SIZE: tl.constexpr = 0,
-    CAUSAL_QUERIES: tl.constexpr = 1,
+    QUERY_HEADS: tl.constexpr = 0,
 ) -> None:
     """Attend to the first `counts` keys of each row. A unit of work is a row, a split and a tile of heads.
 
     Outputs are `[splits, rows, heads]`, and each split is normalised separately. Each row has one page of
     packed keys. With `block_table` it has its request's pages instead, which hold whole tiles. A row may then
-    have the heads of `CAUSAL_QUERIES` queries, each of which sees one key fewer than the next.
+    have several queries of `QUERY_HEADS` heads, each of which sees one key fewer than the next.
     `earlier_sums` are those of earlier passes over other keys, which may have counted the sink.
     """
-    HEAD_TILES: tl.constexpr = (HEADS + HEAD_TILE - 1) // HEAD_TILE
+    head_tiles = tl.cdiv(head_count, HEAD_TILE)
     head, lane = tl.arange(0, HEAD_TILE), tl.arange(0, KEY_TILE)
     latent_dim, rope_dim = tl.arange(0, LATENT_DIM)[None, :], tl.arange(0, ROPE_DIM)[None, :]
-    for unit in range(tl.program_id(0), rows * splits * HEAD_TILES, tl.num_programs(0)):
-        part, first_head = tl.cast(unit // HEAD_TILES, tl.int32), unit % HEAD_TILES * HEAD_TILE
+    for unit in range(tl.program_id(0), rows * splits * head_tiles, tl.num_programs(0)):
+        part, first_head = tl.cast(unit // head_tiles, tl.int32), unit % head_tiles * HEAD_TILE
         row, split = part // splits, part % splits
         count = tl.load(counts + row)
         request = row if block_table is None else tl.load(row_requests + row)
 
-        heads, in_use = (row.to(tl.int64) * HEADS + first_head + head)[:, None], head < HEADS - first_head
+        heads = (row.to(tl.int64) * head_count + first_head + head)[:, None]
+        in_use = head < head_count - first_head
         latent_query = tl.load(query + heads * QUERY_STRIDE + latent_dim, in_use[:, None], 0.0)
         if query_rope is not None:
             rope_query = tl.load(query_rope + heads * QUERY_ROPE_STRIDE + rope_dim, in_use[:, None], 0.0)
@@ -190,11 +197,11 @@ def attention_tiles(
         weighted = tl.zeros((HEAD_TILE, LATENT_DIM), tl.float32)
         largest, total = tl.full((HEAD_TILE,), LOWEST_LOGIT, tl.float32), tl.zeros((HEAD_TILE,), tl.float32)
         if sinks is not None:
-            # A sink is a logit with no value. It counts once, and only in a row that sees a key.
+            # A sink is a logit with no value. It counts once, and only in a row that has an entry.
             sink = tl.load(sinks + first_head + head, in_use, 0.0)
             sink += tl.where((split == 0) & (count > 0), 0.0, float("-inf"))
             if earlier_sums is not None:
-                earlier = tl.load(earlier_sums + row * HEADS + first_head + head, in_use, 0.0)
+                earlier = tl.load(earlier_sums + row * head_count + first_head + head, in_use, 0.0)
                 sink = tl.where(earlier == 0, sink, float("-inf"))
             largest = _larger(largest, sink)
             total = tl.exp(sink - largest)
@@ -214,8 +221,8 @@ def attention_tiles(
             if is_selected is not None:
                 flags = is_selected + page * (page_stride // LATENT_DIM) + slots
                 is_seen = tl.load(flags, is_counted, 0.0)[None, :] > 0
-            elif CAUSAL_QUERIES > 1:
-                later_queries = (HEADS - 1 - first_head - head) // (HEADS // CAUSAL_QUERIES)
+            elif QUERY_HEADS > 0:
+                later_queries = (head_count - 1 - first_head - head) // QUERY_HEADS
                 limits = (count - first - later_queries).to(tl.float32)
                 is_seen = lane.to(tl.float32)[None, :] < limits[:, None]
             else:
@@ -226,7 +233,7 @@ def attention_tiles(
             weighted = weighted * rescale[:, None] + tl.dot(weights.to(latent.dtype), latent)
             largest, total = new_largest, total * rescale + tl.sum(weights, 1)
 
-        first_output = (split * rows + row).to(tl.int64) * HEADS + first_head
+        first_output = (split * rows + row).to(tl.int64) * head_count + first_head
         _write(out, maxima, sums, first_output, in_use, weighted, largest, total)
 
 
@@ -240,18 +247,18 @@ def attention_merge(
     sums: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
-    HEADS: tl.constexpr,
+    head_count: tl.tensor,
     HEAD_TILE: tl.constexpr,
 ) -> None:
-    HEAD_TILES: tl.constexpr = (HEADS + HEAD_TILE - 1) // HEAD_TILE
+    head_tiles = tl.cdiv(head_count, HEAD_TILE)
     head, latent_dim = tl.arange(0, HEAD_TILE), tl.arange(0, LATENT_DIM)[None, :]
-    for unit in range(tl.program_id(0), rows * HEAD_TILES, tl.num_programs(0)):
-        row, first_head = tl.cast(unit // HEAD_TILES, tl.int64), unit % HEAD_TILES * HEAD_TILE
-        in_use = head < HEADS - first_head
+    for unit in range(tl.program_id(0), rows * head_tiles, tl.num_programs(0)):
+        row, first_head = tl.cast(unit // head_tiles, tl.int64), unit % head_tiles * HEAD_TILE
+        in_use = head < head_count - first_head
         weighted = tl.zeros((HEAD_TILE, LATENT_DIM), tl.float32)
         largest, total = tl.full((HEAD_TILE,), LOWEST_LOGIT, tl.float32), tl.zeros((HEAD_TILE,), tl.float32)
         for split in range(splits):
-            heads = (split * rows + row) * HEADS + first_head + head
+            heads = (split * rows + row) * head_count + first_head + head
             split_total = tl.load(part_sums + heads, in_use, 0.0)
             split_largest = tl.where(
                 split_total == 0, LOWEST_LOGIT, tl.load(part_maxima + heads, in_use, 0.0)
@@ -261,18 +268,24 @@ def attention_merge(
             weight, rescale = split_total * tl.exp(split_largest - new_largest), tl.exp(largest - new_largest)
             weighted = weighted * rescale[:, None] + split_out * weight[:, None]
             largest, total = new_largest, total * rescale + weight
-        _write(out, maxima, sums, row * HEADS + first_head, in_use, weighted, largest, total)
+        _write(out, maxima, sums, row * head_count + first_head, in_use, weighted, largest, total)
 
 
 @triton.jit
-def _count_listed(indices: tl.tensor, entries: tl.tensor) -> tl.tensor:
-    """Count the entries before the first -1. All later entries are padding, even valid positions."""
+def _count_listed(indices: tl.tensor, entries: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    """Count the entries before the first -1, or return 0 if none of them is among the visible `blocks`."""
     lane = tl.arange(0, SCAN_TILE)
     ends = tl.zeros((SCAN_TILE,), tl.float32) + entries.to(tl.float32)
+    # A -1 and a masked lane count as visible here. Neither comes before the end.
+    first_visible = ends
     for first in range(0, entries, SCAN_TILE):
         entry = tl.load(indices + first + lane, lane < entries - first, 0).to(tl.float32)
-        ends = tl.where(entry < 0, tl.minimum(ends, (first + lane).to(tl.float32)), ends)
-    return tl.min(ends, 0).to(tl.int32)
+        place = (first + lane).to(tl.float32)
+        ends = tl.where(entry < 0, tl.minimum(ends, place), ends)
+        is_visible = entry < blocks.to(tl.float32)
+        first_visible = tl.where(is_visible, tl.minimum(first_visible, place), first_visible)
+    end = tl.min(ends, 0).to(tl.int32)
+    return tl.where(tl.min(first_visible, 0).to(tl.int32) < end, end, 0)
 
 
 @triton.jit

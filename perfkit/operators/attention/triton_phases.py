@@ -224,7 +224,7 @@ def _attend_tiles(
         "scale": queries.scale,
         "rows": len(group),
         "splits": tiling.kv_splits,
-        "HEADS": latent.shape[1],
+        "head_count": latent.shape[1],
         "QUERY_STRIDE": latent.shape[2],
         "QUERY_ROPE_STRIDE": ROPE_DIM if latent.shape[2] == LATENT_DIM else latent.shape[2],
         "HEAD_TILE": tiling.head_tile,
@@ -237,7 +237,7 @@ def _merge(parts: list[Any], splits: int, results: list[Any], rows: int, tiling:
     names = ("part_out", "part_maxima", "part_sums", "out", "maxima", "sums")
     target, heads = target_of(parts[0]), parts[0].shape[1]
     arguments = dict(zip(names, [*parts, *results], strict=True))
-    arguments |= {"rows": rows, "splits": splits, "HEADS": heads, "HEAD_TILE": MERGE_HEADS}
+    arguments |= {"rows": rows, "splits": splits, "head_count": heads, "HEAD_TILE": MERGE_HEADS}
     programs = min(rows * ceil_div(heads, MERGE_HEADS), target.vector_programs(tiling.cores))
     _run(target, "merge", programs, tiling, arguments)
 

@@ -30,10 +30,25 @@ def key_span(request: tl.tensor, kv_lengths: tl.tensor, page_size: tl.tensor, TN
 
 
 @triton.jit
-def visible_keys(row: tl.tensor, stop_row: tl.tensor, kv_len: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
-    """Return how many keys a row sees. The last query sees all keys, and a padding row sees none."""
-    count = tl.maximum(kv_len - (stop_row - 1 - row), 0) if CAUSAL else kv_len
-    return tl.where(row < stop_row, count, 0)
+def visible_keys(
+    row: tl.tensor,
+    request: tl.tensor,
+    stop_row: tl.tensor,
+    kv_len: tl.tensor,
+    residuals: tl.tensor,
+    RATIO: tl.constexpr,
+    CAUSAL: tl.constexpr,
+) -> tl.tensor:
+    """Return how many keys a row sees. The last query sees all keys, and a padding row sees none.
+
+    A key stands for `RATIO` tokens, and the last `residuals` tokens of a request have no key yet.
+    """
+    if CAUSAL:
+        hidden_tokens = stop_row - 1 - row
+        if residuals is not None:
+            hidden_tokens -= tl.load(residuals + request)
+        kv_len = tl.maximum(kv_len - tl.cdiv(tl.maximum(hidden_tokens, 0), RATIO), 0)
+    return tl.where(row < stop_row, kv_len, 0)
 
 
 @triton.jit

@@ -75,11 +75,12 @@ def _sources(arguments: Arguments) -> list[Source]:
         seen = {name: layout.dense(name) for name in ("used_q_lengths", "used_kv_lengths", "residuals")}
         if cache is ORIGINAL:
             left, right = (min(keys, _NO_LIMIT) for keys in reach_of(arguments))
-            seen |= {"CAUSAL": True, "window_left": left, "window_right": right}
+            seen |= {"CAUSAL": False, "window_left": left, "window_right": right}
         else:
             seen |= {
                 "CAUSAL": bool(arguments["cmp_mask_mode"] == CAUSAL),
                 "RATIO": int(arguments["cmp_ratio"]),
+                "LONE_SINK": False,
             }
             if arguments["layout_kv"] == PAGED and cache.lengths not in arguments:
                 seen["used_kv_lengths"] = arguments[ORIGINAL.lengths] // seen["RATIO"]

@@ -87,7 +87,7 @@ def _pages(layout: Layout, arguments: Arguments, query_tile: int) -> dict[str, A
         "block_table": table,
         "table_width": table.shape[1],
         "PAGE_SIZE": layout.page_size,
-        "CAUSAL_QUERIES": query_tile if is_causal else 1,
+        "QUERY_HEADS": layout.heads // query_tile if is_causal and query_tile > 1 else 0,
     }
 
 

@@ -70,7 +70,7 @@ def indexer_scores(
         for unit in range(first_unit, units, cores):
             row = start + unit // splits * QUERY_TILE
             tokens = tl.minimum(stop - row, QUERY_TILE)
-            visible = _visible_keys(row + tokens - 1, request, request_stop, kv_len, residuals, RATIO, CAUSAL)
+            visible = visible_keys(row + tokens - 1, request, request_stop, kv_len, residuals, RATIO, CAUSAL)
             visible = tl.where(visible > unscored_keys, visible, 0)
             split_keys = tl.cdiv(tl.cdiv(visible, KEY_TILE), splits) * KEY_TILE
 
@@ -116,7 +116,7 @@ def indexer_scores(
         first_unit = (first_unit + cores - units % cores) % cores
 
 
-@triton.jit(do_not_specialize=(*COUNTS, "level"))
+@triton.jit(do_not_specialize=COUNTS)
 def indexer_select(
     scores: tl.tensor,
     positions: tl.tensor,
@@ -162,7 +162,7 @@ def indexer_select(
         request = request_of(row, q_lengths, padded_q_len, requests, QUERY_TND)
         _, request_stop = query_rows(request, q_lengths, padded_q_len, QUERY_TND)
         _, kv_len = key_span(request, kv_lengths, padded_kv_len, KEY_TND)
-        visible = _visible_keys(row, request, request_stop, kv_len, residuals, RATIO, CAUSAL)
+        visible = visible_keys(row, request, request_stop, kv_len, residuals, RATIO, CAUSAL)
         row_start, out = local_row.to(tl.int64) * score_stride, row.to(tl.int64) * topk
         if (level == 0) & (split == 0) & (visible <= topk):
             _list_all(scores + row_start, visible, indices, values, out, topk, TILE)
@@ -212,25 +212,6 @@ def _list_all(
         if values is not None:
             tile = _load_scores(scores, start, visible, TILE)
             tl.store(values + out + column, tile.to(values.dtype.element_ty), in_use)
-
-
-@triton.jit
-def _visible_keys(
-    row: tl.tensor,
-    request: tl.tensor,
-    stop_row: tl.tensor,
-    kv_len: tl.tensor,
-    residuals: tl.tensor,
-    RATIO: tl.constexpr,
-    CAUSAL: tl.constexpr,
-) -> tl.tensor:
-    """Return how many keys a row sees, if a key stands for `RATIO` tokens and a residual has no key yet."""
-    if CAUSAL:
-        later_rows = stop_row - 1 - row
-        if residuals is not None:
-            later_rows -= tl.load(residuals + request)
-        kv_len = tl.maximum(kv_len - tl.cdiv(tl.maximum(later_rows, 0), RATIO), 0)
-    return visible_keys(row, stop_row, kv_len, False)
 
 
 @triton.jit

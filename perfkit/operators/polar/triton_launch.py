@@ -25,8 +25,9 @@ INNER_AXES = 3
 NPU_ALIGNMENT = 8
 # A tail counts as narrow if the rest of the row or tile is this many times as wide.
 NARROW_TAIL = 8
-# On an NPU, these are the largest tiles that fit with multi-buffering.
-DEFAULT_TILES = {Family.A2_A3: 2048, Family.ASCEND_950: 4096, None: 1024}
+# On a 950, twice this tile leaves under 1% of the unified buffer, so another compiler could overflow it.
+NPU_TILE = 2048
+GPU_TILE = 1024
 WARP = 32
 GPU_MAX_THREADS = 1024
 
@@ -38,7 +39,7 @@ class SimdTiling(SimdOptions):
 
     def resolved(self, arguments: Arguments) -> "SimdTiling":
         target = target_of(arguments["abs"])
-        tile = self.tile or DEFAULT_TILES[target.family]
+        tile = self.tile or (NPU_TILE if target.is_npu else GPU_TILE)
         boxes = _boxes(arguments["abs"].shape, arguments["angle"].shape, tile, target.is_npu)
         shared = {"tile": tile, "cores": max(1, min(target.vector_cores, boxes.tiles))}
         return self.filled("polar", target, shared | {"multibuffer": True}, shared | {"warps": 4})

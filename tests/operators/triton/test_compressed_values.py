@@ -73,8 +73,21 @@ def test_a_row_with_no_window_counts_its_sink_once_over_several_passes(monkeypat
     assert_as_reference(case.inputs() | {"seqused_ori_kv": torch.zeros(1, dtype=torch.int32)})
 
 
-def assert_as_reference(inputs):
-    out, lse = interpret(OP, inputs, Variant("tiled", key_tile=16, kv_splits=1), A5)
+@pytest.mark.parametrize("splits", [1, 2])
+def test_a_row_that_selects_no_key_does_not_count_its_sink(splits):
+    case = pk.CompressedAttention(q_len=4, kv_len=80, heads=2, topk=20, causal=False, return_lse=True)
+    inputs = case.inputs() | {"seqused_ori_kv": torch.zeros(1, dtype=torch.int32)}
+    inputs["seqused_cmp_kv"] -= 1
+    # Key 19 is not visible. Only the last row selects a key, and it does so in the second split.
+    lists = inputs["cmp_sparse_indices"][:, 0]
+    lists[:] = 19
+    lists[0, 0], lists[1, 1], lists[1, 2], lists[3, 17] = -1, -1, 3, 3
+    assert assert_as_reference(inputs, splits).any(-1).tolist() == [[False, False, False, True]]
+
+
+def assert_as_reference(inputs, splits=1):
+    out, lse = interpret(OP, inputs, Variant("tiled", key_tile=16, kv_splits=splits), A5)
     expected_out, expected_lse = pk.ops.sparse_flash_mla(**inputs, variant="reference")
     torch.testing.assert_close(out, expected_out, atol=2**-6, rtol=2**-6)
     torch.testing.assert_close(lse, expected_lse, atol=1e-3, rtol=1e-3)
+    return lse

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -12,9 +13,9 @@ import torch
 
 import perfkit as pk
 from perfkit import Variant
-from perfkit.ascend.tools.launch_options import translated
 from perfkit.errors import Unavailable
 from perfkit.kernels.triton import tiling
+from perfkit.kernels.triton.ascend_options import translated
 from perfkit.tuner.search import Search
 from tests.operators.triton.test_tiling import A2, A5, ATTENTION, GPU, INDEXER, POLAR, launched
 from tests.tuner.test_tuner import clocked, tune  # noqa: F401  `clocked` is a fixture.
@@ -62,6 +63,15 @@ def test_an_option_is_checked_against_the_backend_or_the_toolchain():
         launched(POLAR, Variant("simd", options="unit_flag"), A2)
     with pytest.raises(Unavailable, match=r"maxnreg.*3\.2\.0 does not have this launch option"):
         pk.compile_check(POLAR, Variant("simd", options={"maxnreg": 64}), A2.name)
+
+
+def test_the_interpreter_refuses_a_misspelt_option():
+    pytest.importorskip("triton", "3.7")
+    names = ("unit_flag", "enable_ubuf_saving", "unitflag")
+    variants = [Variant("simd", options={name: True}) for name in names]
+    rows = pk.check(pk.Polar(8, 8), variants, "interpreter", progress=False)
+    assert list(rows["status"]) == ["ok", "ok", "skipped"]
+    assert re.search("'unitflag'.*unit_flag", rows["reason"][2])
 
 
 @pytest.mark.parametrize("multibuffer", [False, True])

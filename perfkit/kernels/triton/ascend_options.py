@@ -35,6 +35,7 @@ WITHOUT_EFFECT = (
     *("num_stages", "num_ctas", "enable_fp_fusion", "stream", "num_buffers_warp_spec"),
     *("num_consumer_groups", "reg_dec_producer", "reg_inc_consumer"),
 )
+KNOWN_OPTIONS = (*SIMD_FLAGS, *SIMT_FLAGS, *FRONT_END, *WITHOUT_EFFECT)
 MODES = ("simd", "simt_only", "unstructured_in_simt")
 # The local memory is what later triton-ascend releases give a SIMT kernel.
 SIMT_DEFAULTS = {"num_warps": 4, "warp_size": 32, "shared_mem_dynamic_size": 122880}
@@ -58,8 +59,7 @@ def translated(op: str, given: dict[str, Any], chip: Chip) -> Options:
     """Sort a launch's options by who reads them. Raises `Unavailable` for one that the compiler lacks."""
     given = {name: value for name, value in given.items() if value is not None}
     for name, value in given.items():
-        is_known = name in (*SIMD_FLAGS, *SIMT_FLAGS, *FRONT_END, *WITHOUT_EFFECT)
-        if not is_known or (name == "compile_mode" and value not in MODES):
+        if name not in KNOWN_OPTIONS or (name == "compile_mode" and value not in MODES):
             reason = "triton-ascend 3.2.0 does not have this launch option, so the kernel was not checked"
             raise Unavailable(op, name, value, reason)
     # These are the defaults of the releases that support each chip. 3.2.0 does not support the 950.
