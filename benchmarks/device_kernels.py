@@ -7,6 +7,8 @@ from perfkit.devices.sampling import copy_call
 
 # The reference takes a second or more for a call, so enough pairs need a long budget.
 EFFORT = pk.Effort(budget_s=30, max_rounds=20)
+# Half of the 640 TFLOPS that DeepSeek's FlashMLA publishes for sparse prefill on an H800.
+TARGET_TFLOPS = 320
 
 
 def polar(device: Device, elements: int) -> None:
@@ -25,7 +27,7 @@ def prefill(device: Device, case: pk.Case) -> None:
     report("speed-up over reference", us["reference"] / us["tiled"], at_least=5)
     if "vendor" in us:
         report("speed-up over vendor", us["vendor"] / us["tiled"])
-    report("TFLOPS", case.flops / us["tiled"] / 1e6)
+    report("TFLOPS", case.flops / us["tiled"] / 1e6, at_least=TARGET_TFLOPS)
 
 
 def main() -> None:
@@ -34,6 +36,7 @@ def main() -> None:
         print("Triton kernels: not measured, since there is no NPU or GPU")
         return
     print(f"Measured on {device.name} ({device.chip}) with device events, {device.software()}")
+    print("The targets are for an H100. They say little about another device")
     polar(device, 2**28)
     for case_type in (pk.Indexer, pk.SparseAttention):
         prefill(device, case_type(q_len=4096, kv_len=8192))

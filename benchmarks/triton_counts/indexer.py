@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 import perfkit as pk
+from benchmarks.triton_counts import Count
 from perfkit.chips import Family
 from perfkit.core.registry import find_kernel
 from perfkit.kernels.triton.target import Step, Target, aiming_at
 from perfkit.workers.interpreter import launch_step
 
-Count = tuple[str, float | bool | None, str, bool]
 LONG_ROW = 131072
 # The interpreter's methods that compute a block. Splats, reshapes and address sums are left out.
 COMPUTING = ("binary_op", "unary_op", "ternary_op", "cast_impl", "create_gather", "create_trans")
@@ -109,8 +109,8 @@ def _watching(method: Callable[..., Any], count: Callable[..., None]) -> Callabl
 def _top_k_counts(soc: str) -> list[Count]:
     chip = pk.chip(soc)
     rows: list[Count] = []
-    # The largest top-k drops the least at each level, and 40,960 keys leave a part that drops nothing.
-    for keys, topk in ((8192, 2048), (LONG_ROW, 2048), (40960, 8192)):
+    # The largest top-k drops the least at each level, and has the fewest parts.
+    for keys, topk in ((8192, 2048), (LONG_ROW, 2048), (LONG_ROW, 8192)):
         scores = hard_rows(keys)
         # A long row is slow to interpret. Equal scores take every step of a bisection.
         names = list(scores) if keys == 8192 else ["normal", "equal"]
@@ -120,7 +120,7 @@ def _top_k_counts(soc: str) -> list[Count]:
         operations = {name: round(work.operations / keys) for name, work in works.items()}
         what = f"Top {topk} of {keys:,}"
         rows += [
-            (f"{what}: passes over the scores, worst row", round(passes, 2), "at most 5", passes <= 5),
+            (f"{what}: loads of each score, worst row", round(passes, 2), "at most 5", passes <= 5),
             (f"{what}: positions loaded for each key, worst row", round(positions, 2), "", True),
             (f"{what}: vector operations for each key, normal row", operations["normal"], "", True),
             (f"{what}: vector operations for each key, worst row", max(operations.values()), "", True),
@@ -129,7 +129,7 @@ def _top_k_counts(soc: str) -> list[Count]:
             cores, half = len(works["normal"].loads_by_program), chip.vector_cores // 2
             rows.append((f"{what}: vector cores that load scores", cores, f"at least {half}", cores >= half))
     passes = counted_top_k(torch.randn(2048), 2048, chip).score_loads / 2048
-    return [*rows, ("Top 2048 of 2,048: passes over the scores", passes, "0", passes == 0)]
+    return [*rows, ("Top 2048 of 2,048: loads of each score", passes, "0", passes == 0)]
 
 
 def counts(soc: str) -> list[Count]:

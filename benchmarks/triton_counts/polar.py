@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import perfkit as pk
+from benchmarks.triton_counts import Count
 from perfkit.ascend.tools import compiler, toolchain
 from perfkit.chips import Family
 from perfkit.core.registry import find_kernel
@@ -15,7 +16,6 @@ from perfkit.kernels.triton.target import Step, Target, aiming_at
 from perfkit.kernels.triton.tiling import padded
 from perfkit.operators.polar import cpu_trig
 
-Count = tuple[str, float | bool | None, str, bool]
 BROADCASTS = {"a row of 64 angles": pk.Polar((65536, 64), (64,)), "one angle": pk.Polar((2**24,), ())}
 RANK_3 = pk.Polar((4096, 8, 64), (4096, 1, 64))
 LEAST_FILL = 0.85
@@ -95,19 +95,19 @@ def counts(soc: str) -> list[Count]:
         share = angles_in_a_step(ir) / tile
         rows.append((f"simd: sines for each output element, with {name}", share, "1", share == 1))
     is_shared = has_polynomial(ir)
-    rows.append(("simd: uses the shared polynomial", is_shared, "true", is_shared))
-    rows.append(("simd: elements in a default tile", tile, "it fits", True))
+    rows.append(("simd: uses the shared polynomial", is_shared, "True", is_shared))
+    rows.append(("simd: elements in a default tile", tile, "", True))
     *_, reusing = front_end_ir(RANK_3, pk.Variant("simd", reuse_trig=True), soc)
     sines = angles_in_a_step(reusing)
     rows.append(("simd: sines in a tile with reuse_trig", sines, "0", sines == 0))
     if pk.chip(soc).family == Family.ASCEND_950:
         (ir,) = front_end_ir(RANK_3, "simt", soc)
         is_shared, loads = has_polynomial(ir), first_loop(ir).count("tt.load")
-        rows.append(("simt: uses the shared polynomial", is_shared, "true", is_shared))
+        rows.append(("simt: uses the shared polynomial", is_shared, "True", is_shared))
         rows.append(("simt: loads in a step, at rank 3", loads, "2, so no stride", loads == 2))
     for row in (65, 1025, 4097, 3):
         case = pk.Polar((4096, row), (row,))
         fill = case.elements / computed_elements(launch_of(case, soc))
-        target, is_met = (f"at least {LEAST_FILL}", fill >= LEAST_FILL) if row == 65 else ("none", True)
+        target, is_met = (f"at least {LEAST_FILL}", fill >= LEAST_FILL) if row == 65 else ("", True)
         rows.append((f"simd: share of a tile that rows of {row} fill", fill, target, is_met))
     return rows
