@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -34,12 +33,12 @@ def installed(cache, monkeypatch):
     monkeypatch.setattr(toolchain, "folder", lambda: cache)
 
 
-def assert_all_pass(jobs, soc):
-    with ThreadPoolExecutor(2) as pool:
-        checks = list(pool.map(lambda job: pk.compile_check(*job, soc), jobs))
-    assert [(job, check.reason) for job, check in zip(jobs, checks, strict=True) if not check.ok] == []
-    assert all(check.kernels for check in checks)
-    return [kernel for check in checks for kernel in check.kernels]
+def assert_all_pass(cases, variant, soc):
+    """In one call, a launch that several cases share is compiled once."""
+    table = pk.compile_check(cases, variant, soc)
+    assert table.loc[~table["ok"], ["case", "reason"]].to_numpy().tolist() == []
+    assert all(check.kernels for check in table["check"])
+    return [kernel for check in table["check"] for kernel in check.kernels]
 
 
 @pytest.mark.parametrize("soc", [A2, A3, A5])
@@ -47,25 +46,24 @@ def test_default_tilings_pass_on_production_shapes(installed, soc):
     cases = [case for name in ("deepseek_v32", "glm5") for case in pk.read_cases(WORKLOADS / f"{name}.csv")]
     if soc == A5:
         cases += [type(case)(**case.fields() | {"quant": "fp8"}) for case in cases if case.quant]
-    kernels = assert_all_pass([(case, "tiled") for case in cases], soc)
+    kernels = assert_all_pass(cases, "tiled", soc)
     assert {kernel.kernel for kernel in kernels if kernel.scalar_loops} == {"attention_pack"}
 
 
 @pytest.mark.parametrize("soc", [A2, A3, A5])
 def test_polar_passes_on_every_pattern_without_scalar_loops(installed, soc):
     largest = {case.name: case for case in pk.read_cases(WORKLOADS / "polar.csv")}
-    jobs = [(case, "simd") for case in largest.values()] + [
-        (largest["RoPE"], Variant("simd", reuse_trig=True))
-    ]
-    jobs += [(pk.Polar(2**31 + 5, ()), "simd"), (pk.Polar((), ()), "simd")]
-    jobs += [(largest[name], "simt") for name in ("equal", "rank 8") if soc == A5]
-    assert not any(kernel.scalar_loops for kernel in assert_all_pass(jobs, soc))
+    kernels = assert_all_pass([*largest.values(), pk.Polar(2**31 + 5, ()), pk.Polar((), ())], "simd", soc)
+    kernels += assert_all_pass([largest["RoPE"]], Variant("simd", reuse_trig=True), soc)
+    if soc == A5:
+        kernels += assert_all_pass([largest["equal"], largest["rank 8"]], "simt", soc)
+    assert not any(kernel.scalar_loops for kernel in kernels)
 
 
 @pytest.mark.parametrize("soc", [A2, A5])
 def test_other_layouts_and_outputs_pass(installed, soc):
     sizes = {"q_len": (3, 1), "kv_len": 3000, "heads": 8, "dtype": "float16"}
-    cases = [pk.Indexer(**sizes, page_size=48), pk.Pipeline(**sizes, layout_kv="TND", causal=False)]
+    cases = [pk.Indexer(**sizes, page_size=48, ratio=4), pk.Pipeline(**sizes, layout_kv="TND", causal=False)]
     for kind, more in (
         (pk.Indexer, {"return_value": True}),
         (pk.SparseAttention, {"return_softmax_lse": True}),
@@ -76,15 +74,13 @@ def test_other_layouts_and_outputs_pass(installed, soc):
         cases.append(pk.Case.from_inputs(case.op, **inputs, **more))
     cases += [pk.SparseAttention(**sizes, block_size=4)] * (soc == A2)
     cases.append(pk.CompressedAttention(**sizes, return_lse=True))
-    assert_all_pass([(case, "tiled") for case in cases], soc)
+    assert_all_pass(cases, "tiled", soc)
 
 
 @pytest.mark.parametrize("soc", [A2, A5])
 def test_dense_attention_passes_with_no_gather(installed, soc):
     cases = [pk.DenseAttention(kv_len=32768), pk.DenseAttention(q_len=4, kv_len=3000, heads=8)]
-    assert not any(
-        kernel.scalar_loops for kernel in assert_all_pass([(case, "tiled") for case in cases], soc)
-    )
+    assert not any(kernel.scalar_loops for kernel in assert_all_pass(cases, "tiled", soc))
 
 
 def test_an_oversize_tile_fails_with_its_bytes(installed):
