@@ -22,7 +22,7 @@ def counts(soc: str) -> list[Count]:
             raise RuntimeError("the IR of attention_tiles shows no loop over keys")
         plain_loop = plain_loop or loop
         scalars = sum(map(_scalar_accesses, loop))
-        keys, both_work = check.tiling["key_tile"], attention.both_vector_cores
+        keys, both_work = check.tiling["key_tile"], bool(attention.both_vector_cores)
         gathers, gather_scalars = _gathers_of_a_row(check, LATENT_DIM * (1 if quant else 2))
         name = f"attention, {quant or 'bfloat16'}"
         rows += [
@@ -30,7 +30,7 @@ def counts(soc: str) -> list[Count]:
             (f"{name}: scalar accesses to gather a row, for 128 heads", gather_scalars, "", True),
             (f"{name}: scalar accesses in a step", scalars, "0", scalars == 0),
             (f"{name}: keys in a step", keys, "at least 128", keys >= 128),
-            (f"{name}: both vector cores work", both_work, "True", bool(both_work)),
+            (f"{name}: both vector cores work", both_work, "True", both_work),
         ]
         if quant:
             rows.append(

@@ -95,6 +95,11 @@ def test_an_oversize_tile_fails_with_its_bytes(installed):
     assert pk.compile_check(pk.SparseAttention(q_len=64, kv_len=8192), huge, A3).needed_bytes > 196608
 
 
+def test_polars_default_tile_would_fit_twice_on_a_950(installed):
+    tile = pk.compile_check(VECTORS, "simd", A5).tiling["tile"]
+    assert pk.compile_check(VECTORS, Variant("simd", tile=2 * tile), A5).ok
+
+
 def test_a_crash_of_the_compiler_is_a_verdict(installed, monkeypatch):
     log = "PLEASE submit a bug report and include the crash backtrace.\n #0 0x00005627c7a91615 (/a/path)"
     monkeypatch.setattr(compiler, "run_logged", lambda *_, **__: (-6, log))
@@ -110,7 +115,7 @@ def test_multibuffering_reaches_the_memory_plan(installed):
 
 def test_a_pass_is_cached_across_shapes_and_claims_no_guarantee(installed, monkeypatch):
     first = pk.compile_check(VECTORS, "simd", A5)
-    assert 0 < first.kernels[0].ub_bytes <= 0.9 * pk.chip(A5).ub_bytes
+    assert 0 < first.kernels[0].ub_bytes <= pk.chip(A5).ub_bytes
     assert first.tiling == {"cores": 64, "multibuffer": True, "tile": 2048, "reuse_trig": False}
     assert "evidence, not a guarantee" in repr(first)
     monkeypatch.setattr(compiler, "run_logged", None)

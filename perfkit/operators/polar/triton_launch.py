@@ -25,7 +25,7 @@ INNER_AXES = 3
 NPU_ALIGNMENT = 8
 # A tail counts as narrow if the rest of the row or tile is this many times as wide.
 NARROW_TAIL = 8
-# On a 950, twice this tile leaves under 1% of the unified buffer, so another compiler could overflow it.
+# On a 950, twice this tile fits too, but so narrowly that another compiler could overflow it.
 NPU_TILE = 2048
 GPU_TILE = 1024
 WARP = 32
