@@ -21,7 +21,7 @@ from perfkit.profiles.summary import PLACE_KEYS, compute_launches
 from perfkit.profiles.work import Work, work_by_counters, work_of
 
 if TYPE_CHECKING:
-    from perfkit.profiles.cases import GivenLengths
+    from perfkit.profiles.cases import GivenLengths, GivenRatio
 
 OP = "Profile.headroom"
 COLUMNS = [
@@ -38,7 +38,12 @@ _KEYS = {"op": ["op"], "shape": ["op", "input_shapes", "input_dtypes"]}
 
 
 def headroom(
-    tasks: pd.DataFrame, soc: str | Chip | None, by: str, kv_len: "GivenLengths", q_len: "GivenLengths"
+    tasks: pd.DataFrame,
+    soc: str | Chip | None,
+    by: str,
+    kv_len: "GivenLengths",
+    q_len: "GivenLengths",
+    ratio: "GivenRatio",
 ) -> pd.DataFrame:
     require_among(OP, "by", by, list(_KEYS))
     given_chip = None if soc is None else chips.chip(soc, OP)
@@ -53,9 +58,8 @@ def headroom(
             dict.fromkeys(COLUMNS[:5] + COLUMNS[6:10], float)
         )
     works: dict[tuple[Any, ...], Work] = {}
-    parts = [
-        _against_roofs(rows, given_chip, works, kv_len, q_len) for _, rows in kernels.groupby(PLACE_KEYS)
-    ]
+    given = {"kv_len": kv_len, "q_len": q_len, "ratio": ratio}
+    parts = [_against_roofs(rows, given_chip, works, given) for _, rows in kernels.groupby(PLACE_KEYS)]
     table = _grouped(pd.concat(parts, ignore_index=True), [*keys, "origin"])
     steps = step_times(tasks).groupby(PLACE_KEYS)[["total_us", "compute_us"]].sum()
     table = table.join(steps.add_prefix("steps_"), on=PLACE_KEYS)
@@ -70,8 +74,7 @@ def _against_roofs(
     kernels: pd.DataFrame,
     chip: Chip | None,
     works: dict[tuple[Any, ...], Work],
-    kv_len: "GivenLengths",
-    q_len: "GivenLengths",
+    given: dict[str, Any],
 ) -> pd.DataFrame:
     """Return a row for each distinct launch of one device. `works` keeps the counts for other devices."""
     keys = [name for name in _LAUNCH_KEYS if name in kernels]
@@ -85,7 +88,7 @@ def _against_roofs(
     table = table.assign(calls=durations.size(), total_us=durations.sum(min_count=1))
     is_npu = table["device"].iloc[0].startswith("npu")
     if is_npu:
-        work = pd.DataFrame(_counted(table, keys, works, kv_len, q_len))
+        work = pd.DataFrame(_counted(table, keys, works, given))
     else:
         work = pd.DataFrame([Work(note="it did not run on an NPU")] * len(table))
     median_us = durations.median()
@@ -133,8 +136,7 @@ def _counted(
     table: pd.DataFrame,
     keys: list[str],
     works: dict[tuple[Any, ...], Work],
-    kv_len: "GivenLengths",
-    q_len: "GivenLengths",
+    given: dict[str, Any],
 ) -> list[Work]:
     """Return each row's work, and add those that are new to `works`."""
     names = [*keys, *table.filter(_RATIOS)]
@@ -143,7 +145,7 @@ def _counted(
         key = tuple(values[: len(keys)])
         if key not in works:
             row = dict(zip(names, values, strict=True))
-            works[key] = work_of(row, kv_len) or _built_in_work(row, kv_len, q_len) or work_by_counters(row)
+            works[key] = work_of(row, given["kv_len"]) or _built_in_work(row, given) or work_by_counters(row)
         counted.append(works[key])
     return counted
 
@@ -181,7 +183,7 @@ def _inferred_chip(
     return chip, note
 
 
-def _built_in_work(row: dict[str, Any], kv_len: "GivenLengths", q_len: "GivenLengths") -> Work | None:
+def _built_in_work(row: dict[str, Any], given: dict[str, Any]) -> Work | None:
     """Return the work of a launch of a built-in operator, or None if it is not one."""
     if not may_be_built_in(row["type"]) or pd.isna(row["input_dtypes"]):
         return None
@@ -193,9 +195,9 @@ def _built_in_work(row: dict[str, Any], kv_len: "GivenLengths", q_len: "GivenLen
     try:
         with warnings.catch_warnings(record=True) as left_out:
             warnings.simplefilter("always")
-            found = list(built_in_launches(pd.DataFrame([cells], dtype=TEXT), kv_len, q_len))
+            found = list(built_in_launches(pd.DataFrame([cells], dtype=TEXT), **given))
     except ContractError as error:
-        if error.argument in ("kv_len", "q_len") and (kv_len is not None or q_len is not None):
+        if error.argument in given and any(value is not None for value in given.values()):
             raise
         return Work(note=f"its shapes give no case: {error.reason}")
     except ValueError:

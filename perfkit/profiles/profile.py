@@ -109,6 +109,7 @@ class Profile:
         by: str = "op",
         kv_len: "GivenLengths" = None,
         q_len: "GivenLengths" = None,
+        ratio: "GivenRatio" = None,
     ) -> pd.DataFrame:
         """Return the share of the roof that each operator reaches, and the most that it could gain.
 
@@ -119,8 +120,9 @@ class Profile:
             by: `"op"` gives a row for each operator, and `"shape"` one for each operator and shape.
             kv_len: The real key length, as in `cases`.
             q_len: The real query length of each request, as in `cases`.
+            ratio: The tokens that one compressed key stands for, as in `cases`.
         """
-        return headroom(self.tasks, soc, by, kv_len, q_len)
+        return headroom(self.tasks, soc, by, kv_len, q_len, ratio)
 
     def slow_launches(self, min_ratio: float = 2) -> pd.DataFrame:
         """Return the launches that are far slower than others of the same operator, shapes and dtypes.

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import perfkit as pk
 from benchmarks.fit_published import TIMINGS
 from perfkit.ascend.published import fit_published, read_published
+from perfkit.core.text import case_from_text
 from tests.profiles.test_serving import profile, task
 
 A2, A5 = "Ascend910B3", "Ascend950PR_9589"
@@ -52,7 +53,7 @@ def test_the_tiles_are_upstreams():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_prediction_says_what_supports_it(mode):
-    case = pk.CompressedAttention(q_len=1024, kv_len=1024, mode=mode)
+    case = pk.CompressedAttention(q_len=1024, kv_len=1024, mode=mode, layout_kv="TND")
     timed, untimed = (pk.predict(case, soc=soc) for soc in (A2, A5))
     assert timed.calibrated and not untimed.calibrated
     assert "no timing of sparse_flash_mla on 950" in untimed.caveat
@@ -67,6 +68,13 @@ def test_a_case_is_uncalibrated_far_from_the_timings_and_near_one_that_is_missed
     missed = pk.CompressedAttention(q_len=4096, kv_len=4096, heads=8, mode="hca")
     prediction = pk.predict(missed, soc="Ascend910_9362")
     assert not prediction.calibrated and "SparseAttnSharedkv" in repr(prediction)
+
+
+def test_no_calibrated_prediction_is_far_from_a_published_timing():
+    rows = pd.read_csv(TIMINGS).query("case.str.startswith('CompressedAttention')")
+    for row in rows.itertuples():
+        prediction = pk.predict(case_from_text(row.case, "test"), soc=row.soc)
+        assert prediction.calibrated == (row.time_us < 1.4 * prediction.time_us), row.case
 
 
 def test_its_timings_change_no_other_kernels_prediction():
@@ -168,8 +176,11 @@ def test_launches_that_are_out_of_scope_are_named_and_give_no_case():
 
 
 def test_headroom_counts_its_work_and_needs_no_torch_to_know_its_names():
-    swa = LAYERS[2]
-    assert profile(launch(swa)).headroom(A2, kv_len=5001, q_len=2)["flops"].tolist() == [swa.flops]
+    for case, ratio in zip(LAYERS, (4, RATIOS, None), strict=True):
+        headroom = profile(launch(case)).headroom(A2, kv_len=5001, q_len=2, ratio=ratio)
+        assert headroom["flops"].tolist() == [case.flops]
+    with pytest.raises(pk.ContractError, match="ratio"):
+        profile(launch(LAYERS[0])).headroom(A2, ratio=0)
     code = (
         "import sys; from perfkit.profiles.headroom import may_be_built_in as known\n"
         "assert known('SparseAttnSharedKV') and not known('MatMulV2') and 'torch' not in sys.modules"

@@ -325,8 +325,8 @@ def fitted_to_published(timings: Sequence[Timing], source: str) -> Calibration:
     # Most kernels have too few publishers for a factor of their own. The error on kernels that the fit had no
     # timings of stands for that of every uncalibrated prediction.
     factor = _error_factor(timed_errors)
-    calibration = _calibration(source, None, log_errors, constants, factor)
-    return replace(calibration, uncalibrated_factor=max(factor, _error_factor(untimed_errors)))
+    uncalibrated_factor = max(factor, _error_factor(untimed_errors))
+    return _calibration(source, None, log_errors, constants, factor, uncalibrated_factor)
 
 
 # Judging the model leaves out every two publishers, in both orders.
@@ -377,6 +377,7 @@ def _calibration(
     log_errors: Mapping[Timing, float],
     constants: Sequence[Constants],
     common_factor: float | None = None,
+    uncalibrated_factor: float = WIDE,
 ) -> Calibration:
     """`log_errors` are the left-out errors. `common_factor` is for the fitted kernels with enough rows."""
     evidence: dict[str, dict[str, Evidence]] = {fitted.family: {} for fitted in constants}
@@ -385,8 +386,9 @@ def _calibration(
     for (family, kernel), rows in by_kernel.items():
         factor = _error_factor([log_errors[timing] for timing in rows])
         if common_factor and rows[0].plan.is_assumed:
-            # No constant follows these timings, so one that is missed widely supports no case near it.
-            met = [timing for timing in rows if abs(log_errors[timing]) <= math.log(WIDE)]
+            # No constant follows these timings, so one that is missed by more than an untimed kernel's
+            # error supports no case near it.
+            met = [timing for timing in rows if abs(log_errors[timing]) <= math.log(uncalibrated_factor)]
             own_shape_factor = _shape_factor(rows, constants) if len(rows) >= MIN_ROWS else 1
             evidence[family][kernel] = replace(_evidence(met or rows, factor), shape_factor=own_shape_factor)
             continue
@@ -397,7 +399,7 @@ def _calibration(
     values = {fitted.family: dict(fitted.by_name) for fitted in constants}
     covariances = {fitted.family: fitted.covariance for fitted in constants}
     shape_factor = _shape_factor(fitted_timings, constants)
-    return Calibration(source, timer, values, evidence, covariances, shape_factor=shape_factor)
+    return Calibration(source, timer, values, evidence, covariances, uncalibrated_factor, shape_factor)
 
 
 def _evidence(timings: Sequence[Timing], factor: float) -> Evidence:

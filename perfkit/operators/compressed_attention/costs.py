@@ -51,6 +51,8 @@ def _sizes(plan: Plan, case: CompressedAttention) -> dict[str, Any]:
         **query_sizes(case),
         "sharing a token between cores": plan.fields["cores_per_token"] > 1,
         "query tokens in a tile": tile_tokens,
+        # All published timings of this kind are far above the prediction.
+        "having several query tokens in a tile with pages": tile_tokens > 1 and case.layout_kv == "PA_BSND",
         "window_keys": window_keys,
         "selected_keys": compressed_keys if case.mode == "csa" else 0,
         "HCA's compressed keys": compressed_keys if case.mode == "hca" else 0,
