@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from perfkit.operators.compressed_attention.case import CompressedAttention
     from perfkit.operators.dense_attention.case import DenseAttention
     from perfkit.operators.dense_attention.decode import decode_attention
-    from perfkit.operators.dense_attention.layers import attention_costs, attention_layers
     from perfkit.operators.indexer.case import Indexer
+    from perfkit.operators.model_layers import attention_costs, attention_layers
     from perfkit.operators.pipeline.case import Pipeline
     from perfkit.operators.pipeline.quantisation_loss import quantisation_loss
     from perfkit.operators.polar.case import Polar
@@ -96,7 +96,7 @@ _NAMES = {
     "operators.compressed_attention.case": ("CompressedAttention",),
     "operators.dense_attention.case": ("DenseAttention",),
     "operators.dense_attention.decode": ("decode_attention",),
-    "operators.dense_attention.layers": ("attention_costs", "attention_layers"),
+    "operators.model_layers": ("attention_costs", "attention_layers"),
     "operators.indexer.case": ("Indexer",),
     "operators.pipeline.case": ("Pipeline",),
     "operators.pipeline.quantisation_loss": ("quantisation_loss",),

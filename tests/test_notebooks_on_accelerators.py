@@ -153,10 +153,8 @@ def test_long_context(board, run):
     ]
     totals = tables["measured"].query("scope == 'model' and kv_len == 512").set_index("name")["time_us"]
     assert totals["Old"] == pytest.approx(600, rel=0.05)
-    assert (
-        "Measured here on npu:0 (Ascend950PR_9589) at TP8 and batch 1: of the models with a time, " in shown
-    )
-    assert "New is fastest at context 512; Old and New were skipped at 1M" in shown
+    assert "Measured on npu:0 (Ascend950PR_9589) at TP8 and batch 1: of the models with a time, " in shown
+    assert "New is fastest at 512 tokens (Old and New were skipped at 1M)" in shown
 
 
 @pytest.mark.parametrize("name", [POLAR, ATTENTION, LONG_CONTEXT])

@@ -75,45 +75,53 @@ def test_a_models_prediction_is_the_sum_over_its_layers():
     assert (total["origin"], total["chip"], total["layers"]) == ("predicted", SOC, 10)
 
 
+def test_layers_of_several_ratios():
+    model = {"heads": 64, "topk": 512, "csa": {2: 18, 4: 20}, "hca": {64: 1, 128: 0}}
+    counts = pk.attention_costs(pk.attention_layers({"Mine": model}, 2**16, batch=1)).set_index("mode")
+    assert counts["layers"].to_dict() == {"CSA (ratio 2)": 18, "CSA": 20, "HCA (ratio 64)": 1, "all": 39}
+    assert counts["cache_bytes"]["all"] == 39 * 128 * 1024 + (18 * 2**15 + 20 * 2**14) * 1154 + 1024 * 1024
+
+
 def test_a_plain_answer():
-    predicted, layer, cache, measured, limits = answer()
-    ranking = (
-        "at TP8 and batch 2: New is fastest at context 8K to 1M; at 1M, a decode step's attention over all "
-        "layers takes 1 ms for New and 4 ms for Old."
+    predicted, totals, layer, measured, limits = answer()
+    assert predicted == f"Predicted for {SOC} at TP8 and batch 2: New is fastest at 8K to 1M tokens."
+    assert totals == (
+        "At 1M, one step's attention is predicted to take 1 ms for New (2.5 GB of cache) and 4 ms for Old "
+        "(24 GB)."
     )
-    assert predicted == f"As predicted for {SOC} {ranking}"
-    assert measured == f"Measured here on cpu (Chip), which is no evidence about an NPU, {ranking}"
     assert layer.endswith("100 µs for SWA and 400 µs for dense.")
-    assert cache.startswith(
-        "At 1M, a rank's cache takes 2.5 GB for New and 24 GB for Old; Old needs the most"
+    assert measured == (
+        "Measured on cpu (Chip) at TP8 and batch 2, which is no evidence about an NPU: New is fastest at 8K "
+        "to 1M tokens."
     )
-    assert all(words in limits for words in ("not compute the same thing", "compressor", "8-bit cache"))
+    assert all(words in limits for words in ("cost and not quality", "compressor", "8-bit cache"))
 
 
 @pytest.mark.parametrize(
     ("new_us", "words"),
     [
-        ((900, 900, 900), ": Old is fastest at context 8K to 1M; at 1M, "),
-        ((900, 100, 100), ": Old is fastest at context 8K, and New is fastest at context 64K to 1M;"),
-        ((100, 900, 100), ": New is fastest at context 8K and 1M, and Old is fastest at context 64K;"),
+        ((900, 900, 900), ": Old is fastest at 8K to 1M tokens."),
+        ((900, 100, 100), ": Old is fastest at 8K tokens, and New is fastest at 64K to 1M tokens."),
+        ((100, 900, 100), ": New is fastest at 8K and 1M tokens, and Old is fastest at 64K tokens."),
         (
             (399, 100, 100),
-            ": New is fastest at context 8K to 1M, but the lead is not clear at 8K;",
+            ": no model is clearly fastest at 8K tokens, and New is fastest at 64K to 1M tokens.",
         ),
+        ((399, 401, 399), ": no model is clearly fastest at 8K to 1M tokens."),
     ],
 )
 def test_reversed_mixed_and_close_results_stay_on_their_own_side(new_us, words):
     for side, changed, unchanged in (("predicted", 0, 3), ("measured", 3, 0)):
         sentences = answer(**{side: {"new_us": new_us}})
-        assert words in sentences[changed]
-        assert ": New is fastest at context 8K to 1M;" in sentences[unchanged]
+        assert sentences[changed].endswith(words)
+        assert sentences[unchanged].endswith(": New is fastest at 8K to 1M tokens.")
 
 
 def test_an_error_that_two_predictions_share_cancels_and_one_of_two_measurements_does_not():
     close = {"new_us": (300, 300, 300), "error": 0.3}
     sentences = answer(close | {"calibrated": False}, close)
-    assert "(uncalibrated) at TP8 and batch 2: New is fastest at context 8K to 1M;" in sentences[0]
-    assert "but the lead is not clear at 8K to 1M;" in sentences[3]
+    assert sentences[0].endswith("(uncalibrated) at TP8 and batch 2: New is fastest at 8K to 1M tokens.")
+    assert sentences[3].endswith(": no model is clearly fastest at 8K to 1M tokens.")
 
 
 @pytest.mark.parametrize(
@@ -122,30 +130,43 @@ def test_an_error_that_two_predictions_share_cancels_and_one_of_two_measurements
 )
 def test_one_layer_with_no_time_leaves_its_model_with_none(edit, words):
     edits = {"edits": {("New: HCA", 2**20): edit}}
-    for sentence in answer(edits, edits)[::3]:
-        assert f"with a time, New is fastest at context 8K to 64K; New {words} at 1M; at 64K, " in sentence
+    sentences = answer(edits, edits)
+    assert sentences[1].endswith("and an unknown time for New (2.5 GB).")
+    for sentence in sentences[::3]:
+        assert sentence.endswith(f"with a time, New is fastest at 8K to 64K tokens (New {words} at 1M).")
 
 
 def test_nothing_has_a_time():
     edits = {"edits": dict.fromkeys(zip(LAYERS["name"], LAYERS["kv_len"], strict=True), untimed("rejected"))}
     sentences = answer(edits, edits)
     for sentence in sentences[::3]:
-        assert sentence.endswith(": no two models can be ranked; Old and New were refused at 8K to 1M.")
-    assert sentences[1] == "No layer has a prediction."
+        assert sentence.endswith(": none is ranked, since Old and New were refused at 8K to 1M.")
+    assert sentences[2] == "No layer has a prediction."
     nothing = pk.attention_costs(LAYERS, results_table([]))
     assert "Nothing was measured here." in findings.attention_answer(costs("predicted"), nothing, SOC)
 
 
+def test_one_model_with_several_queries():
+    tables = (costs(origin).query("model == 'New'").assign(q_len=2) for origin in ("predicted", "measured"))
+    said = findings.attention_answer(*tables, SOC)
+    assert "at TP8, batch 2 and q_len 2: there is only one model, so none is ranked." in said
+
+
 def test_waiting_for_a_core_gives_no_winner_if_it_could_explain_the_lead():
-    assert "but the lead is not clear at 8K to 1M (the machine was busy)" in answer(None, {"waits": 0.8})[3]
-    assert "New is fastest at context 8K to 1M (the machine was busy)" in answer(None, {"waits": 0.2})[3]
+    for waits, words in ((0.8, "no model is clearly fastest"), (0.2, "New is fastest")):
+        sentence = answer(None, {"waits": waits})[3]
+        assert sentence.startswith("Measured on a busy cpu")
+        assert sentence.endswith(f": {words} at 8K to 1M tokens.")
 
 
 def test_an_npu_and_a_cache_that_does_not_fit():
-    assert answer(None, {"device": "npu:0"})[3].startswith("Measured here on npu:0 (Chip) at TP8")
+    assert answer(None, {"device": "npu:0"})[3] == (
+        "Measured on npu:0 (Chip) at TP8 and batch 2: New is fastest at 8K to 1M tokens, and at 1M a step "
+        "takes 1 ms for New and 4 ms for Old."
+    )
     large = costs("predicted").assign(cache_bytes=lambda table: 10 * table["cache_bytes"])
     said = findings.attention_answer(large, costs("measured"), SOC)
-    assert "25 GB for New and 240 GB for Old (too large for the chip);" in said
+    assert "New (25 GB of cache) and 4 ms for Old (240 GB, too large for the chip)." in said
 
 
 @pytest.mark.parametrize(
@@ -155,6 +176,8 @@ def test_an_npu_and_a_cache_that_does_not_fit():
         ({"heads": 64, "dense": 1, "CSA": 2}, "setting of Mine"),
         ({"heads": 64, "csa": 2}, "topk of Mine"),
         ({"heads": 64, "dense": -1}, "dense of Mine"),
+        ({"heads": 64, "topk": 512, "csa": {1: 20}}, "csa ratio of Mine"),
+        ({"heads": 64, "swa": {2: 20}}, "swa of Mine"),
         ({"heads": 60, "dense": 1}, "divisor of Mine's 60 heads"),
     ],
 )
@@ -163,7 +186,19 @@ def test_a_bad_model_is_refused(model, words):
         pk.attention_layers({"Mine": model}, 8192)
 
 
+def test_a_layer_is_never_counted_twice_or_with_more_queries_than_tokens():
+    for layers in (pd.concat([LAYERS] * 2), LAYERS[:0]):
+        with pytest.raises(pk.ContractError, match="each once"):
+            pk.attention_costs(layers)
+    with pytest.raises(pk.ContractError, match="8 tokens of q_len"):
+        pk.attention_layers(MODELS, 4, q_len=8)
+
+
 def test_sources_are_never_mixed():
+    with pytest.raises(pk.ContractError, match="expected measured rows"):
+        findings.attention_answer(costs("predicted"), pk.attention_costs(LAYERS), SOC)
+    with pytest.raises(pk.ContractError, match="the predictions' chip"):
+        findings.attention_answer(costs("predicted"), costs("measured"), "Ascend910B4")
     with pytest.raises(pk.ContractError, match="one device or chip"):
         costs("measured", edits={("Old: dense", 8192): {"device": "npu:0"}})
     with pytest.raises(pk.ContractError, match="expected predicted rows"):

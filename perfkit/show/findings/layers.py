@@ -11,14 +11,13 @@ from perfkit.core.results import Status, require_columns
 from perfkit.display import text
 from perfkit.errors import ContractError
 from perfkit.show.findings.prose import Finding, together, two_digits
-from perfkit.show.series import is_predicted, listed, short_size
+from perfkit.show.series import listed, short_size
 from perfkit.stats.draws import judge_predicted
 from perfkit.stats.verdicts import MIN_EFFECT
 
 OP = "findings.attention_answer"
 LIMITS = (
-    "The modes do not compute the same thing, so this ranks cost and not quality; all totals leave out the "
-    "compressor and the projections, and have 16-bit attention caches, not the 8-bit cache."
+    "This ranks cost and not quality, and leaves out the compressor, the projections and the 8-bit cache."
 )
 _UNTIMED = {Status.WRONG: "had a wrong result", Status.FAILED: "failed", Status.REJECTED: "was refused"}
 
@@ -32,28 +31,33 @@ def attention_answer(predicted: pd.DataFrame, measured: pd.DataFrame, soc: str |
         soc: The chip of the predictions, to say which caches are too large for it.
     """
     for argument, table in (("predicted", predicted), ("measured", measured)):
-        require_columns(OP, table, ("scope", "name", "kv_len", "cache_bytes", "is_disturbed"))
+        require_columns(OP, table, ("scope", "name", "kv_len", "cache_bytes", "is_disturbed", "origin"))
         if table.empty or table.duplicated(["name", "kv_len"]).any():
             raise ContractError(
                 OP, argument, f"{len(table)} rows", "expected one table of pk.attention_costs"
             )
-        if (is_predicted(table) != (argument == "predicted")).any():
+        # A sweep of no cases has no origin.
+        if not table["origin"].isin([argument, ""]).all():
             raise ContractError(OP, argument, listed(table["origin"]), f"expected {argument} rows")
+    chip = chips.chip(soc, OP)
+    if not predicted["chip"].isin([chip.label, ""]).all():
+        raise ContractError(OP, "soc", soc, f"expected the predictions' chip, {listed(predicted['chip'])}")
     models, layers = (predicted[predicted["scope"] == scope] for scope in ("model", "layer"))
-    longest = models[models["kv_len"] == models["kv_len"].max()]
     calibrated = models.dropna(subset="time_us")["calibrated"]
     doubt = "" if calibrated.all() else " (partly uncalibrated)" if calibrated.any() else " (uncalibrated)"
     return together(
-        f"As predicted for {listed(predicted['chip'])}{doubt} at {_step(models)}: {_ranking(models)}.",
+        f"Predicted for {chip.label}{doubt} at {_step(models)}: {_ranking(models)}.",
+        _all_layers(models, chip.hbm_bytes),
         _one_layer(layers),
-        _counts(longest, chips.chip(soc, OP).hbm_bytes),
         _measured(measured[measured["scope"] == "model"]),
         LIMITS,
     )
 
 
 def _step(rows: pd.DataFrame) -> str:
-    return f"TP{rows['tensor_parallel'].iloc[0]} and batch {rows['batch'].iloc[0]}"
+    row = rows.iloc[0]
+    queries = [f"q_len {row['q_len']}"] if row["q_len"] > 1 else []
+    return _joined([f"TP{row['tensor_parallel']}", f"batch {row['batch']}", *queries])
 
 
 def _joined(parts: Iterable[str]) -> str:
@@ -75,14 +79,13 @@ def _by_time(rows: pd.DataFrame) -> list[dict[Any, Any]]:
     return rows.dropna(subset="time_us").sort_values("time_us").to_dict("records")
 
 
-def _leader(rows: pd.DataFrame) -> str:
+def _fastest(rows: pd.DataFrame) -> str:
     timed = _by_time(rows)
-    return timed[0]["name"] if len(timed) > 1 else ""
-
-
-def _doubt(rows: pd.DataFrame) -> str:
-    timed = _by_time(rows)
-    return "" if all(_is_clearly_faster(timed[0], other) for other in timed[1:]) else "the lead is not clear"
+    if len(timed) < 2:
+        return ""
+    if all(_is_clearly_faster(timed[0], other) for other in timed[1:]):
+        return f"{timed[0]['name']} is fastest"
+    return "no model is clearly fastest"
 
 
 def _is_clearly_faster(row: dict[Any, Any], other: dict[Any, Any]) -> bool:
@@ -93,23 +96,20 @@ def _is_clearly_faster(row: dict[Any, Any], other: dict[Any, Any]) -> bool:
 
 
 def _ranking(models: pd.DataFrame) -> str:
-    leaders = [
-        f"{name} is fastest at context {where}" for name, where in _by_context(models, _leader).items()
-    ]
-    among = "of the models with a time, " if models["time_us"].isna().any() else ""
-    ranking = among + ", and ".join(leaders) if leaders else "no two models can be ranked"
-    for words, contexts in _by_context(models, _doubt).items():
-        ranking += f", but {words} at {contexts}"
-    if models["is_disturbed"].any():
-        ranking += " (the machine was busy)"
-    gaps: dict[tuple[str, str], list[str]] = {}
+    ranking = ", and ".join(
+        f"{words} at {contexts} tokens" for words, contexts in _by_context(models, _fastest).items()
+    )
+    names_by_gap: dict[tuple[str, str], list[str]] = {}
     for name, rows in models.groupby("name", sort=False):
-        for words, contexts in _by_context(rows, _why_untimed).items():
-            gaps.setdefault((words, contexts), []).append(str(name))
-    for (words, contexts), names in gaps.items():
-        words = words if len(names) == 1 else words.replace("was ", "were ")
-        ranking += f"; {_joined(names)} {words} at {contexts}"
-    return ranking + _totals(models)
+        for gap in _by_context(rows, _why_untimed).items():
+            names_by_gap.setdefault(gap, []).append(str(name))
+    gaps = ", and ".join(
+        f"{_joined(names)} {words if len(names) == 1 else words.replace('was ', 'were ')} at {contexts}"
+        for (words, contexts), names in names_by_gap.items()
+    )
+    if not gaps:
+        return ranking or "there is only one model, so none is ranked"
+    return f"of the models with a time, {ranking} ({gaps})" if ranking else f"none is ranked, since {gaps}"
 
 
 def _why_untimed(rows: pd.DataFrame) -> str:
@@ -121,16 +121,19 @@ def _rounded(number: float) -> str:
     return text(two_digits(number))
 
 
-def _totals(models: pd.DataFrame) -> str:
-    """Return the times at the longest context that has the most of them, as the end of a sentence."""
-    timed = models.dropna(subset="time_us")
-    if timed.empty:
-        return ""
-    counts = timed.groupby("kv_len").size()
-    context = counts[counts == counts.max()].index.max()
-    rows = _by_time(timed[timed["kv_len"] == context])
-    times = _joined(f"{_rounded(row['time_us'] / 1e3)} ms for {row['name']}" for row in rows)
-    return f"; at {short_size(context)}, a decode step's attention over all layers takes {times}"
+def _total_time(row: dict[Any, Any]) -> str:
+    time = "an unknown time" if pd.isna(row["time_us"]) else f"{_rounded(row['time_us'] / 1e3)} ms"
+    return f"{time} for {row['name']}"
+
+
+def _all_layers(models: pd.DataFrame, memory_bytes: int | None) -> str:
+    context = models["kv_len"].max()
+    parts: list[str] = []
+    for row in models[models["kv_len"] == context].sort_values("time_us").to_dict("records"):
+        cache = f"{_rounded(row['cache_bytes'] / 1e9)} GB{'' if parts else ' of cache'}"
+        too_large = ", too large for the chip" if memory_bytes and row["cache_bytes"] > memory_bytes else ""
+        parts.append(f"{_total_time(row)} ({cache}{too_large})")
+    return f"At {short_size(context)}, one step's attention is predicted to take {_joined(parts)}."
 
 
 def _one_layer(layers: pd.DataFrame) -> str:
@@ -143,27 +146,20 @@ def _one_layer(layers: pd.DataFrame) -> str:
         f"{' to '.join(dict.fromkeys(map(_rounded, (times_us.min(), times_us.max()))))} µs for {mode}"
         for mode, times_us in modes
     )
-    return f"At {short_size(context)}, one layer, including its indexer, is predicted to take {times}."
-
-
-def _counts(models: pd.DataFrame, memory_bytes: int | None) -> str:
-    def cache(row: dict[Any, Any]) -> str:
-        too_large = " (too large for the chip)" if memory_bytes and row["cache_bytes"] > memory_bytes else ""
-        return f"{_rounded(row['cache_bytes'] / 1e9)} GB for {row['name']}{too_large}"
-
-    caches = _joined(map(cache, models.sort_values("cache_bytes").to_dict("records")))
-    sentence = f"At {short_size(models['kv_len'].iloc[0])}, a rank's cache takes {caches}"
-    least, most = (models.sort_values("flops").iloc[position] for position in (0, -1))
-    if (factor := two_digits(most["flops"] / least["flops"])) > 1:
-        sentence += f"; {most['name']} needs the most FLOPs, {text(factor)}× as many as {least['name']}"
-    return f"{sentence}."
+    return f"At {short_size(context)}, one layer with its indexer is predicted to take {times}."
 
 
 def _measured(models: pd.DataFrame) -> str:
     device, chip = models["device"].iloc[0], models["chip"].iloc[0]
     if not device:
         return "Nothing was measured here."
-    machine = f"{device} ({chip})" if chip else device
+    machine = f"{'a busy ' if models['is_disturbed'].any() else ''}{device}{f' ({chip})' if chip else ''}"
+    start = f"Measured on {machine} at {_step(models)}"
     if not device.startswith("npu"):
-        machine += ", which is no evidence about an NPU,"
-    return f"Measured here on {machine} at {_step(models)}: {_ranking(models)}."
+        return f"{start}, which is no evidence about an NPU: {_ranking(models)}."
+    timed = models.dropna(subset="time_us")
+    if timed.empty:
+        return f"{start}: {_ranking(models)}."
+    context = timed["kv_len"].max()
+    times = _joined(map(_total_time, _by_time(timed[timed["kv_len"] == context])))
+    return f"{start}: {_ranking(models)}, and at {short_size(context)} a step takes {times}."

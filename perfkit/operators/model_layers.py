@@ -1,4 +1,4 @@
-"""The attention layers of whole models, and what they cost in one decode step."""
+"""The attention layers of whole models, and what they cost in one step."""
 
 from collections.abc import Iterable, Mapping
 from itertools import product
@@ -25,7 +25,7 @@ _COUNTED = {"variant": "", "origin": "counted", "device": "any device", "chip": 
 
 
 def attention_layers(
-    models: Mapping[str, Mapping[str, int]],
+    models: Mapping[str, Mapping[str, Any]],
     kv_len: int | Iterable[int],
     *,
     tensor_parallel: int = 8,
@@ -40,7 +40,8 @@ def attention_layers(
     Args:
         models: For each model's name, a dict with `heads`, and with the number of layers in each mode:
             `dense`, `sparse` (the indexer and sparse attention), `csa` (with its indexer), `hca` and `swa`.
-            A model that has an indexer needs `topk`, and may set `index_heads`.
+            A model that has an indexer needs `topk`, and may set `index_heads`. For other ratios than 4
+            and 128, give `csa` or `hca` the layers of each ratio, as in `{2: 18, 4: 20}`.
         kv_len: The context of each request, or a list.
         tensor_parallel: The ranks that share the attention heads. Each has all indexer heads and all caches.
         batch: The number of requests.
@@ -51,14 +52,17 @@ def attention_layers(
     if not (contexts := sorted({require_integer(OP, "kv_len", size, 1) for size in as_list(kv_len)})):
         raise ContractError(OP, "kv_len", kv_len, "expected at least one value")
     sizes = {"batch": require_integer(OP, "batch", batch, 1), "q_len": require_integer(OP, "q_len", q_len, 1)}
+    if q_len > contexts[0]:
+        raise ContractError(OP, "kv_len", contexts[0], f"expected at least the {q_len} tokens of q_len")
     require_integer(OP, "tensor_parallel", tensor_parallel, 1)
     rows = []
     for name, model in models.items():
         _require_model(name, model, tensor_parallel)
-        for mode, context in product(filter(model.get, MODES), contexts):
-            fields = {"name": f"{name}: {MODES[mode]}", "kv_len": context, **sizes}
-            case = _layer(mode, model, heads=model["heads"] // tensor_parallel, **fields)
-            row = {"model": name, "mode": MODES[mode], "layers": model[mode], **fields}
+        for (mode, ratio, count), context in product(_kinds_of_layer(name, model), contexts):
+            label = MODES[mode] if ratio == DEFAULT_RATIOS.get(mode) else f"{MODES[mode]} (ratio {ratio})"
+            fields = {"name": f"{name}: {label}", "kv_len": context, **sizes}
+            case = _layer(mode, ratio, model, heads=model["heads"] // tensor_parallel, **fields)
+            row = {"model": name, "mode": label, "layers": count, **fields}
             row |= {"tensor_parallel": tensor_parallel, "flops": case.flops, "bytes": case.bytes}
             rows.append(row | {"cache_bytes": _cache_bytes(case), "case": case})
     return pd.DataFrame(rows)
@@ -77,7 +81,10 @@ def attention_costs(layers: pd.DataFrame, results: pd.DataFrame | None = None) -
             Unset, the table has only the counts.
     """
     op = "attention_costs"
-    require_columns(op, layers, [*_STEP, "layers", "case"])
+    require_columns(op, layers, [*_STEP, "mode", "layers", "case"])
+    if layers.empty or layers.duplicated([*_STEP, "mode"]).any():
+        reason = "expected the rows of pk.attention_layers, each once"
+        raise ContractError(op, "layers", f"{len(layers)} rows", reason)
     source = _COUNTED if results is None else _source_of(op, results)
     timed = {} if results is None else {row["case"]: row for row in results.to_dict("records")}
     rows = pd.DataFrame([row | _outcome(timed.get(repr(row["case"]))) for row in layers.to_dict("records")])
@@ -96,12 +103,12 @@ def _source_of(op: str, results: pd.DataFrame) -> dict[str, str]:
 
 
 def _require_model(name: str, model: Any, tensor_parallel: int) -> None:
-    if not (isinstance(model, Mapping) and "heads" in model and any(map(model.get, MODES))):
-        reason = f"expected a dict with heads, and with layers in one or more of {', '.join(MODES)}"
-        raise ContractError(OP, f"model {name}", model, reason)
+    if not (isinstance(model, Mapping) and "heads" in model):
+        raise ContractError(OP, f"model {name}", model, "expected a dict like {'heads': 64, 'hca': 20}")
     for setting, value in model.items():
         require_among(OP, f"setting of {name}", setting, _SETTINGS)
-        require_integer(OP, f"{setting} of {name}", value, 0 if setting in MODES else 1)
+        if setting not in MODES:
+            require_integer(OP, f"{setting} of {name}", value, 1)
     if (model.get("sparse") or model.get("csa")) and "topk" not in model:
         raise ContractError(
             OP, f"topk of {name}", None, "expected the number of keys that the indexer selects"
@@ -111,13 +118,33 @@ def _require_model(name: str, model: Any, tensor_parallel: int) -> None:
         raise ContractError(OP, "tensor_parallel", tensor_parallel, reason)
 
 
-def _layer(mode: str, model: Mapping[str, int], **fields: Any) -> BatchCase:
+def _kinds_of_layer(name: str, model: Mapping[str, Any]) -> list[tuple[str, int | None, int]]:
+    """Return the mode, the ratio and the number of each kind of layer that a model has."""
+    kinds = []
+    for mode in MODES:
+        counts = model.get(mode, 0)
+        if mode in ("csa", "hca") and isinstance(counts, Mapping):
+            # A pipeline with a ratio of 1 would be sparse attention, and not CSA.
+            counts = {require_integer(OP, f"{mode} ratio of {name}", key, 2): counts[key] for key in counts}
+        else:
+            counts = {DEFAULT_RATIOS.get(mode): counts}
+        for ratio, count in counts.items():
+            if require_integer(OP, f"{mode} of {name}", count, 0):
+                kinds.append((mode, ratio, count))
+    if not kinds:
+        raise ContractError(
+            OP, f"model {name}", model, f"expected layers in one or more of {', '.join(MODES)}"
+        )
+    return kinds
+
+
+def _layer(mode: str, ratio: Any, model: Mapping[str, Any], **fields: Any) -> BatchCase:
     if mode == "dense":
         return DenseAttention(**fields)
     if mode in ("hca", "swa"):
-        return CompressedAttention(mode=mode, **fields)
+        return CompressedAttention(mode=mode, ratio=ratio, **fields)
     if mode == "csa":
-        fields |= {"ratio": DEFAULT_RATIOS[mode], "quant": "int8"}
+        fields |= {"ratio": ratio, "quant": "int8"}
     return Pipeline(topk=model["topk"], index_heads=model.get("index_heads", Pipeline.index_heads), **fields)
 
 
