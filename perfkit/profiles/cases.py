@@ -46,8 +46,8 @@ class CapturedLaunch(NamedTuple):
         given = self.given_ratio
         ratio = given.get(mode) if isinstance(given, Mapping) else given if is_default else None
         if ratio is None:
-            reason = "it is DeepSeek-V4's, whose ratio a profile does not record"
-            raise self.other_operator(f"{reason}; pass ratio={{{mode!r}: ...}} to cases() or headroom()")
+            reason = f"a profile does not record the ratio of DeepSeek-V4's {self.type}"
+            raise OtherOperatorError(OP, f"{reason}; pass ratio={{{mode!r}: ...}} to cases() or headroom()")
         return int(ratio)
 
     def missing_shapes(self, inputs: str) -> ContractError:

@@ -357,7 +357,7 @@ def test_a_scheduler_is_neither_a_costly_kernel_nor_a_thing_to_fix():
 def test_another_operator_with_a_built_in_name_has_no_gain(shared):
     (found,) = pk.read_profile(shared / "faults/profiles/v4-indexer-as-v32").headroom(SOC).itertuples()
     assert np.isnan(found.gain_us)
-    assert found.why_unknown.startswith("a launch named QuantLightningIndexer is another operator")
+    assert found.why_unknown.startswith("a profile does not record the ratio of DeepSeek-V4's QuantLightning")
 
 
 def test_a_databases_tasks_are_in_the_step_that_launched_them(shared, tmp_path):

@@ -166,7 +166,7 @@ def test_an_npu_and_a_cache_that_does_not_fit():
     )
     large = costs("predicted").assign(cache_bytes=lambda table: 10 * table["cache_bytes"])
     said = findings.attention_answer(large, costs("measured"), SOC)
-    assert "New (25 GB of cache) and 4 ms for Old (240 GB, too large for the chip)." in said
+    assert "New (25 GB of cache) and 4 ms for Old (240 GB), but the chip holds only 100 GB." in said
 
 
 @pytest.mark.parametrize(

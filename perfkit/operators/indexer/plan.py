@@ -46,6 +46,7 @@ ENTRY_BYTES = 8
 SCORE_BYTES = 2 * 512 * 512 * 4
 LIST_BYTES = 262144 + 2048
 _SPLIT_NOTE = "Upstream has a switch that splits a row's keys. The plan assumes that it is off."
+_NO_16_BIT_NOTE = "With a ratio, the variant vendor runs only 8-bit keys, so it cannot run this case."
 _RATIO_NOTE = (
     "This is the plan of the indexer without a ratio, on the compressed keys. With a ratio, upstream splits "
     "the work in a metadata call, which is not modelled or counted. Nor is the compressor."
@@ -72,7 +73,8 @@ def plan_indexer(case: Indexer, variant: Variant, chip: Chip, arguments: Argumen
     core_bytes = _core_workspace_bytes(case, tiling, default, chip, padded_keys(arguments))
     is_split_unknown = case.quant and chip.family is Family.ASCEND_950 and not tiling.split_keys
     notes = short_context_notes(case, case.topk) + ((_SPLIT_NOTE,) if is_split_unknown else ())
-    is_compressed = case.ratio > 1
+    if is_compressed := case.ratio > 1:
+        notes += (_RATIO_NOTE,) if case.quant else (_RATIO_NOTE, _NO_16_BIT_NOTE)
     return Plan(
         case=case,
         variant=variant,
@@ -90,7 +92,7 @@ def plan_indexer(case: Indexer, variant: Variant, chip: Chip, arguments: Argumen
         work_column="pairs",
         buffers=buffers,
         steps=full_steps(cores["keys"], tiling.key_tile, case.longest_kv_len),
-        notes=(*notes, _RATIO_NOTE) if is_compressed else notes,
+        notes=notes,
     )
 
 

@@ -131,9 +131,11 @@ def _all_layers(models: pd.DataFrame, memory_bytes: int | None) -> str:
     parts: list[str] = []
     for row in models[models["kv_len"] == context].sort_values("time_us").to_dict("records"):
         cache = f"{_rounded(row['cache_bytes'] / 1e9)} GB{'' if parts else ' of cache'}"
-        too_large = ", too large for the chip" if memory_bytes and row["cache_bytes"] > memory_bytes else ""
-        parts.append(f"{_total_time(row)} ({cache}{too_large})")
-    return f"At {short_size(context)}, one step's attention is predicted to take {_joined(parts)}."
+        parts.append(f"{_total_time(row)} ({cache})")
+    sentence = f"At {short_size(context)}, one step's attention is predicted to take {_joined(parts)}"
+    if memory_bytes and models["cache_bytes"].max() > memory_bytes:
+        sentence += f", but the chip holds only {_rounded(memory_bytes / 1e9)} GB"
+    return f"{sentence}."
 
 
 def _one_layer(layers: pd.DataFrame) -> str:
