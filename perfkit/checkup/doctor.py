@@ -161,7 +161,7 @@ def _operator(case: Case, is_in_torch: bool, libraries: dict[str, Check], npus: 
         return Check(MISSING, name, f"needs {library}", f"as for {library} above")
     try:
         if npus:
-            find_kernel(type(case), "vendor", "npu", case.op).function(**case.inputs(npus[0].name))
+            find_kernel(type(case), "vendor", "npu", case.op).at_default_tiling(**case.inputs(npus[0].name))
             npus[0].synchronise()
             return Check(OK, name, f"from {library}, runs on {npus[0].name}")
         if library == "torch_npu":

@@ -42,7 +42,7 @@ for name in ("get_device_name", "get_device_properties", "mem_get_info", "synchr
 
 def call(case, **more):
     inputs = case.check_inputs(case.inputs() | more)
-    result = find_kernel(type(case), "vendor", "npu", case.op).function(**copied(inputs, "meta"))
+    result = find_kernel(type(case), "vendor", "npu", case.op).at_default_tiling(**copied(inputs, "meta"))
     found = [(tensor.shape, tensor.dtype) for tensor in (result if isinstance(result, tuple) else [result])]
     assert found == [(output.shape, output.dtype) for output in case.checker(inputs).outputs], (case, found)
 

@@ -165,7 +165,7 @@ def test_the_seed_moves_the_sample(few_rows):
 )
 def test_a_tolerance_replaces_the_limit(case, spoil, loose):
     inputs = case.check_inputs(case.inputs())
-    result = spoil(find_kernel(type(case), "reference", "cpu", case.op).function(**inputs))
+    result = spoil(find_kernel(type(case), "reference", "cpu", case.op).at_default_tiling(**inputs))
     with pytest.raises(pk.Mismatch):
         case.check(inputs, result)
     error = case.check(inputs, result, tolerance=loose)

@@ -170,6 +170,7 @@ def test_a_capture_and_an_invented_profile_say_what_they_are(written, undrawn, t
 
 def test_a_figure_that_fails_costs_only_itself(written, monkeypatch):
     monkeypatch.setattr(pk.plot, "scaling", lambda *_: plt.figure() and 1 / 0)
+    plt.close("all")
     page = written(CROSSING)
     assert "could not be drawn (ZeroDivisionError" in page
     assert "## Reproduce" in page
