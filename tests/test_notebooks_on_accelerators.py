@@ -142,7 +142,7 @@ def test_design_review(board, run):
 
 def test_long_context(board, run):
     board.set(kernel_us={"npu_fused_infer_attention_score": 200, "sparse_flash_mla": 10})
-    edits = {"[2**13, 2**16, 2**20], 2e9": "[512, 2**20], 5e7", "range(13, 21)": "(13, 20)"}
+    edits = {"[2**13, 2**16, 2**20], 3e9": "[512, 2**20], 5e7", "range(13, 21)": "(13, 20)"}
     models = {"Old": {"heads": 64, "dense": 3}, "New": {"heads": 64, "topk": 64, "csa": 1, "hca": 2}}
     tables, shown = run(LONG_CONTEXT, edits | {"max_rounds=10": "max_rounds=7"}, models=models)
     assert_timed_on_the_board(tables["results"])
