@@ -43,9 +43,10 @@ def examine() -> list[Check]:
         *libraries.values(),
         _triton(npus, gpus),
         *(
-            _operator(case, built_in.examples.is_in_torch, libraries, npus)
+            _operator(case, library, libraries, npus)
             for built_in in built_ins()
-            for case in built_in.examples.smallest
+            for library, cases in built_in.examples.smallest.items()
+            for case in cases
         ),
         _present("compile check", compiler, "perfkit toolchain install"),
     ]
@@ -153,9 +154,8 @@ def _triton(npus: list[Device], gpus: list[Device]) -> Check:
     return Check(OK, "Triton", version)
 
 
-def _operator(case: Case, is_in_torch: bool, libraries: dict[str, Check], npus: list[Device]) -> Check:
+def _operator(case: Case, library: str, libraries: dict[str, Check], npus: list[Device]) -> Check:
     """Check a vendor function. On an NPU, call it, since only a call shows whether CANN has the operator."""
-    library = "torch" if is_in_torch else case.operator.library
     name = {"torch": "torch.", "torch_npu": "npu_"}.get(library, "") + case.op
     if library in libraries and libraries[library].state != OK:
         return Check(MISSING, name, f"needs {library}", f"as for {library} above")

@@ -123,7 +123,7 @@ def _attempt(subject: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Ch
 
 def _long_case() -> Case:
     """Return a case whose vendor function runs on every device, and takes much longer than its launch."""
-    examples = [built_in.examples for built_in in built_ins() if built_in.examples.is_in_torch]
+    examples = [built_in.examples for built_in in built_ins() if "torch" in built_in.examples.smallest]
     return next(case for example in examples for case, _ in example.timed)
 
 

@@ -1,6 +1,6 @@
 """What each folder of `operators/` gives to the rest of perfkit, besides its kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,8 @@ from perfkit.errors import Refused
 class Examples:
     """The cases and variants that `perfkit doctor` and `perfkit selftest` run."""
 
-    smallest: Sequence[Case]
-    """One case for each of the vendor's functions, which the doctor calls."""
-    is_in_torch: bool
-    """Whether the vendor's function is part of torch, and so runs on every device. Else it is torch_npu's."""
+    smallest: Mapping[str, Sequence[Case]]
+    """One case for each of the vendor's functions, which the doctor calls, by the package that has it."""
     checked: Sequence[Case]
     """The self-test checks every variant's result on those of them that the chip allows."""
     other_tilings: Sequence[Variant]
@@ -25,7 +23,8 @@ class Examples:
     timed: Sequence[tuple[Case, str]]
     """Cases, each with a variant, that the self-test sweeps with the default cache and timer.
 
-    With `is_in_torch` they also check the timers, so a call must take much longer than its launch.
+    A function of `torch` runs on every device, so its cases also check the timers. Such a call must take much
+    longer than its launch.
     """
 
 

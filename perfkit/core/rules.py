@@ -142,8 +142,6 @@ class Operator:
     contract: Callable[[Rules], None]
     ignored: tuple[str, ...] = ()
     """Arguments that only the contract looks at. Kernels do not get them."""
-    library: str = "torch_npu"
-    """The Python package that has the vendor's function."""
     other_kernel_types: tuple[str, ...] = ()
     """More types in a profile that go to the operator's reader, which may say why one gives no case."""
 

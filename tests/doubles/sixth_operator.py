@@ -59,8 +59,7 @@ MODEL = VendorModel(
     uses_cube_cores=False,
 )
 EXAMPLES = Examples(
-    smallest=[Negate(1)],
-    is_in_torch=True,
+    smallest={"torch": [Negate(1)]},
     checked=[Negate(5), Negate(300)],
     other_tilings=[Variant("vendor", label="again")],
     timed=[(Negate(4096), "reference")],

@@ -72,6 +72,7 @@ def test_doctor_names_each_operators_library(board):
     checks = {check.subject: check[::2] for check in board.run(doctor.examine)}
     assert checks[PACKAGE] == ("ok", "is installed")
     assert checks["sparse_flash_mla"] == ("ok", f"from {PACKAGE}, runs on npu:0")
+    assert checks["quant_lightning_indexer"] == ("ok", f"from {PACKAGE}, runs on npu:0")
     assert checks["npu_lightning_indexer"] == ("ok", "from torch_npu, runs on npu:0")
     assert checks["torch.polar"] == ("ok", "from torch, runs on npu:0")
 

@@ -16,8 +16,7 @@ from perfkit.operators.attention.vendor import AttentionCoreLimit, vendor
 from perfkit.operators.batch.examples import checked_cases, smallest_cases
 
 EXAMPLES = Examples(
-    smallest=smallest_cases(SparseAttention),
-    is_in_torch=False,
+    smallest={"torch_npu": smallest_cases(SparseAttention)},
     checked=checked_cases(SparseAttention),
     other_tilings=[Variant("tiled", kv_splits=3)],
     timed=[(SparseAttention(kv_len=4096), "tiled")],

@@ -7,7 +7,6 @@ import torch
 from perfkit.chips import Family
 from perfkit.core.rules import Operator, Rules
 from perfkit.errors import is_integer, require_integer
-from perfkit.kernels.vendor import TRANSFORMER_OPS
 from perfkit.operators.attention.contract import check_scale
 from perfkit.operators.batch.contract import PAGE_SIZES, check_lengths, check_used_pages
 from perfkit.operators.batch.layout import CAUSAL, QUERY_LAYOUTS, UNMASKED
@@ -278,6 +277,5 @@ COMPRESSED_ATTENTION = Operator(
     },
     _check,
     ignored=("topk_value_mode",),
-    library=TRANSFORMER_OPS,
     other_kernel_types=KERNEL_TYPES,
 )

@@ -3,6 +3,7 @@
 from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.kernels.triton.target import TRITON_DEVICES
+from perfkit.kernels.vendor import TRANSFORMER_OPS
 from perfkit.operators.attention.cpu import scratch_bytes
 from perfkit.operators.compressed_attention import cpu, triton_launch
 from perfkit.operators.compressed_attention.case import CompressedAttention
@@ -12,8 +13,7 @@ from perfkit.operators.compressed_attention.reference import reference
 from perfkit.operators.compressed_attention.vendor import CompressedCoreLimit, make_metadata, vendor
 
 EXAMPLES = Examples(
-    smallest=[CompressedAttention(kv_len=512)],
-    is_in_torch=False,
+    smallest={TRANSFORMER_OPS: [CompressedAttention(kv_len=512)]},
     checked=[
         CompressedAttention(q_len=2, kv_len=(4100, 301)),
         CompressedAttention(

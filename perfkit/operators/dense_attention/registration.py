@@ -12,8 +12,7 @@ from perfkit.operators.dense_attention.reference import reference
 from perfkit.operators.dense_attention.vendor import vendor
 
 EXAMPLES = Examples(
-    smallest=[DenseAttention(kv_len=128)],
-    is_in_torch=False,
+    smallest={"torch_npu": [DenseAttention(kv_len=128)]},
     checked=[
         DenseAttention(kv_len=(2100, 300)),
         DenseAttention(q_len=(4, 2), kv_len=(300, 7), heads=8, dtype="float16"),

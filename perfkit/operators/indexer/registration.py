@@ -5,6 +5,7 @@ from perfkit.core.built_in import BuiltIn, Examples, register_built_in
 from perfkit.core.registry import register
 from perfkit.kernels.core_limit import CoreLimit
 from perfkit.kernels.triton.target import TRITON_DEVICES
+from perfkit.kernels.vendor import TRANSFORMER_OPS
 from perfkit.operators.batch.examples import checked_cases, smallest_cases
 from perfkit.operators.indexer import cpu, triton_launch
 from perfkit.operators.indexer.case import Indexer
@@ -15,8 +16,10 @@ from perfkit.operators.indexer.upstream import BUILDS
 from perfkit.operators.indexer.vendor import prepare, vendor
 
 EXAMPLES = Examples(
-    smallest=smallest_cases(Indexer),
-    is_in_torch=False,
+    smallest={
+        "torch_npu": smallest_cases(Indexer),
+        TRANSFORMER_OPS: [Indexer(kv_len=512, quant="int8", ratio=4)],
+    },
     checked=checked_cases(Indexer),
     other_tilings=[],
     timed=[],

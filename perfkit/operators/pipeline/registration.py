@@ -22,8 +22,7 @@ from perfkit.operators.pipeline.contract import second_stage, with_blank_indices
 from perfkit.operators.pipeline.plan import MODEL
 
 EXAMPLES = Examples(
-    smallest=[],
-    is_in_torch=False,
+    smallest={},
     checked=[
         Pipeline(kv_len=4096),
         Pipeline(q_len=2, kv_len=4101, heads=16, topk=512, ratio=4, quant="int8"),

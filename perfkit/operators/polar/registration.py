@@ -15,8 +15,7 @@ from perfkit.operators.polar.upstream import BUILDS
 from perfkit.operators.polar.vendor import require_build, vendor
 
 EXAMPLES = Examples(
-    smallest=[Polar((8,), (8,))],
-    is_in_torch=True,
+    smallest={"torch": [Polar((8,), (8,))]},
     checked=[
         Polar((100_003,), (100_003,)),
         Polar((255, 1), (255, 257), preallocate=True),
