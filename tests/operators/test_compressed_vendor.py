@@ -96,7 +96,7 @@ def test_doctor_says_why_the_package_is_missing(tmp_path, monkeypatch, source, t
     monkeypatch.setitem(sys.modules, "torch_npu", torch_npu)
     check = doctor._transformer_ops(doctor.Check("ok" if torch_npu else "missing", "torch_npu", ""))
     assert (check.state, check.detail) == ("missing", detail)
-    assert doctor._operator(CASE, False, {PACKAGE: check}, []).detail == f"needs {PACKAGE}"
+    assert doctor._operator(CASE, PACKAGE, {PACKAGE: check}, []).detail == f"needs {PACKAGE}"
 
 
 def test_a_users_kernel_prepares_once_for_a_case():
