@@ -33,7 +33,7 @@ class Keys:
     """The caches of one call."""
 
     def __init__(self, call: AttentionCall) -> None:
-        tensors = call.key, getattr(call, "key_rope", None)
+        tensors = call.key, call.key_rope
         self._caches = [Cache(call.batch, tensor) for tensor in tensors if tensor is not None]
 
     def addresses(self, request: Request, positions: np.ndarray) -> np.ndarray:
